@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint test-faults test-slurm test-vllm gpu-check
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("Python 3.11 to 3.13 is needed. Name one: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/ablate -m study=quick
+
+test: install
+	$(BIN)/pytest -n 2
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-faults: install
+	$(BIN)/pytest -m faults
+
+test-slurm: install
+	$(BIN)/pytest -m slurm
+
+# VLLM_PYTHON names an environment that has vLLM and this project.
+VLLM_PYTHON ?= $(BIN)/python
+test-vllm:
+	$(VLLM_PYTHON) -m pytest -m vllm
+
+# Installs nothing: it needs only torch, triton and transformers.
+gpu-check:
+	PYTHONPATH=.:kernels:verifiers $(PYTHON) -P -m ablation.bench.gpu_check

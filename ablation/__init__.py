@@ -1,0 +1,25 @@
+"""Two-stage ablation studies for GRPO."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ablation.objective import Objective, policy_loss
+    from ablation.report.tables import load_study
+    from ablation.stats import compare
+
+__all__ = ["Objective", "compare", "load_study", "policy_loss"]
+
+# Imported on first use, so that planning and reporting never load torch.
+_HOMES = {
+    "Objective": "ablation.objective",
+    "policy_loss": "ablation.objective",
+    "compare": "ablation.stats",
+    "load_study": "ablation.report.tables",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ablation' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

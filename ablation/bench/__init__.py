@@ -1,0 +1,1 @@
+"""Side-by-side timings of kernels, updates, rollouts and whole steps."""

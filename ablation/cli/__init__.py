@@ -1,0 +1,1 @@
+"""The `ablate` command: the only code that knows Hydra."""

@@ -1,0 +1,161 @@
+"""The settings of one training run."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ablation.config.component import Component
+from ablation.config.gate import GateConfig
+from ablation.config.study import BudgetConfig, StudyConfig
+from ablation.config.task import TaskConfig, VerifierConfig
+from ablation.errors import require
+
+
+def _at_least(minimum: float, **values: float | None) -> None:
+    for key, value in values.items():
+        name = key.replace("__", ".")
+        require(value is None or minimum <= value < math.inf, f"{name} must be at least {minimum}, not {value}.")
+
+
+def _positive(**values: float) -> None:
+    for key, value in values.items():
+        require(0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    rank: int = 0  # 0 trains every weight
+    alpha: float = 16.0
+    targets: tuple[str, ...] = ()  # module names; none means every linear layer but the head
+
+    def __post_init__(self) -> None:
+        _at_least(0, model__lora__rank=self.rank)
+        _positive(model__lora__alpha=self.alpha)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    name: str  # a hub id or a folder
+    revision: str | None = None
+    lora: LoraConfig = LoraConfig()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodingConfig:
+    max_tokens: int = 256
+    max_prompt_tokens: int = 1024
+    temperature: float = 1.0
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    stop: tuple[str, ...] = ()  # besides EOS, any token that holds one of these ends a completion
+
+    def __post_init__(self) -> None:
+        _at_least(1, decoding__max_tokens=self.max_tokens, decoding__max_prompt_tokens=self.max_prompt_tokens)
+        _at_least(0, decoding__top_k=self.top_k)
+        _positive(decoding__temperature=self.temperature)
+        require(0 < self.top_p <= 1, f"decoding.top_p must be above 0 and at most 1, not {self.top_p}.")
+        require(all(self.stop), "decoding.stop holds an empty string, which every token would match. Remove it.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig:
+    items: int | None = 128  # the first so many held-out problems; null is all
+    samples: int = 4
+    seed: int = 0
+    dev_items: int = 64
+    dev_points: int = 0  # dev evaluations spread over a run, paid from its allowance
+
+    def __post_init__(self) -> None:
+        _at_least(2, eval__items=self.items)
+        _at_least(1, eval__samples=self.samples, eval__dev_items=self.dev_items)
+        _at_least(0, eval__dev_points=self.dev_points)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(Component):
+    std_scaling: bool = True
+    reduction: Literal["completion", "max_tokens", "token"] = "completion"
+    epsilon: float = 0.2
+    epsilon_high: float | None = None  # null is `epsilon`
+    beta: float = 0.0
+    iterations: int = 1
+    mask_truncated: bool = False
+    importance_cap: float | None = None  # weigh tokens by min(trainer / engine probability, cap); null is off
+
+    def __post_init__(self) -> None:
+        _at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
+        _at_least(0, objective__beta=self.beta)
+        _at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Component):
+    group_size: int = 8
+    prompts_per_step: int = 8
+
+    def __post_init__(self) -> None:
+        require(
+            self.group_size >= 2,
+            f"sampling.group_size must be at least 2, not {self.group_size}: "
+            "a completion's advantage is measured against the others in its group.",
+        )
+        _at_least(1, sampling__prompts_per_step=self.prompts_per_step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig(Component):
+    lr: float = 1e-5
+    max_grad_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        _at_least(0, optimizer__lr=self.lr)
+        _positive(optimizer__max_grad_norm=self.max_grad_norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateConfig(Component):
+    token_budget: int | None = None  # tokens in a micro-batch; null chooses by the device
+    checkpointing: bool = False  # recompute activations in the backward pass
+
+    def __post_init__(self) -> None:
+        _at_least(1, update__token_budget=self.token_budget)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeConfig:
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["auto", "fp32", "bf16"] = "auto"  # of compute; master weights are always fp32
+    devices: int = 1  # on each node
+    nodes: int = 1
+    threads: int | None = None
+    checkpoint_seconds: float = 600.0
+    save_model: bool | None = None  # null saves in a single run and not in a study
+
+    def __post_init__(self) -> None:
+        _at_least(1, runtime__devices=self.devices, runtime__nodes=self.nodes, runtime__threads=self.threads)
+        _at_least(0, runtime__checkpoint_seconds=self.checkpoint_seconds)
+
+    @property
+    def world_size(self) -> int:
+        return self.devices * self.nodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    kernel: Component
+    update: UpdateConfig
+    rollout: Component
+    trainer: Component
+    objective: ObjectiveConfig
+    sampling: SamplingConfig
+    optimizer: OptimizerConfig
+    model: ModelConfig
+    task: TaskConfig
+    verifier: VerifierConfig
+    decoding: DecodingConfig
+    eval: EvalConfig
+    gate: GateConfig
+    runtime: RuntimeConfig
+    budget: BudgetConfig
+    study: StudyConfig
+    seed: int

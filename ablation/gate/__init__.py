@@ -1,0 +1,1 @@
+"""The equivalence gate: does an implementation still compute the same algorithm?"""

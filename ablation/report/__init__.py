@@ -1,0 +1,1 @@
+"""Tables, figures and pages, built from a study's stored files alone."""

@@ -1,0 +1,1 @@
+"""Samplers that choose the problems of each step."""

@@ -1,0 +1,95 @@
+"""Converts between frozen dataclasses and plain data, checking types on the way in.
+
+It uses the standard library alone, because the gate must run where only torch and transformers are installed.
+A dataclass with an `options` field is open: that field takes the keys that no other field names.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from ablation.errors import UsageError, require, suggest
+
+T = TypeVar("T")
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_hints = cache(get_type_hints)
+
+
+def from_plain(schema: type[T], data: Any, where: str = "") -> T:
+    """Build `schema` from dicts and lists. `where` is the dotted key that messages start from."""
+    return _convert(schema, data, where)
+
+
+def to_plain(value: Any) -> Any:
+    """The inverse of `from_plain`, ready for JSON."""
+    if dataclasses.is_dataclass(value):
+        plain = {_key(field): to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        options = plain.pop("options", {})
+        return plain | options
+    if isinstance(value, Mapping):
+        return {key: to_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item) for item in value]
+    return value
+
+
+def _key(field: dataclasses.Field) -> str:
+    return field.metadata.get("key", field.name)
+
+
+def _convert(kind: Any, value: Any, where: str) -> Any:
+    origin, arguments = get_origin(kind), get_args(kind)
+    if kind is Any:
+        return value
+    if origin in (Union, UnionType):
+        return _convert_union(arguments, value, where)
+    if origin is Literal:
+        if value not in arguments:
+            raise UsageError(f"{where} cannot be {value!r}. {suggest(str(value), map(str, arguments))}")
+        return value
+    if origin is tuple:
+        require(isinstance(value, list | tuple), f"{where} must be a list such as [a,b], not {value!r}.")
+        return tuple(_convert(arguments[0], item, where) for item in value)
+    if origin in (dict, Mapping) or dataclasses.is_dataclass(kind):
+        require(isinstance(value, Mapping), f"{where} must be a mapping of keys to values, not {value!r}.")
+        if origin is None:
+            return _convert_fields(kind, value, f"{where}." if where else "")
+        return {str(key): _convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
+    if kind is float and isinstance(value, int | float) and not isinstance(value, bool):
+        return float(value)
+    if type(value) is not kind:
+        raise UsageError(f"{where} must be {_KINDS[kind]}, not {value!r}.")
+    return value
+
+
+def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
+    if value is None and NoneType in kinds:
+        return None
+    *first, last = (kind for kind in kinds if kind is not NoneType)
+    for kind in first:
+        try:
+            return _convert(kind, value, where)
+        except UsageError:
+            continue
+    return _convert(last, value, where)
+
+
+def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
+    fields = {_key(field): field for field in dataclasses.fields(schema)}
+    is_open = fields.pop("options", None) is not None
+    values: dict[str, Any] = {}
+    for key, field in fields.items():
+        if key in data:
+            values[field.name] = _convert(_hints(schema)[field.name], data[key], prefix + key)
+        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
+            raise UsageError(f"{prefix}{key} is missing. Give it a value.")
+    others = {key: value for key, value in data.items() if key not in fields}
+    if is_open:
+        values["options"] = others
+    elif others:
+        unknown = str(next(iter(others)))
+        raise UsageError(f"There is no key '{prefix}{unknown}'. {suggest(unknown, fields)}")
+    return schema(**values)

@@ -1,0 +1,1 @@
+"""Problems and their train, dev and held-out splits."""

@@ -1,0 +1,2 @@
+hours: 0.25
+steps: null

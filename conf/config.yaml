@@ -1,0 +1,56 @@
+defaults:
+  - _self_
+  - model: smollm2_135m
+  - decoding: default
+  - eval: default
+  - gate: default
+  - verifier: math
+  - task: minimum
+  - kernel: fused
+  - update: packed
+  - rollout: forked
+  - trainer: native
+  - objective: grpo
+  - sampling: uniform
+  - optimizer: adamw
+  - budget: laptop
+  - study: default
+
+seed: 0
+
+# Keys that every option of a group has, so that an option of your own needs only `_target_`.
+model:
+  name: ???
+  revision: null
+  lora:
+    rank: 0
+    alpha: 16
+    targets: []
+update:
+  token_budget: null
+  checkpointing: false
+objective:
+  _target_: ablation.objective.Objective
+  std_scaling: true
+  reduction: completion
+  epsilon: 0.2
+  epsilon_high: null
+  beta: 0.0
+  iterations: 1
+  mask_truncated: false
+  importance_cap: null
+sampling:
+  group_size: 8
+  prompts_per_step: 8
+optimizer:
+  lr: 1.0e-5
+  max_grad_norm: 1.0
+
+runtime:
+  device: auto
+  precision: auto
+  devices: 1
+  nodes: 1
+  threads: null
+  checkpoint_seconds: 600
+  save_model: null

@@ -1,0 +1,2 @@
+std_scaling: false
+reduction: max_tokens

@@ -1,0 +1,2 @@
+std_scaling: true
+reduction: completion

@@ -1,0 +1,2 @@
+_target_: ablation.rollout.generate.TransformersRollout
+max_rows: 256

@@ -1,0 +1,2 @@
+metric: sampled
+margin: 0.02

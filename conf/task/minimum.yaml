@@ -1,0 +1,6 @@
+# @package _global_
+task:
+  _target_: ablation.tasks.minimum.Minimum
+decoding:
+  max_tokens: 6
+  stop: ["\n"]

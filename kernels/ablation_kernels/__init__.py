@@ -1,0 +1,6 @@
+"""Language-model heads: hidden states to token log-probs and their gradients."""
+
+from ablation_kernels.interface import Head, HeadOutput, Kernel
+from ablation_kernels.reference import ReferenceKernel
+
+__all__ = ["Head", "HeadOutput", "Kernel", "ReferenceKernel"]

@@ -1,0 +1,80 @@
+import os
+import string
+
+# Before torch loads: test processes share cores, and threads that compete for them are many times slower.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GROUPED = {**SHAPE, "num_key_value_heads": 2, "head_dim": 8}
+ARCHITECTURES = {
+    "llama": {**GROUPED, "tie_word_embeddings": True},
+    "qwen2": GROUPED,
+    "qwen3": GROUPED,
+    "gpt_neox": SHAPE,
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gemma2": {**GROUPED, "sliding_window": 5, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+}
+
+
+def tiny_tokenizer():
+    """One token a character. The pad token is EOS, and encoding adds a BOS."""
+    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
+    from transformers import PreTrainedTokenizerFast
+
+    symbols = ["<s>", "</s>", "<unk>", *string.digits, *"\n (),=+-*/", *"abcdefghijklmnopqrstuvwxyz"]
+    tokenizer = Tokenizer(models.WordLevel({symbol: index for index, symbol in enumerate(symbols)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    tokenizer.decoder = decoders.Fuse()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        unk_token="<unk>",
+        chat_template="<s>{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor %}assistant ",
+    )
+
+
+@pytest.fixture(scope="session")
+def make_tiny_model(tmp_path_factory):
+    """Saves a small random model of an architecture, and returns its folder."""
+    folders = {}
+
+    def make(architecture="llama", **changes):
+        import torch
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        key = repr((architecture, changes))
+        if key not in folders:
+            tokenizer = tiny_tokenizer()
+            common = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": None}
+            common |= {"max_position_embeddings": 2048, "initializer_range": 0.2}
+            config = AutoConfig.for_model(architecture, **common | ARCHITECTURES.get(architecture, {}) | changes)
+            torch.manual_seed(0)
+            folders[key] = tmp_path_factory.mktemp(architecture)
+            AutoModelForCausalLM.from_config(config).save_pretrained(folders[key])
+            tokenizer.save_pretrained(folders[key])
+        return folders[key]
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny_model(make_tiny_model):
+    return make_tiny_model()
+
+
+@pytest.fixture(scope="session")
+def tiny_config(tiny_model):
+    """Composes a `RunConfig` for the tiny model from overrides."""
+    from ablation.cli.compose import compose_config
+
+    return lambda *overrides: compose_config([f"model.name={tiny_model}", "eval.items=8", *overrides])

@@ -1,0 +1,1 @@
+"""Verifiers that decide whether a completion answers a problem."""
