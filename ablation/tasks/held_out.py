@@ -1,0 +1,10 @@
+"""The only way to the held-out split. An import rule keeps it to `ablation.evaluate`."""
+
+from pathlib import Path
+
+from ablation.records import Problem
+from ablation.tasks.store import _read_split
+
+
+def read_held_out(data: Path) -> list[Problem]:
+    return _read_split(data, "held_out")

@@ -1,0 +1,55 @@
+"""The frozen splits, which are all that a job knows of its task."""
+
+import gzip
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ablation.errors import UsageError, require
+from ablation.files import FORMAT_VERSION, replacing
+from ablation.records import Message, Problem
+
+
+def read_train(data: Path) -> list[Problem]:
+    return _read_split(data, "train")
+
+
+def read_dev(data: Path) -> list[Problem]:
+    return _read_split(data, "dev")
+
+
+def write_split(data: Path, split: str, problems: Sequence[Problem]) -> str:
+    """Freeze a split. Its hash covers prompts, answers and difficulties in order, not the file they came from."""
+    rows = [
+        [p.prompt if isinstance(p.prompt, str) else [[m.role, m.content] for m in p.prompt], p.answer, p.difficulty]
+        for p in problems
+    ]
+    stored = {"format_version": FORMAT_VERSION, "problems": rows, "sources": [p.source for p in problems]}
+    with replacing(data / f"{split}.json.gz") as scratch:
+        scratch.write_bytes(gzip.compress(json.dumps(stored).encode(), compresslevel=4, mtime=0))
+    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def problem_id(split: str, index: int) -> str:
+    return f"{split}-{index}"
+
+
+def _read_split(data: Path, split: str) -> list[Problem]:
+    path = data / f"{split}.json.gz"
+    try:
+        stored = json.loads(gzip.decompress(path.read_bytes()))
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise UsageError(f"The frozen split {path} is missing or damaged ({error}). Restore it from a copy.") from error
+    require(stored["format_version"] <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade this one.")
+    return [
+        Problem(
+            problem_id(split, index),
+            prompt if isinstance(prompt, str) else tuple(Message(*message) for message in prompt),
+            answer,
+            difficulty,
+            stored["sources"][index],
+        )
+        for index, (prompt, answer, difficulty) in enumerate(stored["problems"])
+    ]

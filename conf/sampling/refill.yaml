@@ -1,0 +1,2 @@
+_target_: ablation.sampling.refill.RefillSampler
+rounds: 3

@@ -1,0 +1,2 @@
+_target_: ablation_verifiers.NumberVerifier
+random_reward: null
