@@ -1,0 +1,12 @@
+"""What the stage-1 timing found. Reading it needs no torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ArmTiming:
+    """One entry a repeat. In each repeat every arm had the same prompts and the same batch."""
+
+    rollout_seconds: tuple[float, ...] = ()
+    update_seconds: tuple[float, ...] = ()
+    error: str | None = None  # the traceback of an arm that raised; it then has no times
