@@ -1,6 +1,7 @@
 """Language-model heads: hidden states to token log-probs and their gradients."""
 
+from ablation_kernels.fused import FusedKernel
 from ablation_kernels.interface import Head, HeadOutput, Kernel
 from ablation_kernels.reference import ReferenceKernel
 
-__all__ = ["Head", "HeadOutput", "Kernel", "ReferenceKernel"]
+__all__ = ["FusedKernel", "Head", "HeadOutput", "Kernel", "ReferenceKernel"]

@@ -1,5 +1,6 @@
 """What a kernel is given and what it returns."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,6 +23,11 @@ class Head:
     logit_scale: float = 1.0
     softcap: float | None = None
 
+    def __post_init__(self) -> None:
+        for name, value in {"temperature": self.temperature, "softcap": self.softcap}.items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be above 0, not {value}.")
+
     def transform(self, products: Tensor) -> Tensor:
         """`hidden @ weight.T + bias` -> the logits that are sampled from, in fp32 or wider."""
         logits = products.to(torch.promote_types(products.dtype, torch.float32))
@@ -30,6 +36,11 @@ class Head:
         if self.softcap is not None:
             logits = torch.tanh(logits / self.softcap) * self.softcap
         return logits if self.temperature == 1 else logits / self.temperature
+
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative of `transform`, from its result."""
+        slope = self.logit_scale / self.temperature
+        return slope if self.softcap is None else slope * (1 - (logits * (self.temperature / self.softcap)).square())
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., H] -> [..., V], with the product in the precision of `hidden`."""
@@ -50,6 +61,8 @@ class Kernel(ABC):
     a prefix share its logits. Without `states`, M is N.
     """
 
+    interpreted = False  # whether it runs in Triton's interpreter, where its time is not its speed
+
     @abstractmethod
     def logprobs(self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> Tensor:
         """The targets' log-probs [N], differentiable."""
@@ -60,3 +73,20 @@ class Kernel(ABC):
         """The sum of `token_loss` over the tokens."""
         logprobs = self.logprobs(hidden, head, targets, states)
         return HeadOutput(token_loss(logprobs, slice(None)).sum(), logprobs.detach())
+
+
+def check_inputs(hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> None:
+    """Raise ValueError for tensors that do not fit together, or for an index that would read another row."""
+    weight, bias = head.weight, head.bias
+    if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1] or not len(weight):
+        raise ValueError(f"Expected hidden [N, H] and weight [V, H]; got {[*hidden.shape]} and {[*weight.shape]}.")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"Expected a bias of shape [{len(weight)}]; got {[*bias.shape]}.")
+    count = len(hidden if states is None else states)
+    for name, indices, limit in ("targets", targets, len(weight)), ("states", states, len(hidden)):
+        if indices is None:
+            continue
+        if indices.shape != (count,) or indices.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"Expected {name} to be {count} integers; got {indices.dtype} {[*indices.shape]}.")
+        if ((indices < 0) | (indices >= limit)).any():
+            raise ValueError(f"{name} must be from 0 to {limit - 1}. Leave padding out, such as a label of -100.")

@@ -1,0 +1,228 @@
+"""The one-pass head: each chunk's logits become gradients before the next chunk overwrites them.
+
+A training call makes three head-sized products (logits, hidden gradient, weight gradient) and recomputes nothing.
+That works because a token's loss depends on its own log-prob alone, so its derivative is known as soon as its
+chunk is. Subclasses supply the two passes over a chunk's logits.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from ablation_kernels.chunks import Chunk, split
+from ablation_kernels.interface import Head, HeadOutput, Kernel, TokenLossFunction, check_inputs
+
+# Logits in a chunk. Each chunk reads and writes the whole weight gradient, which only a tall chunk hides on a GPU.
+_GPU_CHUNK_LOGITS = 2**29
+_CPU_CHUNK_LOGITS = 2**25
+# Rows of logits start at multiples of this, so that products and loads are aligned for any vocabulary.
+ROW_ALIGNMENT = 16
+# fp16 gradients are scaled until the largest is about this, far from both underflow and overflow.
+_FP16_GRADIENT_PEAK = 256
+
+# The log-probs of some tokens, and which tokens they are -> the gradient of the loss for those log-probs.
+_Upstream = Callable[[Tensor, Tensor | slice], Tensor]
+
+
+class RowStatistics(NamedTuple):
+    """Each is [rows]. The log-sum-exp stays in two parts: their sum would round away digits of large logits."""
+
+    maximum: Tensor
+    log_sum: Tensor  # of exp(logits - maximum)
+    entropy: Tensor
+
+
+class _Sweep(NamedTuple):
+    logprobs: Tensor
+    entropy: Tensor
+    gradients: list[Tensor | None]  # of hidden, weight and bias, in fp32 or wider
+
+
+class ChunkedKernel(Kernel):
+    def __init__(self, chunk_rows: int | None = None) -> None:
+        """`chunk_rows` is the most hidden states whose logits exist at once. None chooses by the device."""
+        if chunk_rows is not None and (type(chunk_rows) is not int or chunk_rows < 1):
+            raise ValueError(f"chunk_rows must be a whole number above 0, or null, not {chunk_rows!r}.")
+        self.chunk_rows = chunk_rows
+
+    @abstractmethod
+    def row_statistics(self, products: Tensor, head: Head) -> RowStatistics:
+        """Reduce each row of `head.transform(products)`."""
+
+    @abstractmethod
+    def write_softmax_gradient(self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor) -> None:
+        """Overwrite `products` with `factors[:, None] * softmax(logits) * head.slope(logits)`."""
+
+    def logprobs(self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> Tensor:
+        hidden, targets, states = _used_states(hidden, head, targets, states)
+        return _Logprobs.apply(hidden, head.weight, head.bias, self, head, targets, states)
+
+    def loss(
+        self, hidden: Tensor, head: Head, targets: Tensor, token_loss: TokenLossFunction, states: Tensor | None = None
+    ) -> HeadOutput:
+        hidden, targets, states = _used_states(hidden, head, targets, states)
+        inputs = hidden, head.weight, head.bias
+        needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
+
+        def upstream(logprobs: Tensor, tokens: Tensor | slice) -> Tensor:
+            with torch.enable_grad():
+                leaf = logprobs.detach().requires_grad_()
+                return torch.autograd.grad(token_loss(leaf, tokens).sum(), leaf)[0]
+
+        with torch.no_grad():
+            sweep = self._sweep(hidden, head, targets, states, upstream, needed)
+            loss = token_loss(sweep.logprobs, slice(None)).sum()
+        return HeadOutput(_KnownGradients.apply(*inputs, loss, sweep.gradients), sweep.logprobs, sweep.entropy)
+
+    def _sweep(
+        self,
+        hidden: Tensor,
+        head: Head,
+        targets: Tensor,
+        states: Tensor | None,
+        upstream: _Upstream | None = None,
+        needed: Sequence[bool] = (False, False, False),
+    ) -> _Sweep:
+        wide = torch.promote_types(hidden.dtype, torch.float32)
+        weight = head.weight.to(hidden.dtype)
+        bias = None if head.bias is None else head.bias.to(hidden.dtype)
+        vocabulary, chunk_rows = len(weight), self._rows_in_chunk(hidden, len(weight))
+        buffer = hidden.new_empty(chunk_rows, math.ceil(vocabulary / ROW_ALIGNMENT) * ROW_ALIGNMENT)
+        logprobs, entropy = (hidden.new_empty(len(targets), dtype=wide) for _ in range(2))
+        # The first chunk overwrites the weight gradient, which saves a pass over it.
+        allocate = hidden.new_empty if len(hidden) else hidden.new_zeros
+        hidden_grad = allocate(hidden.shape, dtype=wide) if needed[0] else None
+        weight_grad = allocate(weight.shape, dtype=wide) if needed[1] else None
+        bias_grad = hidden.new_zeros(vocabulary, dtype=wide) if needed[2] else None
+
+        for chunk in split(len(hidden), targets, states, vocabulary, chunk_rows):
+            own = hidden[chunk.states]
+            products = buffer[: len(own), :vocabulary]
+            if bias is None:
+                torch.mm(own, weight.T, out=products)
+            else:
+                torch.addmm(bias, own, weight.T, out=products)
+            rows = self.row_statistics(products, head)
+            cell_logits = head.transform(products[chunk.cell_rows, chunk.cell_targets])
+            cell_logprobs = cell_logits - rows.maximum[chunk.cell_rows] - rows.log_sum[chunk.cell_rows]
+            logprobs[chunk.tokens] = own_logprobs = cell_logprobs[chunk.token_cells]
+            entropy[chunk.tokens] = rows.entropy[chunk.cell_rows[chunk.token_cells]]
+            if upstream is None or not any(needed):
+                continue
+
+            cell_grads = _sum_by(chunk.token_cells, upstream(own_logprobs, chunk.tokens), len(cell_logits))
+            gain = _fp16_gain(cell_grads) if hidden.dtype == torch.float16 else 1.0
+            self._write_gradient(products, head, chunk, rows, cell_logits, cell_logprobs, cell_grads * gain)
+            if hidden_grad is not None:
+                _add_product(hidden_grad[chunk.states], products, weight, keep=False, scale=1 / gain)
+            if weight_grad is not None:
+                _add_product(weight_grad, products.T, own, keep=chunk.states.start > 0, scale=1 / gain)
+            if bias_grad is not None:
+                bias_grad.add_(products.sum(0, dtype=wide), alpha=1 / gain)
+        return _Sweep(logprobs, entropy, [hidden_grad, weight_grad, bias_grad])
+
+    def _write_gradient(
+        self,
+        products: Tensor,
+        head: Head,
+        chunk: Chunk,
+        rows: RowStatistics,
+        cell_logits: Tensor,
+        cell_logprobs: Tensor,
+        cell_grads: Tensor,
+    ) -> None:
+        row_grads = _sum_by(chunk.cell_rows, cell_grads, len(products))
+        self.write_softmax_gradient(products, head, rows, -row_grads)
+        # At a likely target the two terms nearly cancel, so they meet before anything is rounded.
+        at_targets = (cell_grads - row_grads[chunk.cell_rows] * cell_logprobs.exp()) * head.slope(cell_logits)
+        products[chunk.cell_rows, chunk.cell_targets] = at_targets.to(products.dtype)
+
+    def _rows_in_chunk(self, hidden: Tensor, vocabulary: int) -> int:
+        count = max(1, len(hidden))
+        if self.chunk_rows:
+            return min(count, self.chunk_rows)
+        # Whole tiles of a product; and chunks of one size, because a short last one costs a full pass over the head.
+        budget, tile = (_GPU_CHUNK_LOGITS, 128) if hidden.is_cuda else (_CPU_CHUNK_LOGITS, 16)
+        chunks = math.ceil(count / max(tile, budget // vocabulary // tile * tile))
+        return min(count, math.ceil(count / chunks / tile) * tile)
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Hands autograd a loss whose gradients were computed with it."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, loss: Tensor, gradients: list) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # Unscaled, the weight gradient becomes `.grad` without a copy.
+        unscaled = bool(upstream == 1)
+        return *(grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors), None, None
+
+
+class _Logprobs(torch.autograd.Function):
+    """Log-probs for a caller whose gradient comes later, so the backward pass computes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        kernel: ChunkedKernel,
+        head: Head,
+        targets: Tensor,
+        states: Tensor | None,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, weight, bias, targets, states)
+        ctx.kernel, ctx.head = kernel, head
+        return kernel._sweep(hidden, head, targets, states).logprobs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, states = ctx.saved_tensors
+        head = replace(ctx.head, weight=weight, bias=bias)
+        needed = ctx.needs_input_grad[:3]
+        sweep = ctx.kernel._sweep(hidden, head, targets, states, lambda _, tokens: upstream[tokens], needed)
+        return *sweep.gradients, None, None, None, None
+
+
+def _used_states(
+    hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Drop the rows of `hidden` that predict nothing."""
+    check_inputs(hidden, head, targets, states)
+    if states is not None:
+        used, states = states.unique(return_inverse=True)
+        if len(used) < len(hidden):
+            hidden = hidden.index_select(0, used)
+    return hidden, targets.long(), states
+
+
+def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
+    # Unlike index_add, this adds in a fixed order on a GPU.
+    return values.new_zeros(size).index_put_((index,), values, accumulate=True)
+
+
+def _fp16_gain(gradients: Tensor) -> float:
+    """A power of two, so that scaling by it and back is exact."""
+    exponent = math.frexp(float(gradients.abs().max()))[1]
+    return _FP16_GRADIENT_PEAK / 2.0 ** max(exponent, -100)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, *, keep: bool, scale: float) -> None:
+    """`total = keep * total + scale * left @ right`, never rounded to the precision of the operands."""
+    if left.dtype != total.dtype and total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(keep), alpha=scale, out=total)
+    else:
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(keep), alpha=scale)
