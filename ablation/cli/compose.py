@@ -1,36 +1,159 @@
 """Turns command-line overrides into a frozen `RunConfig`."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_module
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from yaml import YAMLError
 
 from ablation.config import Component, RunConfig
+from ablation.errors import UsageError, require, suggest
 from ablation.schema import from_plain
 
 _COMPONENTS = [field.name for field in fields(RunConfig) if issubclass(cast(type, field.type), Component)]
+_HYDRA_DEFAULTS = {
+    "hydra/sweeper": "study",
+    "hydra/output": "ablate",
+    "hydra/job_logging": "disabled",
+    "hydra.job.name": "ablate",
+}
+_MAX_NESTING = 20
+
+
+def split_arguments(argv: Sequence[str]) -> tuple[list[str], str | None]:
+    """The overrides of a command line, and its `--config-dir`."""
+    overrides, config_dir = [], None
+    words = iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag in ("--config-dir", "-cd"):
+            config_dir = value if equals else next(words, "")
+            require(config_dir and Path(config_dir).is_dir(), f"--config-dir needs a folder, not '{config_dir}'.")
+        else:
+            require(not word.startswith("-"), f"This command has no flag {flag}. Settings are written key=value.")
+            overrides.append(word)
+    return overrides, config_dir
 
 
 def compose_config(overrides: Sequence[str], config_dir: str | None = None) -> RunConfig:
     """Compose one run's config. `config_dir` holds a user's own options."""
-    folders = [Path(config_dir).resolve()] if config_dir else []
-    search = [f"hydra.searchpath=['file://{folder}']" for folder in folders]
-    with initialize_config_module("ablation.conf", version_base="1.3"):
-        composed = compose("config", [*overrides, *search], return_hydra_config=True)
-    return freeze(composed, folders)
+    return freeze(compose_with_hydra(overrides, config_dir), [Path(config_dir).resolve()] if config_dir else [])
+
+
+def compose_with_hydra(overrides: Sequence[str], config_dir: str | None = None) -> DictConfig:
+    """The composed config with its `hydra` node, not yet resolved or validated."""
+    for override in parse_overrides(overrides):
+        require(
+            not override.is_sweep_override(),
+            f"'{override.input_line}' is a sweep. Add -m to run it as a study; "
+            "a list is written key=[a,b], and text with a comma key=\"'a,b'\".",
+        )
+    search = []
+    if config_dir:
+        quoted = QuotedString(f"file://{Path(config_dir).resolve()}", Quote.single).with_quotes()
+        search = [f"hydra.searchpath=[{quoted}]"]
+    with _own_hydra():
+        try:
+            return compose("config", [*with_hydra_defaults(overrides), *search], return_hydra_config=True)
+        except (HydraException, OmegaConfBaseException, YAMLError, ValueError, RecursionError) as error:
+            raise UsageError(_explain(error, overrides, search)) from error
+
+
+def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
+    given = {override.partition("=")[0] for override in overrides}
+    return [*(f"{key}={value}" for key, value in _HYDRA_DEFAULTS.items() if key not in given), *overrides]
+
+
+def parse_overrides(overrides: Sequence[str]) -> list[Override]:
+    parser, parsed = OverridesParser.create(), []
+    for text in overrides:
+        require(_nesting(text) <= _MAX_NESTING, f"'{text[:60]}...' nests deeper than {_MAX_NESTING} brackets.")
+        try:
+            parsed += parser.parse_overrides([text])
+        except OverrideParseException as error:
+            key, equals, value = text.partition("=")
+            hint = f"Quote a value that has unusual characters: {key}=\"'{value}'\"." if equals else "Write key=value."
+            raise UsageError(f"Cannot read '{text}' ({str(error).splitlines()[0]}). {hint}") from error
+    return parsed
 
 
 def freeze(composed: DictConfig, folders: Sequence[Path]) -> RunConfig:
     """Resolve and validate a composed config, which must still have its `hydra` node."""
     own_keys = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    plain = cast(dict[str, Any], OmegaConf.to_container(own_keys, resolve=True, throw_on_missing=True))
+    return freeze_plain(resolve(own_keys), dict(composed.hydra.runtime.choices), folders)
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    try:
+        return cast(dict[str, Any], OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
+    except MissingMandatoryValue as error:
+        raise UsageError(f"{error.full_key} has no value. Add {error.full_key}=... to the command.") from error
+    except OmegaConfBaseException as error:
+        raise UsageError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from error
+
+
+def freeze_plain(plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path]) -> RunConfig:
     for group in _COMPONENTS:
-        plain[group]["name"] = composed.hydra.runtime.choices[group]
-        plain[group].setdefault("import_path", _module_folder(str(plain[group].get("_target_")), folders))
+        require(isinstance(plain.get(group), dict) and choices.get(group), f"Choose an option for {group}.")
+        folder = _module_folder(str(plain[group].get("_target_")), folders)
+        plain = plain | {group: {"import_path": folder} | plain[group] | {"name": choices[group]}}
     return from_plain(RunConfig, plain)
+
+
+@contextmanager
+def _own_hydra() -> Iterator[None]:
+    """Compose apart from a Hydra application that may be running, such as this one."""
+    running = GlobalHydra.instance().hydra
+    GlobalHydra.instance().clear()
+    try:
+        with initialize_config_module("ablation.conf", job_name="ablate", version_base="1.3"):
+            yield
+    finally:
+        GlobalHydra.instance().hydra = running
+
+
+def _explain(error: Exception, overrides: Sequence[str], search: list[str]) -> str:
+    if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
+        group, _, option = error.missing_cfg_file.rpartition("/")
+        return f"{group} has no option '{option}'. {suggest(option, error.options)}"
+    if unknown := re.match(r"Could not override '([^']+)'", str(error)):
+        choices = [override for override in overrides if _is_choice(override)]
+        known = compose("config", [*choices, *search], return_hydra_config=True)
+        keys = {*_dotted_keys(OmegaConf.to_container(known)), *map(str, known.hydra.runtime.choices)}
+        parent = unknown[1].rpartition(".")[0]
+        siblings = {key for key in keys if key.rpartition(".")[0] == parent}
+        return f"There is no key '{unknown[1]}'. {suggest(unknown[1], siblings or keys)}"
+    cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
+    return f"Cannot compose the config: {' '.join(str(error).partition('Config search path')[0].split())}{cause}"
+
+
+def _is_choice(override: str) -> bool:
+    key = override.partition("=")[0]
+    return key in ("hydra/launcher", "hydra/sweeper") or key in {field.name for field in fields(RunConfig)}
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for key, value in node.items() if isinstance(node, dict) else ():
+        yield f"{prefix}{key}"
+        yield from _dotted_keys(value, f"{prefix}{key}.")
+
+
+def _nesting(text: str) -> int:
+    depth = deepest = 0
+    for character in text:
+        depth += (character in "[{(") - (character in "]})")
+        deepest = max(deepest, depth)
+    return deepest
 
 
 def _module_folder(target: str, folders: Sequence[Path]) -> str | None:

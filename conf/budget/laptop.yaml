@@ -1,2 +1,5 @@
 hours: 0.25
 steps: null
+contingency: 0.05
+restarts: 3
+watchdog_seconds: 1800

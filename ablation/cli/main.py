@@ -1,0 +1,102 @@
+"""The `ablate` command. Each subcommand is imported only when it is used, so that the light ones start at once."""
+
+import errno
+import os
+import sys
+from importlib import import_module
+
+from ablation.errors import UsageError, suggest
+
+COMMANDS = ("plan", "check", "bench", "contrast", "status", "resume", "cancel", "report")
+
+HELP = """\
+Two-stage ablation studies for GRPO, measured in verified held-out success per accelerator-hour.
+
+Train
+  ablate objective=dr_grpo sampling.group_size=16     one run
+  ablate -m study=quick                               a preset study
+  ablate -m kernel=reference,triton objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
+                                                      2 + 2 arms; the first value of a key is its baseline
+  ablate -m study=gpu hydra/launcher=submitit_slurm   a study on a Slurm cluster
+
+Look before you spend
+  ablate plan study=quick                             arms, allowances and total; runs nothing
+  ablate check kernel=triton                          the equivalence gate alone; exit 1 when it fails
+  ablate bench kernel                                 kernels, updates, rollouts and whole steps, side by side
+  ablate contrast                                     predicted and measured reward contrast for each group size
+
+Follow a study, or a run
+  ablate status DIR                                   runs, their states and the budget
+  ablate resume DIR [--retry-failed]                  finish it from its frozen plan
+  ablate cancel DIR                                   checkpoint and stop its jobs
+  ablate report DIR                                   write runs.csv, verdict.json and the report again
+
+Settings are Hydra overrides, key=value
+{groups}
+  Common keys  model.name  budget.hours  budget.steps  seed  sampling.group_size  optimizer.lr
+               decoding.max_tokens  task=file task.train=PATH task.held_out=PATH  hydra.run.dir  hydra.sweep.dir
+
+Flags
+  --cfg job                                           print the composed config, with every key
+  --config-dir DIR                                    add options of your own
+  --version, --hydra-help
+  eval "$(ablate -sc install=bash)"                   tab completion; also zsh and fish
+"""
+
+
+def main() -> None:
+    try:
+        sys.exit(dispatch(sys.argv[1:]))
+    except UsageError as error:
+        sys.exit(_complain(str(error), status=2))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains again as it exits
+        sys.exit(141)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR):
+            raise
+        sys.exit(_complain(f"{error}. Put that right, then repeat the command or `ablate resume` the study.", status=1))
+
+
+def dispatch(argv: list[str]) -> int:
+    first = argv[0] if argv else ""
+    if first in COMMANDS:
+        return import_module(f"ablation.cli.{first}").main(argv[1:])
+    if first == "help" or {"-h", "--help"} & set(argv):
+        print(HELP.format(groups=_group_options()), end="")
+    elif "--version" in argv:
+        print("grpo-ablation", import_module("importlib.metadata").version("grpo-ablation"))
+    elif first and "=" not in first and not first.startswith(("-", "~")):
+        raise UsageError(f"There is no command '{first}'. {suggest(first, COMMANDS)}")
+    else:
+        return import_module("ablation.cli.app").main(argv)
+    return 0
+
+
+def _group_options() -> str:
+    conf = import_module("importlib.resources").files("ablation.conf")
+    roles = {
+        "Stage 1": ("kernel", "update", "rollout", "trainer"),
+        "Stage 2": ("objective", "sampling", "optimizer"),
+        "Frozen": ("model", "task", "verifier"),
+        "Study": ("study", "budget"),
+    }
+    lines = []
+    for role, groups in roles.items():
+        for index, group in enumerate(groups):
+            options = sorted(file.name.removesuffix(".yaml") for file in (conf / group).iterdir())
+            lines.append(f"  {'' if index else role:<12} {group}={'|'.join(options)}")
+    return "\n".join(lines)
+
+
+def _complain(message: str, status: int) -> int:
+    # A message may quote a user's data, whose control characters must not drive the terminal.
+    text = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
+    print(f"ablate: {text}", file=sys.stderr)
+    return status
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The budget's ledger: a folder for each attempt at a job, which readers sum.
+
+It takes no locks, since cluster file systems do not keep them. Renaming a folder into place claims an attempt,
+and only the attempt's own supervisor appends to its charges.
+"""
+
+import errno
+import json
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ablation.files import append_line, write_json
+from ablation.schema import from_plain
+from ablation.study.processes import Process
+from ablation.study.results import read_record
+
+LEDGER = "ledger"
+_RESERVED, _CHARGES, _ENDED, _QUEUED = "reserved.json", "charges.jsonl", "ended.json", "queued.json"
+_TAIL_BYTES = 4096
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reservation:
+    """Written before the launch. Times are device-seconds."""
+
+    job: str
+    number: int  # 1 for the first attempt
+    devices: int
+    reserved: float
+    limit: float  # the watchdog ends the attempt here, or past `reserved` once the budget is gone
+    allowance: float = 0.0  # of a run, over all its attempts
+    kept: float = 0.0  # the part of it that the checkpoint already holds
+    launcher: Process
+    at: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Charge:
+    """A sign of life, with the attempt's total so far."""
+
+    at: float
+    device_seconds: float
+    process: Process
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    status: Literal["completed", "failed", "interrupted"]
+    cause: str | None = None
+    traceback: str | None = None
+    progressed: bool = False  # it left a newer checkpoint, so starting again repeats little
+    needs_user: bool = False  # starting again is pointless until someone acts: bad input, or a full disk
+
+
+@dataclass(frozen=True)
+class _Queued:
+    slurm_job: str
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+    reservation: Reservation
+    last_charge: Charge | None = None  # None until it starts: queue time is free
+    ending: Ending | None = None  # None while it is queued or running, or if nobody saw it die
+    slurm_job: str | None = None
+
+    @property
+    def device_seconds(self) -> float:
+        return self.last_charge.device_seconds if self.last_charge else 0.0
+
+    @property
+    def committed(self) -> float:
+        """What it has cost, or may still cost."""
+        return self.device_seconds if self.ending else max(self.device_seconds, self.reservation.reserved)
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "output.log"
+
+    @property
+    def stop_file(self) -> Path:
+        """Its existence asks the worker, on whichever nodes it runs, for a checkpoint and an exit."""
+        return self.folder / "stop"
+
+    @property
+    def worker_ending(self) -> Path:
+        return self.folder / "worker.json"
+
+    def charge(self, charge: Charge) -> None:
+        append_line(self.folder / _CHARGES, charge)
+
+    def note_queued(self, slurm_job: str) -> None:
+        write_json(self.folder / _QUEUED, _Queued(slurm_job))
+
+    def has_ended(self) -> bool:
+        return (self.folder / _ENDED).exists()
+
+    def end(self, ending: Ending) -> None:
+        if not self.has_ended():
+            write_json(self.folder / _ENDED, ending)
+
+
+def reserve(study: Path, reservation: Reservation) -> Attempt | None:
+    """Claim an attempt. Returns None if another process was first."""
+    folder = study / LEDGER / f"{reservation.job}.{reservation.number}"
+    scratch = folder.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        write_json(scratch / _RESERVED, reservation)
+        scratch.rename(folder)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return None
+        raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return Attempt(folder, reservation)
+
+
+def read_attempt(folder: Path) -> Attempt | None:
+    reservation = read_record(Reservation, folder / _RESERVED)
+    if reservation is None:
+        return None
+    # The ending first: an attempt that has one has made its last charge.
+    ending, queued = read_record(Ending, folder / _ENDED), read_record(_Queued, folder / _QUEUED)
+    return Attempt(folder, reservation, _last_charge(folder / _CHARGES), ending, queued.slurm_job if queued else None)
+
+
+def read_attempts(study: Path) -> list[Attempt]:
+    """Every attempt, each job's in order."""
+    found = (read_attempt(folder) for folder in (study / LEDGER).glob("[!.]*"))
+    return sorted(filter(None, found), key=lambda attempt: (attempt.reservation.number, attempt.reservation.at))
+
+
+def _last_charge(path: Path) -> Charge | None:
+    """The last whole line. Only the file's end is read, since a long run's has many thousands."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        for start in (max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES), 0):
+            file.seek(start)
+            for line in reversed(file.read().splitlines()):
+                with suppress(ValueError):
+                    return from_plain(Charge, json.loads(line))
+    return None

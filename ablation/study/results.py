@@ -1,0 +1,94 @@
+"""What jobs store when they end, and what the study decides between its checks and its runs."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from ablation.bench.timing import ArmTiming
+from ablation.files import read_json
+from ablation.records import Evaluation
+from ablation.schema import from_plain
+
+T = TypeVar("T")
+Status = Literal["completed", "failed", "interrupted", "skipped"]
+
+RESULT = "result.json"
+STEPS = "steps.jsonl"
+HELD_OUT = "held_out.json"
+BASE = "base.json"
+SETTLEMENT = "settlement.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class BaseResult:
+    """The held-out evaluation of the model before any training."""
+
+    evaluation: Evaluation
+    startup_seconds: float  # from the launch until the model was loaded
+    hardware: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimingResult:
+    arms: dict[str, ArmTiming]
+    hardware: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settlement:
+    """Fixed once, after the checks and before any run. Times are device-seconds for each run."""
+
+    winner: str | None  # the stage-1 arm that stage 2 runs on; a single run has none
+    reason: str  # why it won, as a sentence
+    allowance: float
+    evaluation_reserve: float
+    restart_reserve: float  # for loading again after an interruption
+    refusal: str | None = None  # why nothing trains, if the measured costs leave too little
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """A run's `result.json`. Its first fields are the columns of `runs.csv`."""
+
+    stage: int
+    arm: str
+    seed: int
+    status: Status
+    device_seconds: float = 0.0  # of all its attempts, evaluation included
+    steps: int = 0
+    rollout_seconds: float | None = None  # summed over the steps
+    update_seconds: float | None = None
+    peak_memory_mb: float | None = None
+    held_out_success: float | None = None  # by `study.metric`; 0 if the run diverged
+    base_held_out_success: float | None = None
+    completion_length: float | None = None  # averaged over the steps, as are the rates
+    truncation_rate: float | None = None
+    contrast_rate: float | None = None
+    all_fail_rate: float | None = None
+    all_pass_rate: float | None = None
+    verify_seconds: float | None = None
+    held_out_sampled: float | None = None
+    held_out_greedy: float | None = None
+    base_held_out_sampled: float | None = None
+    base_held_out_greedy: float | None = None
+    allowance: float | None = None  # device-seconds granted: the study's, or less once the contingency ran out
+    allowance_used: float = 0.0
+    evaluation_seconds: float = 0.0  # device-seconds, saving the model included
+    diverged: bool = False  # its status is "failed", and it stays in the comparison
+    cause: str | None = None  # why it did not complete, in a line
+    traceback: str | None = None
+    model_revision: str | None = None
+    hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
+    library_versions: dict[str, str] = field(default_factory=dict)
+    hashes: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_final(self) -> bool:
+        """Whether it is a finding, which no retry may replace."""
+        return self.status == "completed" or self.diverged
+
+
+def read_record(schema: type[T], path: Path) -> T | None:
+    """The record stored at `path`, or None if there is none yet."""
+    return from_plain(schema, read_json(path), str(path)) if path.is_file() else None

@@ -1,0 +1,74 @@
+"""One planned training run, as a study's readers see it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from ablation.files import read_lines
+from ablation.records import Evaluation, StepRecord
+from ablation.study.ledger import Attempt
+from ablation.study.plan import Job
+from ablation.study.results import HELD_OUT, STEPS, RunResult, read_record
+
+MATCH_TOLERANCE = 0.05
+
+_SUMMED = ("rollout_seconds", "verify_seconds", "update_seconds")
+_AVERAGED = ("completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    folder: Path
+    result: RunResult  # a run that has not finished, or not started, is "interrupted"
+    attempts: tuple[Attempt, ...]
+    share: float | None  # of the study's allowance, used
+    mismatch: str | None  # why a completed run's budget or hardware was not the others'
+    item_count: int
+
+    @property
+    def matched(self) -> bool:
+        return self.mismatch is None
+
+    @cached_property
+    def steps(self) -> list[StepRecord]:
+        return [StepRecord(**line) for line in _step_lines(self.folder)]
+
+    @cached_property
+    def evaluation(self) -> Evaluation | None:
+        return read_record(Evaluation, self.folder / HELD_OUT) if self.result.status == "completed" else None
+
+    def scores(self, metric: Literal["sampled", "greedy"]) -> list[float] | None:
+        """Held-out success on each item: 0 if the run diverged, and None if its pair is missing."""
+        if self.result.diverged:
+            return [0.0] * self.item_count
+        return self.evaluation.scores(metric) if self.evaluation else None
+
+
+def summarise_steps(folder: Path) -> dict[str, Any]:
+    """The fields of `RunResult` that come from the steps."""
+    lines = _step_lines(folder)
+    if not lines:
+        return {"steps": 0}
+    sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
+    return {"steps": len(lines)} | sums | {key: fmean(line[key] for line in lines) for key in _AVERAGED}
+
+
+def mismatch(result: RunResult, allowance: float | None, steps: int | None, usual_device: str | None) -> str | None:
+    if result.status != "completed" or not allowance:
+        return None
+    if (device := result.hardware.get("device")) != usual_device:
+        return f"It ran on {device}, and most runs on {usual_device}."
+    if steps is not None:
+        return None if result.steps == steps else f"Its allowance ended after {result.steps} of {steps} steps."
+    if result.allowance is not None and result.allowance < (1 - MATCH_TOLERANCE) * allowance:
+        return f"The contingency had run out, so it got {result.allowance / allowance:.0%} of the allowance."
+    if result.allowance_used > (1 + MATCH_TOLERANCE) * allowance:
+        return f"It used {result.allowance_used / allowance:.0%} of the allowance."
+    return None if result.steps else "Its allowance ended before its first step."
+
+
+def _step_lines(folder: Path) -> list[dict[str, Any]]:
+    return [line for line in read_lines(folder / STEPS) if isinstance(line, dict) and "step" in line]
