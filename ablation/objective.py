@@ -34,6 +34,7 @@ class LossBatch:
     ref_logps: Tensor | None  # [B, T]; None without KL
     group_size: int
     max_tokens: int
+    engine_logps: Tensor | None = None  # [B, T]: what the rollout engine gave the tokens that it sampled
 
     def select(self, rows: Tensor) -> "LossBatch":
         """Some rows, with the whole step's advantages and denominators."""
@@ -132,12 +133,19 @@ class TokenLoss:
         self._advantages = batch.advantages[:, None].expand_as(batch.mask)[batch.mask]
         self._old_logps = None if batch.old_logps is None else batch.old_logps.detach()[batch.mask]
         self._ref_logps = None if batch.ref_logps is None else batch.ref_logps.detach()[batch.mask]
+        self._engine_logps = None
+        if objective.config.importance_cap is not None and batch.engine_logps is not None:
+            self._engine_logps = batch.engine_logps[batch.mask]
 
     def __call__(self, logps: Tensor, tokens: Tensor | slice) -> Tensor:
         """The log-probs [n] of the tokens that `tokens` picks -> their terms [n] of the step's loss."""
         old_logps = logps.detach() if self._old_logps is None else self._old_logps[tokens]
         ref_logps = None if self._ref_logps is None else self._ref_logps[tokens]
-        return self._weights[tokens] * self._objective.token_loss(logps, self._advantages[tokens], old_logps, ref_logps)
+        advantages = self._advantages[tokens]
+        if self._engine_logps is not None:
+            correction = torch.exp(old_logps - self._engine_logps[tokens])
+            advantages = advantages * correction.clamp(max=self._objective.config.importance_cap)
+        return self._weights[tokens] * self._objective.token_loss(logps, advantages, old_logps, ref_logps)
 
 
 def policy_loss(

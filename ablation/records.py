@@ -1,6 +1,8 @@
 """The vocabulary that the layers share: problems, groups, steps and evaluations."""
 
 from dataclasses import dataclass, field
+from math import comb
+from statistics import fmean
 from typing import Protocol
 
 Tokens = tuple[int, ...]
@@ -79,6 +81,12 @@ class ItemOutcome:
     sampled: tuple[bool, ...]
     greedy: bool
 
+    def pass_at(self, k: int) -> float:
+        """The unbiased estimate of the chance that at least one of k samples is right."""
+        if not 1 <= k <= len(self.sampled):
+            raise ValueError(f"pass@{k} needs a k from 1 to eval.samples, which is {len(self.sampled)}.")
+        return 1 - comb(self.sampled.count(False), k) / comb(len(self.sampled), k)
+
 
 @dataclass(frozen=True)
 class Example:
@@ -91,9 +99,27 @@ class Example:
 @dataclass(frozen=True)
 class Evaluation:
     items: tuple[ItemOutcome, ...]
-    outcomes: dict[str, int]
+    outcomes: dict[str, int]  # of the sampled completions
     examples: tuple[Example, ...]  # greedy completions of the first few problems
     seconds: float
+
+    def scores(self, metric: str = "sampled") -> list[float]:
+        """Each item's success: "sampled" or "greedy"."""
+        return [float(item.greedy) if metric == "greedy" else fmean(item.sampled) for item in self.items]
+
+    def success(self, metric: str = "sampled") -> float:
+        return fmean(self.scores(metric))
+
+    def pass_at(self, k: int) -> float:
+        return fmean(item.pass_at(k) for item in self.items)
+
+    def by_difficulty(self) -> dict[str, "Evaluation"]:
+        """The items of each difficulty, without the counts and examples of the whole."""
+        labels = sorted({item.difficulty for item in self.items})
+        return {
+            label: Evaluation(tuple(item for item in self.items if item.difficulty == label), {}, (), 0.0)
+            for label in labels
+        }
 
 
 class Clock(Protocol):

@@ -1,0 +1,62 @@
+"""Scores a policy on the dev or the held-out split. Nothing else reads held-out items.
+
+Every arm is evaluated alike: by the same engine whatever it trained with, and on a random stream of its own.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from ablation.config import RunConfig
+from ablation.errors import UsageError
+from ablation.model.device import now
+from ablation.model.policy import Policy
+from ablation.records import Evaluation, Example, ItemOutcome, Problem
+from ablation.rollout.forked import ForkedRollout
+from ablation.rollout.generate import TransformersRollout
+from ablation.seeds import stream_seed
+from ablation.tasks.held_out import read_held_out
+from ablation.tasks.prompts import encode_prompt
+from ablation.tasks.scoring import Scorer
+from ablation.tasks.store import read_dev
+
+_EXAMPLES = 5
+
+
+def evaluate_held_out(config: RunConfig, policy: Policy, data: Path) -> Evaluation:
+    return _evaluate(config, policy, read_held_out(data)[: config.eval.items])
+
+
+def evaluate_dev(config: RunConfig, policy: Policy, data: Path) -> Evaluation:
+    return _evaluate(config, policy, read_dev(data)[: config.eval.dev_items])
+
+
+def _evaluate(config: RunConfig, policy: Policy, problems: Sequence[Problem]) -> Evaluation:
+    start = now(policy.device)
+    policy.model.eval()
+    prompts = [encode_prompt(policy.tokenizer, problem) for problem in problems]
+    # Arms share the stream of their seed, which pairs their noise; seeds stay independent of each other.
+    seed = stream_seed(config.eval.seed, "evaluation", config.seed)
+    groups = _engine(config, policy).sample_with_greedy(prompts, config.eval.samples, seed)
+    items: list[ItemOutcome] = []
+    examples: list[Example] = []
+    counts: Counter[str] = Counter()
+    with closing(Scorer(config.verifier, seed, training=False)) as scorer:
+        for problem, prompt, completions in zip(problems, prompts, groups, strict=True):
+            texts = [None if completion.truncated else policy.decode(completion.tokens) for completion in completions]
+            _, outcomes = scorer.score(problem, texts)
+            *sampled, greedy = (outcome == "right" for outcome in outcomes)
+            items.append(ItemOutcome(problem.id, problem.difficulty, tuple(sampled), greedy))
+            counts.update(outcomes[:-1])
+            if len(examples) < _EXAMPLES:
+                shown = policy.decode(prompt), policy.decode(completions[-1].tokens)
+                examples.append(Example(*shown, problem.answer, greedy))
+    return Evaluation(tuple(items), dict(counts), tuple(examples), now(policy.device) - start)
+
+
+def _engine(config: RunConfig, policy: Policy) -> ForkedRollout | TransformersRollout:
+    try:
+        return ForkedRollout(policy, config.decoding, config.eval.seed)
+    except UsageError:  # the model is one that the fast engine refuses
+        return TransformersRollout(policy, config.decoding, config.eval.seed)

@@ -1,0 +1,69 @@
+"""Lets a stock model run on a prefix tree or a forked cache, by standing in for its attention function alone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from ablation.model.policy import Policy
+
+_NAME = "grpo_ablation"
+
+
+class Scoring:
+    """How one layer turns queries and keys into attention weights."""
+
+    def __init__(self, scale: float, softcap: float | None, window: int | None) -> None:
+        self.scale, self.softcap, self.window = scale, softcap, window
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+        """[n, heads, Q, D] over [n, heads, K, D]. `bias` is 0 where a query sees a key, and -inf elsewhere."""
+        if self.softcap is None:
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
+        scores = torch.tanh(query @ key.mT * (self.scale / self.softcap)) * self.softcap
+        scores = scores if bias is None else scores + bias
+        return scores.softmax(-1, torch.promote_types(scores.dtype, torch.float32)).to(value.dtype) @ value
+
+
+class Attention(Protocol):
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+        """One layer's new queries [B, heads, L, D], keys and values [B, kv heads, L, D] -> [B, L, heads, D]."""
+
+
+def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(~visible, -torch.inf)
+
+
+@contextmanager
+def own_attention(policy: Policy) -> Iterator[None]:
+    """Inside, `policy.hidden(..., attention=...)` attends as told. A backward pass that recomputes belongs inside."""
+    stock = policy.architecture._attn_implementation
+    policy.architecture._attn_implementation = _NAME
+    try:
+        yield
+    finally:
+        policy.architecture._attn_implementation = stock
+
+
+def _dispatch(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attention: Attention,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sliding_window: int | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, sliding_window)
+    # Under autocast the rotary embedding leaves queries and keys in fp32.
+    return attention(query.to(value.dtype), key.to(value.dtype), value, scoring), None
+
+
+AttentionInterface.register(_NAME, _dispatch)

@@ -1,0 +1,64 @@
+"""The device that a process computes on: choosing it, timing it, and reading its peak memory."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from ablation.config import RuntimeConfig
+from ablation.errors import require
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+
+
+def pick_device(runtime: RuntimeConfig) -> torch.device:
+    if runtime.device == "cpu" or (runtime.device == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    require(torch.cuda.is_available(), "runtime.device=cuda, but torch sees no GPU. Use runtime.device=auto or cpu.")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def pick_precision(runtime: RuntimeConfig, device: torch.device) -> torch.dtype:
+    if runtime.precision != "auto":
+        return {"fp32": torch.float32, "bf16": torch.bfloat16}[runtime.precision]
+    has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bf16 else torch.float32
+
+
+def prepare_process(runtime: RuntimeConfig) -> None:
+    """Set what is process-wide. Every arm gets the same, so none gains by it."""
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    if runtime.threads:
+        torch.set_num_threads(runtime.threads)
+    device = pick_device(runtime)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is mapped afresh, and faulting its pages in costs more than filling them.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def now(device: torch.device) -> float:
+    """A clock reading taken once the device has finished its queued work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def peak_memory_mb(device: torch.device) -> float:
+    """The most that this process has held, in MiB: tensors on a GPU, resident memory on the CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    if sys.platform == "linux":
+        # Unlike `ru_maxrss`, this starts afresh in a new program, and does not inherit the launcher's peak.
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 2**10
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20

@@ -1,0 +1,90 @@
+"""Temporary changes to how a model's layers run. None changes what they compute."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ablation.errors import require
+from ablation.model.policy import Policy
+
+# Up to this many rows, oneDNN is faster when it streams the weights and packs the rows than the other way round.
+_FEW_ROWS = 256
+
+
+@contextmanager
+def _forwarding(forwards: dict[nn.Module, Callable]) -> Iterator[None]:
+    # A forward that is already an attribute is another library's hook, and stays.
+    ours = {module: forward for module, forward in forwards.items() if "forward" not in vars(module)}
+    for module, forward in ours.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in ours:
+            del vars(module)["forward"]
+
+
+def recomputed_layers(policy: Policy) -> AbstractContextManager:
+    """Activation checkpointing. The switch in transformers works only in training mode, which brings dropout."""
+    layers = [module for module in policy.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    require(layers, "This model does not mark layers to recompute. Use update.checkpointing=false.")
+    return _forwarding({layer: partial(checkpoint, layer.forward, use_reentrant=False) for layer in layers})
+
+
+def fast_layers(policy: Policy) -> AbstractContextManager:
+    """On a CPU in fp32, run linear layers through oneDNN, which torch's own fp32 products do not use."""
+    if not _suits_onednn(next(policy.model.parameters())) or policy.precision != torch.float32:
+        return nullcontext()
+    linears = [module for module in policy.model.modules() if type(module) is nn.Linear]
+    return _forwarding({layer: partial(_linear, weight=layer.weight, bias=layer.bias) for layer in linears})
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` for two matrices, by the fastest route. Not differentiable."""
+    if not _suits_onednn(rows):
+        return rows @ weight.T
+    if len(rows) <= _FEW_ROWS and weight.is_contiguous():
+        return _onednn_product(weight, rows).T.contiguous()
+    return _onednn_product(rows, weight)
+
+
+def _suits_onednn(tensor: Tensor) -> bool:
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
+_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
+    torch.ops.mkldnn, "_linear_pointwise"
+)
+
+
+def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    output = _Product.apply(rows, weight) if torch.is_grad_enabled() else product(rows, weight)
+    output = output.view(*inputs.shape[:-1], -1)
+    return output if bias is None else output + bias
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
+        return product(rows, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        rows, weight = ctx.saved_tensors
+        upstream = upstream.contiguous()
+        return (
+            product(upstream, weight.T) if ctx.needs_input_grad[0] else None,
+            upstream.T @ rows if ctx.needs_input_grad[1] else None,
+        )

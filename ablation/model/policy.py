@@ -1,0 +1,140 @@
+"""A Hugging Face causal LM, split into a backbone that gives hidden states and a head that kernels can fuse."""
+
+import copy
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from ablation.config import DecodingConfig, LoraConfig, ModelConfig, RuntimeConfig
+from ablation.errors import UsageError, require
+from ablation.model.device import pick_device, pick_precision
+from ablation.records import Tokens
+from ablation.seeds import stream_seed
+from ablation_kernels import Head
+
+
+class Policy:
+    """The model stays in evaluation mode: with dropout, a batch scored twice would not have ratio 1."""
+
+    def __init__(self, model: Any, tokenizer: Any = None, precision: torch.dtype = torch.float32) -> None:
+        self.model = model.eval()
+        self.tokenizer = tokenizer
+        self.precision = precision
+        self.version = 0  # counts changes to the weights, for engines that keep a copy of them
+        self.has_adapter = hasattr(model, "peft_config")
+        self.causal_lm = model.get_base_model() if self.has_adapter else model
+        self.architecture = self.causal_lm.config.get_text_config()
+        self._stop_tokens: dict[tuple[str, ...], frozenset[int]] = {}
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def revision(self) -> str | None:
+        """The hub commit that the weights came from; None for a folder."""
+        return getattr(self.causal_lm.config, "_commit_hash", None)
+
+    def trainable(self) -> dict[str, nn.Parameter]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def frozen_copy(self) -> "Policy":
+        return Policy(copy.deepcopy(self.model).requires_grad_(False), self.tokenizer, self.precision)
+
+    def autocast(self) -> AbstractContextManager:
+        return torch.autocast(self.device.type, self.precision, enabled=self.precision.itemsize < 4)
+
+    def hidden(self, tokens: Tensor, **arguments: Any) -> Tensor:
+        """Tokens [B, L] -> the head's input [B, L, H]."""
+        return self.causal_lm.base_model(input_ids=tokens, use_cache=False, **arguments)[0]
+
+    def head(self, temperature: float = 1.0) -> Head:
+        return replace(self._head, temperature=temperature)
+
+    @cached_property
+    def _head(self) -> Head:
+        layer = self.causal_lm.get_output_embeddings()
+        require(
+            not hasattr(layer, "base_layer"),
+            "The kernels cannot fuse a head that has a LoRA adapter. Take the head out of model.lora.targets.",
+        )
+        refusal = (
+            f"The head of this {self.architecture.model_type} model is not a linear layer with a scale and a soft "
+            "cap, so the kernels cannot reproduce it. Use trainer=trl rollout=transformers."
+        )
+        require(isinstance(layer, nn.Linear), refusal)
+        scale = getattr(self.architecture, "logit_scale", None) or 1.0
+        scale /= getattr(self.architecture, "logits_scaling", None) or 1.0
+        softcap = getattr(self.architecture, "final_logit_softcapping", None)
+        head = Head(layer.weight, layer.bias, logit_scale=scale, softcap=softcap)
+        tokens = torch.arange(3, 7, device=self.device)[None]
+        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            hidden = self.hidden(tokens)
+            require(hidden.shape[-1] == layer.in_features, refusal)
+            require(nearly_equal(head.logits(hidden), self.model(input_ids=tokens, use_cache=False).logits), refusal)
+        return head
+
+    def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
+        """Every EOS id that the model declares, and every token that holds one of `decoding.stop`."""
+        if decoding.stop not in self._stop_tokens:
+            stops: set[int] = set()
+            for source in (self.tokenizer, self.architecture, self.causal_lm.generation_config):
+                ids = getattr(source, "eos_token_id", None)
+                stops.update([ids] if isinstance(ids, int) else ids or ())
+            texts = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))]) if decoding.stop else []
+            for stop in decoding.stop:
+                holders = [token for token, text in enumerate(texts) if stop in text]
+                require(holders, f"No single token holds {stop!r}, so it would stop nothing. Change decoding.stop.")
+                stops.update(holders)
+            self._stop_tokens[decoding.stop] = frozenset(stops)
+        return self._stop_tokens[decoding.stop]
+
+    def decode(self, tokens: Tokens) -> str:
+        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+
+
+def nearly_equal(ours: Tensor, stock: Tensor) -> bool:
+    """Whether two forward passes differ by rounding alone. The gate judges closely; this spots another formula."""
+    tolerance = max(1e-3, 8 * torch.finfo(stock.dtype).eps)
+    return bool((ours - stock).norm() <= tolerance * stock.norm())
+
+
+def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> Policy:
+    """Load fp32 master weights onto the run's device. `seed` initialises a LoRA adapter."""
+    device = pick_device(runtime)
+    source = {"revision": config.revision, "trust_remote_code": False}
+    try:
+        architecture = AutoConfig.from_pretrained(config.name, **source)
+        # The default attention, SDPA, silently drops a soft cap.
+        has_softcap = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+        model = AutoModelForCausalLM.from_pretrained(
+            config.name, dtype=torch.float32, attn_implementation="eager" if has_softcap else None, **source
+        )
+        tokenizer = AutoTokenizer.from_pretrained(config.name, **source)
+    except (OSError, ValueError) as error:
+        raise UsageError(
+            f"Cannot load model.name={config.name} as a causal language model: {str(error).splitlines()[0]} "
+            "Give a hub id, or a folder that holds a model and its tokenizer."
+        ) from error
+    if config.lora.rank:
+        model = _with_adapter(model, config.lora, seed)
+    return Policy(model.to(device), tokenizer, pick_precision(runtime, device))
+
+
+def _with_adapter(model: Any, lora: LoraConfig, seed: int) -> Any:
+    import peft
+
+    settings = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets) or "all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(stream_seed(seed, "adapter"))
+        try:
+            return peft.get_peft_model(model, settings)
+        except ValueError as error:
+            raise UsageError(f"model.lora.targets does not fit this model: {str(error).splitlines()[0]}") from error

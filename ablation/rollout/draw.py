@@ -1,0 +1,54 @@
+"""Draws tokens by inverting the distribution: one pass over the vocabulary serves every sample of a row."""
+
+import torch
+from torch import Tensor
+
+from ablation.config import DecodingConfig
+from ablation.errors import Diverged
+
+_SPAN = 256
+
+
+def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> tuple[Tensor, Tensor]:
+    """Tempered logits [n, V] and float64 uniforms [n, k] -> tokens [n, k] and their log-probs over all of V.
+
+    A negative uniform asks for the most likely token.
+    """
+    probabilities = logits.softmax(-1)
+    if probabilities[:, 0].isnan().any():
+        raise Diverged("The model's logits are not finite.")
+    tokens = _invert(_restricted(probabilities, decoding), uniforms.clamp(min=0))
+    if (uniforms < 0).any():
+        tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
+    return tokens, probabilities.gather(1, tokens).log()
+
+
+def _restricted(probabilities: Tensor, decoding: DecodingConfig) -> Tensor:
+    """Top-k, then top-p of what is left, as transformers and vLLM order them."""
+    if 0 < decoding.top_k < probabilities.shape[1]:
+        probabilities = probabilities * (probabilities >= probabilities.topk(decoding.top_k).values[:, -1:])
+    if decoding.top_p < 1:
+        ranked, order = probabilities.sort(descending=True)
+        through = ranked.cumsum(-1, dtype=torch.float64)
+        kept = through - ranked < decoding.top_p * through[:, -1:]
+        probabilities = torch.zeros_like(probabilities).scatter_(1, order, ranked * kept)
+    return probabilities
+
+
+def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """Find the span of the vocabulary first, then the token in it: float64 sums that keep rare tokens, cheaply."""
+    if weights.shape[1] % _SPAN:
+        weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _SPAN))
+    spans = weights.unflatten(1, (-1, _SPAN))
+    span, uniforms = _locate(spans.sum(-1), uniforms)
+    offset, _ = _locate(spans[torch.arange(len(spans), device=span.device)[:, None], span], uniforms[..., None])
+    return span * _SPAN + offset[..., 0]
+
+
+def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry that each uniform falls in, never one of weight 0, and how far into it: a uniform again."""
+    edges = torch.nn.functional.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
+    points = uniforms.clamp(max=1 - 2**-50) * edges[..., -1:]
+    index = torch.searchsorted(edges, points, right=True) - 1
+    low, high = edges.gather(-1, index), edges.gather(-1, index + 1)
+    return index, (points - low) / (high - low)

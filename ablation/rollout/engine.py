@@ -1,0 +1,30 @@
+"""What every rollout engine offers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ablation.config import DecodingConfig, RunConfig
+from ablation.model.policy import Policy
+from ablation.records import Completion, Tokens
+
+
+class Rollout(ABC):
+    """Samples with the run's decoding settings alone, whatever the checkpoint's generation config says."""
+
+    # The run stops once the mean gap between this engine's log-probs and the trainer's passes it.
+    gap_bound: float | None = None
+
+    def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int) -> None:
+        self.policy, self.decoding, self.seed = policy, decoding, seed
+        self.stop_tokens = policy.stop_tokens(decoding)
+
+    @abstractmethod
+    def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
+        """`samples` independent completions of each prompt, from the policy's present weights."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release what the engine holds outside this process's own memory."""
+
+
+def build_rollout(config: RunConfig, policy: Policy) -> Rollout:
+    return config.rollout.build(policy, config.decoding, config.seed)

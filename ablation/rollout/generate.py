@@ -1,0 +1,96 @@
+"""The baseline engine: transformers' own `generate`, on left-padded batches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+
+from ablation.config import DecodingConfig
+from ablation.errors import Diverged, require
+from ablation.model.policy import Policy
+from ablation.records import Completion, Tokens
+from ablation.rollout.engine import Rollout
+
+
+class _LogprobRecorder(LogitsProcessor):
+    """Keeps the chosen tokens' log-probs without keeping every step's logits. It runs before top-k and top-p."""
+
+    def __init__(self, temperature: float) -> None:
+        self._temperature = temperature
+        self._latest: Tensor | None = None
+        self.chosen: list[Tensor] = []
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        self.note(input_ids[:, -1])
+        self._latest = (scores / self._temperature).log_softmax(-1)
+        if self._latest[:, 0].isnan().any():
+            raise Diverged("The model's logits are not finite.")
+        return scores
+
+    def note(self, tokens: Tensor) -> None:
+        if self._latest is not None:
+            self.chosen.append(self._latest.gather(1, tokens[:, None]))
+
+
+class TransformersRollout(Rollout):
+    def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int, max_rows: int = 256) -> None:
+        super().__init__(policy, decoding, seed)
+        require(isinstance(max_rows, int) and max_rows >= 1, f"rollout.max_rows must be at least 1, not {max_rows}.")
+        self._max_rows = max_rows
+
+    def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
+        decoding, device = self.decoding, self.policy.device
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            flat = self._generate(
+                [prompt for prompt in prompts for _ in range(samples)],
+                do_sample=True,
+                temperature=decoding.temperature,
+                top_k=decoding.top_k,
+                top_p=decoding.top_p,
+            )
+        return [flat[start : start + samples] for start in range(0, len(flat), samples)]
+
+    def sample_with_greedy(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
+        """As `sample`, with each prompt's greedy completion last."""
+        greedy = self._generate(prompts, do_sample=False)
+        return [[*group, last] for group, last in zip(self.sample(prompts, samples, seed), greedy, strict=True)]
+
+    def _generate(self, prompts: Sequence[Tokens], **sampling: Any) -> list[Completion]:
+        settings = GenerationConfig(
+            max_new_tokens=self.decoding.max_tokens,
+            eos_token_id=sorted(self.stop_tokens) or None,
+            pad_token_id=0,
+            use_cache=True,
+            **sampling,
+        )
+        # Whatever is left unset is filled in from the model's own settings, so those have to go.
+        model = self.policy.causal_lm
+        checkpoint_settings, model.generation_config = model.generation_config, settings
+        try:
+            batches = (prompts[start : start + self._max_rows] for start in range(0, len(prompts), self._max_rows))
+            return [completion for batch in batches for completion in self._generate_batch(batch)]
+        finally:
+            model.generation_config = checkpoint_settings
+
+    def _generate_batch(self, prompts: Sequence[Tokens]) -> list[Completion]:
+        width, device = max(map(len, prompts)), self.policy.device
+        inputs = torch.tensor([(0,) * (width - len(prompt)) + tuple(prompt) for prompt in prompts], device=device)
+        starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
+        recorder = _LogprobRecorder(self.decoding.temperature)
+        with self.policy.autocast():
+            output = self.policy.causal_lm.generate(
+                input_ids=inputs,
+                attention_mask=(torch.arange(width, device=device) >= starts[:, None]).long(),
+                logits_processor=LogitsProcessorList([recorder]),
+            )
+        recorder.note(output[:, -1])
+        rows = zip(output[:, width:].tolist(), torch.cat(recorder.chosen, 1).tolist(), strict=True)
+        return [self._cut_at_stop(tokens, logprobs) for tokens, logprobs in rows]
+
+    def _cut_at_stop(self, tokens: list[int], logprobs: list[float]) -> Completion:
+        stop = next((index for index, token in enumerate(tokens) if token in self.stop_tokens), None)
+        length = len(tokens) if stop is None else stop + 1
+        return Completion(tuple(tokens[:length]), stop is None, tuple(logprobs[:length]))

@@ -1,0 +1,60 @@
+"""One rollout's groups as the tensors of an optimizer step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ablation.objective import LossBatch, Objective
+from ablation.records import Group, Tokens
+
+
+@dataclass(frozen=True)
+class Batch:
+    prompts: tuple[Tokens, ...]
+    completions: tuple[Tokens, ...]
+    tokens: Tensor  # the completions, padded: [B, T]
+    loss: LossBatch
+
+    def with_logps(self, **logps: Any) -> "Batch":
+        """Add `old_logps` or `ref_logps`, each [B, T]."""
+        return replace(self, loss=replace(self.loss, **logps))
+
+    def select(self, rows: Sequence[int]) -> "Batch":
+        index = torch.tensor(rows, dtype=torch.long, device=self.tokens.device)
+        prompts, completions = (tuple(side[row] for row in rows) for side in (self.prompts, self.completions))
+        return Batch(prompts, completions, self.tokens[index], self.loss.select(index))
+
+    def groups(self) -> list[list[int]]:
+        """The row numbers of each group."""
+        size = self.loss.group_size
+        return [list(range(start, start + size)) for start in range(0, len(self.prompts), size)]
+
+    def inputs(self, row: int) -> Tokens:
+        """What the model reads to predict a row's completion: all but its last token."""
+        return (*self.prompts[row], *self.completions[row][:-1])
+
+
+def pad_rows(rows: Sequence[Sequence[float]], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
+    width = max(map(len, rows))
+    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype, device=device)
+
+
+def make_batch(groups: Sequence[Group], objective: Objective, max_tokens: int, device: torch.device) -> Batch:
+    completions = [completion for group in groups for completion in group.completions]
+    tokens = pad_rows([completion.tokens for completion in completions], device)
+    # From lengths, never from ids: the pad id may be EOS, which trains.
+    lengths = [0 if row.truncated and objective.config.mask_truncated else len(row.tokens) for row in completions]
+    mask = torch.arange(tokens.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]
+    rewards = torch.tensor([reward for group in groups for reward in group.rewards], device=device)
+    loss = objective.batch(mask, rewards, group_size=len(groups[0].completions), max_tokens=max_tokens)
+    if all(len(completion.logprobs) == len(completion.tokens) for completion in completions):
+        loss = replace(loss, engine_logps=pad_rows([row.logprobs for row in completions], device, torch.float32))
+    return Batch(
+        prompts=tuple(tuple(group.prompt) for group in groups for _ in group.completions),
+        completions=tuple(tuple(completion.tokens) for completion in completions),
+        tokens=tokens,
+        loss=loss,
+    )

@@ -1,0 +1,135 @@
+"""Decides whether a run takes another step, and records the steps that it took."""
+
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, pvariance
+from typing import NamedTuple
+
+import torch
+
+from ablation.config import RunConfig
+from ablation.errors import Interrupted
+from ablation.files import append_line
+from ablation.records import Clock, Group, StepRecord
+from ablation.seeds import stream_seed
+from ablation.training.ranks import Ranks
+
+STEPS = "steps.jsonl"
+
+
+class StepWork(NamedTuple):
+    groups: Sequence[Group]  # every group sampled, discarded ones too
+    rollout_seconds: float
+    verify_seconds: float
+    update_seconds: float
+    loss: float
+    grad_norm: float
+    entropy: float | None = None
+    logprob_gap: float | None = None
+
+
+class Progress:
+    """The main rank reads the clock and writes the files; the others follow its decisions."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        folder: Path,
+        clock: Clock,
+        save: Callable[[int], None],
+        step: int = 0,
+        dev_success: Callable[[], float] | None = None,
+    ) -> None:
+        self.step = step
+        self._config, self._folder, self._clock, self._save = config, folder, clock, save
+        self._ranks = Ranks.current()
+        self._dev_success = dev_success if config.eval.dev_points else None
+        self._recent_seconds: deque[float] = deque(maxlen=5)
+        self._dev_seconds = 0.0
+        self._started = self._saved = time.perf_counter()
+        self._finished = self._ranks.from_main(self._ranks.is_main and self._is_finished())
+        self._dev_points_passed = self._dev_points_due() if self._ranks.is_main and step else 0
+
+    def next_step(self) -> bool:
+        if self._finished:
+            return False
+        if self._ranks.from_main(self._ranks.is_main and self._checkpoint_if_due()):
+            raise Interrupted(f"Stopped on request after {self.step} steps.")
+        # With torch's own stream restarted at each step, a checkpoint's step number is all its random state.
+        torch.manual_seed(stream_seed(self._config.seed, "step", self.step, self._ranks.index))
+        self._started = time.perf_counter()
+        return True
+
+    def record(self, work: StepWork) -> None:
+        self.step += 1
+        self._finished = self._ranks.from_main(self._ranks.is_main and self._write(work))
+
+    def _write(self, work: StepWork) -> bool:
+        """Add the step's line. Returns whether it is the run's last."""
+        seconds = time.perf_counter() - self._started
+        self._recent_seconds.append(seconds)
+        record = _summary(self.step, self._clock.spent(), seconds, work)
+        if self._dev_success and not self._dev_seconds:
+            # Until one has been timed, price a dev evaluation as a rollout of as many completions.
+            completions = self._config.eval.dev_items * (self._config.eval.samples + 1)
+            self._dev_seconds = work.rollout_seconds * completions / sum(len(group.rewards) for group in work.groups)
+        finished = self._is_finished()
+        due = self._dev_points_due()
+        # A point on the way is left out if the final one could not follow it.
+        if self._dev_success and (finished or (due > self._dev_points_passed and not self._is_finished(dev_points=2))):
+            start = time.perf_counter()
+            record = replace(record, dev_success=self._dev_success())
+            self._dev_points_passed, self._dev_seconds = due, time.perf_counter() - start
+        append_line(self._folder / STEPS, record)
+        return finished or self._is_finished()
+
+    def _is_finished(self, dev_points: int = 1) -> bool:
+        """Whether the steps are done, or the slowest recent step would overrun the allowance."""
+        steps = self._config.budget.steps
+        needed = max(self._recent_seconds, default=0.0) + dev_points * self._dev_seconds
+        return (steps is not None and self.step >= steps) or self._clock.wall_seconds_left() <= needed
+
+    def _dev_points_due(self) -> int:
+        config, spent = self._config, self._clock.spent()
+        allowance = spent + max(0.0, self._clock.wall_seconds_left()) * self._ranks.count
+        done = self.step / config.budget.steps if config.budget.steps else spent / max(allowance, 1e-9)
+        return min(int(done * config.eval.dev_points), config.eval.dev_points - 1)
+
+    def _checkpoint_if_due(self) -> bool:
+        """Returns whether the run was asked to stop."""
+        stop = self._clock.stop_requested()
+        if self.step and (stop or time.perf_counter() - self._saved >= self._config.runtime.checkpoint_seconds):
+            self._save(self.step)
+            self._saved = time.perf_counter()
+        return stop
+
+
+def _summary(step: int, device_seconds: float, seconds: float, work: StepWork) -> StepRecord:
+    groups = work.groups
+    completions = [completion for group in groups for completion in group.completions]
+    uniform = [group.rewards[0] for group in groups if not group.has_contrast]
+    return StepRecord(
+        step=step,
+        device_seconds=device_seconds,
+        step_seconds=seconds,
+        rollout_seconds=work.rollout_seconds,
+        verify_seconds=work.verify_seconds,
+        update_seconds=work.update_seconds,
+        reward=fmean(reward for group in groups for reward in group.rewards),
+        reward_variance=fmean(pvariance(group.rewards) for group in groups),
+        contrast_rate=1 - len(uniform) / len(groups),
+        all_fail_rate=sum(reward <= 0 for reward in uniform) / len(groups),
+        all_pass_rate=sum(reward > 0 for reward in uniform) / len(groups),
+        groups=len(groups),
+        useful_groups_per_second=(len(groups) - len(uniform)) / seconds,
+        completion_length=fmean(len(completion.tokens) for completion in completions),
+        truncation_rate=fmean(completion.truncated for completion in completions),
+        grad_norm=work.grad_norm,
+        loss=work.loss,
+        outcomes=dict(Counter(outcome for group in groups for outcome in group.outcomes)),
+        entropy=work.entropy,
+        logprob_gap=work.logprob_gap,
+    )

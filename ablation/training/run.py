@@ -1,0 +1,48 @@
+"""One training run in its folder, from the start or from its checkpoint."""
+
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from ablation.config import RunConfig
+from ablation.files import read_lines, write_text
+from ablation.model.policy import Policy
+from ablation.records import Clock, Problem
+from ablation.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
+from ablation.training.progress import STEPS, Progress
+from ablation.training.ranks import Ranks
+from ablation.training.trainer import build_trainer
+
+
+def train(
+    config: RunConfig,
+    policy: Policy,
+    problems: Sequence[Problem],
+    folder: Path,
+    clock: Clock,
+    dev_success: Callable[[], float] | None = None,
+) -> int:
+    """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken."""
+    checkpoint = folder / CHECKPOINT
+    # The trainer comes before the checkpoint, because it copies its reference model from the base weights.
+    with closing(build_trainer(config, policy, problems)) as trainer:
+        step = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else 0
+        if Ranks.current().is_main:
+            # Steps after the checkpoint are about to be taken again.
+            kept = [line for line in read_lines(folder / STEPS) if line["step"] <= step]
+            write_text(folder / STEPS, "".join(json.dumps(line) + "\n" for line in kept))
+
+        def save(step: int) -> None:
+            save_checkpoint(checkpoint, trainer, step, clock.spent())
+
+        progress = Progress(config, folder, clock, save, step, dev_success)
+        trainer.train(progress)
+        trainer.optimizer.state.clear()  # evaluation gets the memory
+    return progress.step
+
+
+def save_model(policy: Policy, folder: Path) -> None:
+    """Save what `from_pretrained` loads: the whole model, or a LoRA adapter that names its base."""
+    policy.model.save_pretrained(folder)
+    policy.tokenizer.save_pretrained(folder)

@@ -1,0 +1,94 @@
+"""What every update shares: micro-batches whose losses, weighted on the whole step, add up to the step's gradient."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ablation.config import RunConfig, UpdateConfig
+from ablation.head_loss import build_kernel, head_loss, needs_whole_groups
+from ablation.model.layers import recomputed_layers
+from ablation.model.policy import Policy
+from ablation.objective import Objective
+from ablation.training.batch import Batch
+from ablation_kernels import Kernel
+
+_TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
+
+
+class UpdateOutput(NamedTuple):
+    loss: float
+    logprobs: Tensor  # [B, T]
+    computed: Tensor  # bool [B, T]: the tokens that were not skipped; `logprobs` is 0 elsewhere
+    entropy: float | None  # the mean over those tokens, if the kernel gives it
+
+
+class Update(ABC):
+    def __init__(
+        self, policy: Policy, kernel: Kernel, objective: Objective, config: UpdateConfig, temperature: float
+    ) -> None:
+        self.policy, self.kernel, self.objective, self.config = policy, kernel, objective, config
+        self.head = policy.head(temperature)
+        self.token_budget = config.token_budget or _TOKEN_BUDGETS[policy.device.type]
+        self.keeps_groups_whole = needs_whole_groups(kernel)
+
+    @abstractmethod
+    def micro_batches(self, batch: Batch, training: bool) -> list[list[int]]:
+        """The rows of each micro-batch. In training, rows without a gradient may be left out."""
+
+    @abstractmethod
+    def hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The `hidden` and `states` that predict a micro-batch's unmasked tokens, as a kernel takes them."""
+
+    def running(self, batch: Batch) -> AbstractContextManager:
+        """A context around a micro-batch's forward and backward pass."""
+        return nullcontext()
+
+    def backward(self, batch: Batch) -> UpdateOutput:
+        """Add the gradient of the batch's loss to the parameters' `.grad`."""
+        logprobs, computed = torch.zeros_like(batch.loss.weights), torch.zeros_like(batch.loss.mask)
+        losses, entropies = [], []
+        with recomputed_layers(self.policy) if self.config.checkpointing else nullcontext():
+            for rows, part in self._parts(batch, training=True):
+                with self.running(part):
+                    hidden, states = self._hidden(part)
+                    output = head_loss(self.kernel, self.objective, part.loss, hidden, self.head, part.tokens, states)
+                    output.loss.backward()
+                logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, output.logprobs.to(logprobs.dtype))
+                computed[rows] = part.loss.mask
+                losses.append(output.loss.detach())
+                entropies += [] if output.entropy is None else [output.entropy]
+        entropy = float(torch.cat(entropies).mean()) if entropies else None
+        return UpdateOutput(float(sum(losses)), logprobs, computed, entropy)
+
+    @torch.no_grad()
+    def logprobs(self, batch: Batch) -> Tensor:
+        """The log-probs [B, T] of the unmasked tokens."""
+        logprobs = torch.zeros_like(batch.loss.weights)
+        for rows, part in self._parts(batch, training=False):
+            with self.running(part):
+                hidden, states = self._hidden(part)
+            values = self.kernel.logprobs(hidden, self.head, part.tokens[part.loss.mask], states)
+            logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, values.to(logprobs.dtype))
+        return logprobs
+
+    def _parts(self, batch: Batch, training: bool) -> Iterator[tuple[list[int], Batch]]:
+        for rows in self.micro_batches(batch, training):
+            part = batch.select(rows)
+            if part.loss.mask.any():
+                yield rows, part
+
+    def _hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        with self.policy.autocast():
+            hidden, states = self.hidden(batch)
+        return hidden.to(self.policy.precision), states
+
+
+def build_update(config: RunConfig, policy: Policy) -> Update:
+    objective = config.objective.build(config.objective)
+    return config.update.build(
+        policy, build_kernel(config.kernel), objective, config.update, config.decoding.temperature
+    )
