@@ -1,1 +1,2 @@
 _target_: ablation_kernels.FusedKernel
+chunk_rows: null

@@ -22,7 +22,7 @@ from ablation_kernels.interface import Head, HeadOutput, Kernel, TokenLossFuncti
 _GPU_CHUNK_LOGITS = 2**29
 _CPU_CHUNK_LOGITS = 2**25
 # Rows of logits start at multiples of this, so that products and loads are aligned for any vocabulary.
-ROW_ALIGNMENT = 16
+_ROW_ALIGNMENT = 16
 # fp16 gradients are scaled until the largest is about this, far from both underflow and overflow.
 _FP16_GRADIENT_PEAK = 256
 
@@ -93,7 +93,7 @@ class ChunkedKernel(Kernel):
         weight = head.weight.to(hidden.dtype)
         bias = None if head.bias is None else head.bias.to(hidden.dtype)
         vocabulary, chunk_rows = len(weight), self._rows_in_chunk(hidden, len(weight))
-        buffer = hidden.new_empty(chunk_rows, math.ceil(vocabulary / ROW_ALIGNMENT) * ROW_ALIGNMENT)
+        buffer = hidden.new_empty(chunk_rows, math.ceil(vocabulary / _ROW_ALIGNMENT) * _ROW_ALIGNMENT)
         logprobs, entropy = (hidden.new_empty(len(targets), dtype=wide) for _ in range(2))
         # The first chunk overwrites the weight gradient, which saves a pass over it.
         allocate = hidden.new_empty if len(hidden) else hidden.new_zeros

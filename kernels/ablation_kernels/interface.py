@@ -61,8 +61,6 @@ class Kernel(ABC):
     a prefix share its logits. Without `states`, M is N.
     """
 
-    interpreted = False  # whether it runs in Triton's interpreter, where its time is not its speed
-
     @abstractmethod
     def logprobs(self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> Tensor:
         """The targets' log-probs [N], differentiable."""
@@ -73,6 +71,10 @@ class Kernel(ABC):
         """The sum of `token_loss` over the tokens."""
         logprobs = self.logprobs(hidden, head, targets, states)
         return HeadOutput(token_loss(logprobs, slice(None)).sum(), logprobs.detach())
+
+    def is_interpreted(self, device: torch.device) -> bool:
+        """Whether it runs in Triton's interpreter there, so that its time is not its speed."""
+        return False
 
 
 def check_inputs(hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> None:

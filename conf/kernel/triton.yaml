@@ -1,0 +1,2 @@
+_target_: ablation_kernels.TritonKernel
+chunk_rows: null
