@@ -1,4 +1,5 @@
 import os
+import random
 import string
 
 # Before torch loads: test processes share cores, and threads that compete for them are many times slower.
@@ -78,3 +79,33 @@ def tiny_config(tiny_model):
     from ablation.cli.compose import compose_config
 
     return lambda *overrides: compose_config([f"model.name={tiny_model}", "eval.items=8", *overrides])
+
+
+@pytest.fixture(scope="session")
+def make_groups():
+    """Groups of random tokens for the tiny models. Prompts share a template, and completions often share a start."""
+    from ablation.records import Completion, Group, Problem
+
+    def make(rewards, *, seed=0, prompt_tokens=9, max_tokens=7):
+        rng = random.Random(seed)
+        groups = []
+        for index, group_rewards in enumerate(rewards):
+            prompt = (0, 5, 6, *rng.choices(range(3, 40), k=rng.randint(1, prompt_tokens)))
+            lengths = [1, max_tokens, *(rng.randint(1, max_tokens) for _ in group_rewards[2:])]
+            completions = tuple(Completion(tuple(rng.choices((7, 8, 9), k=n)), n == max_tokens) for n in lengths)
+            groups.append(Group(Problem(str(index), "", "0"), prompt, completions, tuple(group_rewards)))
+        return groups
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def load_tiny(tiny_config):
+    """Overrides -> their config, and a fresh policy of it."""
+    from ablation.model.policy import load_policy
+
+    def load(*overrides):
+        config = tiny_config(*overrides)
+        return config, load_policy(config.model, config.runtime, config.seed)
+
+    return load

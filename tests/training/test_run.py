@@ -1,0 +1,223 @@
+import math
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from ablation.errors import Diverged, Interrupted
+from ablation.files import read_lines
+from ablation.records import Problem
+from ablation.training.batch import make_batch
+from ablation.training.checkpoint import CHECKPOINT
+from ablation.training.native import NativeTrainer
+from ablation.training.run import train
+from ablation.training.update import build_update
+
+PROBLEMS = [Problem(str(n), f"min({n}, 7) =", "7") for n in range(10, 50)]
+# One digit and then any stop: easy enough for a random model to get right now and then.
+EASY = ("decoding.max_tokens=3", "decoding.stop=[a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,q,r,s,t,u,v,w,x,y,z]")
+
+
+class DigitScorer:
+    def __init__(self, *arguments, **settings):
+        pass
+
+    def score(self, problem, texts):
+        rewards = [float(bool(text) and text[0] in "0123456789") for text in texts]
+        return rewards, ["right" if reward else "wrong" for reward in rewards]
+
+    def close(self):
+        pass
+
+
+@dataclass
+class StepClock:
+    """A clock on which each finished step costs one second."""
+
+    folder: Path
+    allowance: float = math.inf
+    stop_after: float = math.inf
+
+    def spent(self):
+        return len(read_lines(self.folder / "steps.jsonl"))
+
+    def wall_seconds_left(self):
+        return self.allowance - self.spent()
+
+    def stop_requested(self):
+        return self.spent() >= self.stop_after
+
+
+@pytest.fixture
+def run(load_tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("ablation.training.native.Scorer", DigitScorer)
+
+    def run(name, *overrides, dev_success=None, **clock):
+        config, policy = load_tiny(*EASY, "optimizer.lr=1e-2", "budget.steps=4", *overrides)
+        train(config, policy, PROBLEMS, tmp_path / name, StepClock(tmp_path / name, **clock), dev_success)
+        return read_lines(tmp_path / name / "steps.jsonl"), weights_of(policy)
+
+    return run
+
+
+def weights_of(policy):
+    return torch.cat([weight.detach().flatten() for weight in policy.trainable().values()])
+
+
+def column(steps, key):
+    return [step[key] for step in steps]
+
+
+def test_it_learns_and_records_each_step(run):
+    steps, _ = run("a", "budget.steps=15")
+    assert column(steps, "step") == list(range(1, 16))
+    assert steps[0]["reward"] < 0.3 < 0.8 < steps[-1]["reward"]
+    for step in steps:
+        assert step["contrast_rate"] + step["all_fail_rate"] + step["all_pass_rate"] == pytest.approx(1)
+        assert step["step_seconds"] >= step["rollout_seconds"] + step["verify_seconds"] + step["update_seconds"]
+        assert sum(step["outcomes"].values()) == 64
+    assert steps[0]["logprob_gap"] < 1e-5
+
+
+def test_a_seed_repeats_and_another_differs(run):
+    (steps, weights), (again, same_weights), (other, other_weights) = run("a"), run("b"), run("c", "seed=1")
+    assert column(steps, "reward") == column(again, "reward") != column(other, "reward")
+    assert torch.equal(weights, same_weights)
+    assert not torch.equal(weights, other_weights)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ("sampling=curriculum", "objective.beta=0.1", "objective.iterations=2"),
+        ("sampling=refill", "model.lora.rank=2", "objective.beta=0.1", "rollout=transformers"),
+    ],
+    ids=" ".join,
+)
+def test_a_resumed_run_ends_like_one_left_alone(run, tmp_path, overrides):
+    steps, weights = run("alone", *overrides)
+    with pytest.raises(Interrupted):
+        run("resumed", *overrides, stop_after=2)
+    with (tmp_path / "resumed" / "steps.jsonl").open("a") as file:
+        file.write('{"step": 3, "reward": -1}\n{"step": 4, "rew')
+    resumed, resumed_weights = run("resumed", *overrides)
+    assert column(resumed, "reward") == column(steps, "reward")
+    assert torch.equal(resumed_weights, weights)
+
+
+def test_checkpoints_are_taken_on_time(run, tmp_path):
+    run("rarely")
+    run("often", "runtime.checkpoint_seconds=0")
+    assert not (tmp_path / "rarely" / CHECKPOINT).exists()
+    assert (tmp_path / "often" / CHECKPOINT).exists()
+
+
+def test_it_stops_on_the_allowance(run):
+    assert len(run("none", "budget.steps=null", allowance=0)[0]) == 0
+    assert len(run("some", "budget.steps=null", allowance=3)[0]) == 3
+
+
+def test_dev_points_are_spread_and_end_the_run(run):
+    steps, weights = run("a", "budget.steps=6", "eval.dev_points=3", dev_success=lambda: torch.rand(1).item())
+    assert [step["step"] for step in steps if step["dev_success"] is not None] == [2, 4, 6]
+    assert torch.equal(weights, run("b", "budget.steps=6")[1])
+
+
+def test_momentum_moves_the_weights_in_a_step_without_contrast(load_tiny, make_groups):
+    config, policy = load_tiny()
+    trainer = NativeTrainer(config, policy, PROBLEMS)
+    trainer.learn(make_groups([(1, 0)]))
+    before = weights_of(policy)
+    assert trainer.learn(make_groups([(1, 1)])).grad_norm == 0
+    assert not torch.equal(weights_of(policy), before)
+
+
+def test_small_steps_move_the_weights_under_bf16(load_tiny, make_groups):
+    config, policy = load_tiny("runtime.precision=bf16", "optimizer.lr=1e-6")
+    before = weights_of(policy)
+    NativeTrainer(config, policy, PROBLEMS).learn(make_groups([(1, 0, 0, 1)] * 4))
+    assert (weights_of(policy) != before).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_the_reference_stays_the_base_model_despite_dropout(load_tiny, make_tiny_model, make_groups, lora):
+    model = f"model.name={make_tiny_model('gpt2')}"
+    config, policy = load_tiny(model, "objective.beta=1", "optimizer.lr=1e-2", f"model.lora.rank={lora}")
+    trainer, flat = NativeTrainer(config, policy, PROBLEMS), make_groups([(0, 0)])
+    assert trainer.learn(flat).loss == pytest.approx(0, abs=1e-9)
+    trainer.learn(make_groups([(1, 0)]))
+    assert trainer.learn(flat).loss > 1e-4
+
+
+def test_later_iterations_are_clipped_against_the_sampling_weights(load_tiny, make_groups):
+    def final_weights(*overrides):
+        config, policy = load_tiny("objective.iterations=3", "optimizer.lr=1e-2", *overrides)
+        NativeTrainer(config, policy, PROBLEMS).learn(make_groups([(1, 0, 0, 1)]))
+        return weights_of(policy)
+
+    assert not torch.equal(final_weights("objective.epsilon=0.01"), final_weights("objective.epsilon=100"))
+
+
+def test_a_nan_is_a_divergence_and_spares_the_weights(load_tiny, make_groups):
+    config, policy = load_tiny()
+    before = weights_of(policy)
+    with pytest.raises(Diverged):
+        NativeTrainer(config, policy, PROBLEMS).learn(make_groups([(1, math.nan)]))
+    assert torch.equal(weights_of(policy), before)
+
+
+def test_an_engine_that_drifts_stops_the_run(load_tiny):
+    config, policy = load_tiny()
+    trainer = NativeTrainer(config, policy, PROBLEMS)
+    trainer.rollout.gap_bound = 1e-3
+    groups = [replace(group, rewards=(1,) + (0,) * 7) for group in trainer.roll_out(PROBLEMS[:2])]
+    trainer.learn(groups)
+    policy.model.model.norm.weight.data *= 1.1
+    with pytest.raises(RuntimeError, match="past the bound"):
+        trainer.learn(groups)
+
+
+TWO_RANKS = """
+import pickle, sys, torch
+from ablation.model.policy import load_policy
+from ablation.training.native import NativeTrainer
+
+config, problems, batches = pickle.load(open(sys.argv[1] + "/input.pickle", "rb"))
+policy = load_policy(config.model, config.runtime)
+trainer = NativeTrainer(config, policy, problems)
+gradients = []
+trainer.optimizer.register_step_pre_hook(
+    lambda *_: gradients.append(torch.cat([weight.grad.flatten() for weight in policy.trainable().values()]))
+)
+for groups in batches:
+    trainer.learn(groups)
+sampled = [(group.problem.id, [row.tokens for row in group.completions]) for group in trainer.roll_out(problems[:3])]
+torch.save((gradients, sampled), f"{sys.argv[1]}/rank{trainer.ranks.index}.pt")
+"""
+
+
+def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, monkeypatch):
+    config, policy = load_tiny("objective=dapo", "optimizer.lr=0", "optimizer.max_grad_norm=1e9")
+    # Shared evenly; one rank with zero advantages alone; one rank with no rows at all.
+    batches = [make_groups(rewards) for rewards in ([(1, 0), (0, 1), (1, 0)], [(1, 0), (1, 1)], [(0, 1)])]
+    (tmp_path / "input.pickle").write_bytes(pickle.dumps((config, PROBLEMS, batches)))
+    (tmp_path / "ranks.py").write_text(TWO_RANKS)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launch, "--rdzv-endpoint=127.0.0.1:0", tmp_path / "ranks.py", tmp_path]
+    subprocess.run(command, check=True, timeout=240, cwd=tmp_path)
+
+    (first, sampled), (second, also_sampled) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    assert sampled == also_sampled
+    assert [problem for problem, _ in sampled] == [problem.id for problem in PROBLEMS[:3]]
+    update = build_update(config, policy)
+    for groups, ours, theirs in zip(batches, first, second, strict=True):
+        policy.model.zero_grad()
+        update.backward(make_batch(groups, update.objective, config.decoding.max_tokens, policy.device))
+        expected = torch.cat([weight.grad.flatten() for weight in policy.trainable().values()])
+        assert torch.equal(ours, theirs)
+        assert (ours - expected).norm() < 1e-5 * expected.norm()
