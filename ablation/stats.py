@@ -1,13 +1,16 @@
 """Paired intervals for differences in success and for ratios of cost."""
 
-from dataclasses import dataclass
-from math import exp, hypot, sqrt
+from dataclasses import dataclass, replace
+from math import ceil, exp, hypot, sqrt
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from ablation.errors import require
+from ablation.errors import UsageError, require
+
+POWER = 0.8
+MAX_SEEDS = 1000
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,44 @@ class Interval:
     high: float
 
 
+@dataclass(frozen=True)
+class Spread:
+    """The standard deviations that make a paired difference uncertain."""
+
+    seed: float  # of the per-seed means
+    item: float  # of the items' own effects, without their sampling noise
+    seeds: int
+    items: int
+
+    def half_width(self, confidence: float) -> float:
+        seed_part = _t(self.seeds - 1, confidence) * self.seed / sqrt(self.seeds)
+        return hypot(seed_part, _t(self.items - 1, confidence) * self.item / sqrt(self.items) if self.item else 0.0)
+
+    def detectable(self, confidence: float) -> float:
+        """The true difference whose interval excludes zero with the chance `POWER`."""
+        return self.half_width(confidence) + self.half_width(2 * POWER - 1)
+
+
 def _t(degrees: int, confidence: float) -> float:
     return float(stdtrit(degrees, (1 + confidence) / 2))
+
+
+def bonferroni(comparisons: int) -> float:
+    """The confidence that each of so many intervals needs, for all to hold together at 95%."""
+    return 1 - 0.05 / comparisons
+
+
+def spread(baseline: ArrayLike, candidate: ArrayLike) -> Spread:
+    """The seed and item components of two seeds x items tables' differences."""
+    differences = _differences(baseline, candidate)
+    seeds, items = differences.shape
+    by_seed, by_item = differences.mean(1), differences.mean(0)
+    item_variance = 0.0
+    if items > 1:
+        residuals = differences - by_seed[:, None] - by_item + differences.mean()
+        residual_square = (residuals**2).sum() / ((seeds - 1) * (items - 1))
+        item_variance = max(0.0, by_item.var(ddof=1) - residual_square / seeds)
+    return Spread(float(by_seed.std(ddof=1)), sqrt(item_variance), seeds, items)
 
 
 def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.95) -> Interval:
@@ -26,23 +65,21 @@ def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.
 
     A paired Student t over the per-seed means, widened by the item component of the table of differences.
     """
-    before, after = np.asarray(baseline, float), np.asarray(candidate, float)
-    require(
-        before.ndim == 2 and before.shape == after.shape and before.shape[0] >= 2 and before.shape[1] >= 1,
-        f"compare needs two seeds x items tables of one shape, with 2 seeds or more; got {before.shape} and "
-        f"{after.shape}.",
-    )
-    differences = after - before
-    require(np.isfinite(differences).all(), "compare was given a value that is not finite. Score a diverged run 0.")
-    seeds, items = differences.shape
-    mean, by_seed, by_item = float(differences.mean()), differences.mean(1), differences.mean(0)
-    half_width = _t(seeds - 1, confidence) * sqrt(by_seed.var(ddof=1) / seeds)
-    if items > 1:
-        residuals = differences - by_seed[:, None] - by_item + mean
-        residual_square = (residuals**2).sum() / ((seeds - 1) * (items - 1))
-        item_variance = max(0.0, seeds * by_item.var(ddof=1) - residual_square) / (seeds * items)
-        half_width = hypot(half_width, _t(items - 1, confidence) * sqrt(item_variance))
+    require(0 < confidence < 1, f"confidence is a share such as 0.95, not {confidence}.")
+    mean = float(_differences(baseline, candidate).mean())
+    half_width = spread(baseline, candidate).half_width(confidence)
     return Interval(mean, mean - half_width, mean + half_width)
+
+
+def size_to_detect(seen: Spread, difference: float, confidence: float) -> Spread | None:
+    """`seen` with the seeds and items that would detect `difference`; None if that takes over `MAX_SEEDS`."""
+    if difference <= 0:
+        return None
+    # Seeds do not shrink the item component, so items grow until it takes at most half of the variance allowed.
+    item_share = (replace(seen, seed=0.0).detectable(confidence) / difference) ** 2
+    items = max(seen.items, ceil(2 * item_share * seen.items))
+    sizes = (replace(seen, seeds=seeds, items=items) for seeds in range(seen.seeds, MAX_SEEDS + 1))
+    return next((size for size in sizes if size.detectable(confidence) <= difference), None)
 
 
 def mean_interval(values: ArrayLike, *, confidence: float = 0.95) -> Interval:
@@ -55,3 +92,18 @@ def cost_ratio(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float =
     """Candidate over baseline, from paired timings: the geometric mean of the ratios."""
     logs = mean_interval(np.log(np.divide(candidate, baseline)), confidence=confidence)
     return Interval(exp(logs.mean), exp(logs.low), exp(logs.high))
+
+
+def _differences(baseline: ArrayLike, candidate: ArrayLike) -> np.ndarray:
+    try:
+        before, after = np.asarray(baseline, float), np.asarray(candidate, float)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"compare needs two tables of numbers, with every item on every seed: {error}") from error
+    require(
+        before.ndim == 2 and before.shape == after.shape and before.shape[0] >= 2 and before.shape[1] >= 1,
+        f"compare needs two seeds x items tables of one shape, with 2 seeds or more; got {before.shape} and "
+        f"{after.shape}.",
+    )
+    finite = np.isfinite(before).all() and np.isfinite(after).all()
+    require(finite, "compare was given a value that is not finite. Score a diverged run 0.")
+    return after - before

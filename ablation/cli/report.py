@@ -1,0 +1,21 @@
+"""`ablate report DIR`."""
+
+import argparse
+from pathlib import Path
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ablate report",
+        description="Write a study's report.html, report.md, runs.csv and verdict.json from its stored files. "
+        "The study may be unfinished. Exits 1 if it refused a comparison, because runs differ in what is frozen.",
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of a study, or of a single run")
+    folder = parser.parse_args(argv).folder
+
+    from ablation.report.build import write_report  # here, so that --help answers at once
+    from ablation.report.text import printable
+
+    report = write_report(folder)
+    print(*report.sentences, f"Report: {printable(str(report.html))}", sep="\n\n")
+    return int(report.refused)
