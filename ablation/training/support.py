@@ -4,6 +4,7 @@ from importlib.util import find_spec
 
 from ablation.config import RunConfig
 from ablation.errors import require
+from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 
 TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
 VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
@@ -21,6 +22,10 @@ def uses_vllm(config: RunConfig) -> bool:
 
 def check_supported(config: RunConfig) -> None:
     """Raise UsageError if this installation cannot run `config` as it is written."""
+    if uses_vllm(config):
+        VllmOptions.read(config.rollout.options)
+        if not uses_trl(config):
+            logprobs_mode(config.decoding)
     require(
         not uses_vllm(config) or find_spec("vllm"),
         "rollout=vllm needs vLLM, which is not installed. Run `pip install 'grpo-ablation[vllm]'` "

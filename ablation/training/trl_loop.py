@@ -1,0 +1,84 @@
+"""Feeds jobs to TRL's own training loop, and reports each step as the native loop does."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from ablation.config import RunConfig
+from ablation.errors import Diverged
+from ablation.model.device import now
+from ablation.model.policy import Policy
+from ablation.records import Completion, Group, Tokens
+from ablation.training.progress import StepWork
+from ablation.training.ranks import Ranks
+from ablation.training.support import uses_vllm
+from ablation.training.trl_settings import grpo_settings
+from ablation.training.trl_stock import Job, TimedGRPOTrainer
+
+
+class TrlLoop(TrainerCallback):
+    def __init__(self, config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, prompt_tokens: int) -> None:
+        """`prompt_tokens`, the length of a long prompt, sizes the micro-batches."""
+        self._config, self._policy, self._ranks = config, policy, Ranks.current()
+        self._folder = TemporaryDirectory()  # TRL insists on one, and saves nothing there
+        self.settings = grpo_settings(config, policy, prompt_tokens)
+        self.stock = TimedGRPOTrainer(config, policy, optimizer, self.settings, self._folder.name)
+        self.stock.add_callback(self)
+
+    def run(self, jobs: Iterable[Job], record: Callable[[StepWork], None]) -> None:
+        """Take a step for each job. A job is asked for only once the step before it has been recorded."""
+        self._jobs: Iterator[Job] = iter(jobs)
+        self._record = record
+        if self._begin_next():
+            self.stock.train()
+
+    def step(
+        self, prompts: Sequence[Tokens], score: Callable[[int, Sequence[Completion]], Group], seed: int
+    ) -> StepWork:
+        return self._run_one(Job(prompts, score, seed))
+
+    def learn(self, groups: Sequence[Group]) -> StepWork:
+        """A step on saved groups."""
+        return self._run_one(Job([group.prompt for group in groups], lambda index, _: groups[index], 0, saved=groups))
+
+    def _run_one(self, job: Job) -> StepWork:
+        steps: list[StepWork] = []
+        self.run([job], steps.append)
+        return steps[0]
+
+    def close(self) -> None:
+        if uses_vllm(self._config) and self._ranks.count == 1:
+            self.stock.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        self._folder.cleanup()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._started = now(self._policy.device)  # the trainer's set-up is no part of a step
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        """TRL calls this after each optimizer step, and once more with a summary."""
+        if "loss" not in logs:
+            return
+        self._policy.version += 1
+        loss, norm = float(logs["loss"]), float(logs["grad_norm"])
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
+        self._iterations.append((loss, norm, logs["entropy"]))
+        if len(self._iterations) < self._config.objective.iterations:
+            return
+        rollout, verify = self.stock.rollout_seconds, self.stock.verify_seconds
+        update = now(self._policy.device) - self._started - rollout - verify
+        groups = [group for share in self._ranks.gather(self.stock.groups) for group in share]
+        self._record(StepWork(groups, rollout, verify, update, *self._iterations[0]))
+        control.should_training_stop = not self._begin_next()
+
+    def _begin_next(self) -> bool:
+        job = next(self._jobs, None)
+        if job is not None:
+            self.stock.begin(job)
+            self._iterations: list[tuple[float, float, float]] = []
+            self._started = now(self._policy.device)
+        return job is not None

@@ -1,0 +1,114 @@
+"""Every `GRPOConfig` key that bears on a result. TRL's defaults are not GRPO, so none of them is relied on."""
+
+from typing import Any
+
+import torch
+
+from ablation.config import RunConfig
+from ablation.model.policy import Policy
+from ablation.rollout.vllm_limits import VllmOptions
+from ablation.training.support import uses_vllm
+
+LOSS_TYPES = {"completion": "grpo", "max_tokens": "dr_grpo", "token": "dapo"}
+MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+UNTIL_STOPPED = 10**9
+
+
+def micro_batch_rows(config: RunConfig, device: torch.device, prompt_tokens: int) -> int:
+    """`trainer.micro_batch`, or else the most rows that divide a device's share of a step and fit the token budget."""
+    if chosen := config.trainer.options.get("micro_batch"):
+        return chosen
+    rows = _rows_per_device(config)
+    fitting = (config.update.token_budget or MICRO_BATCH_TOKENS[device.type]) // (
+        prompt_tokens + config.decoding.max_tokens
+    )
+    return max(size for size in range(1, max(1, fitting) + 1) if rows % size == 0)
+
+
+def grpo_settings(config: RunConfig, policy: Policy, prompt_tokens: int) -> dict[str, Any]:
+    """`prompt_tokens` is the length of a long prompt."""
+    micro_batch = micro_batch_rows(config, policy.device, prompt_tokens)
+    micro_batches = _rows_per_device(config) // micro_batch
+    return {
+        **_objective(config),
+        **_generation(config, policy),
+        # One optimizer step covers one whole rollout.
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": micro_batches,
+        "steps_per_generation": micro_batches,
+        "num_generations": config.sampling.group_size,
+        "shuffle_dataset": False,
+        "max_steps": UNTIL_STOPPED,
+        "seed": config.seed % 2**32,
+        # The optimizer itself is the one that `optimizer` configures.
+        "learning_rate": config.optimizer.lr,
+        "lr_scheduler_type": "constant",
+        "warmup_steps": 0,
+        "max_grad_norm": config.optimizer.max_grad_norm,
+        "use_cpu": policy.device.type == "cpu",
+        "bf16": policy.precision == torch.bfloat16,
+        "fp16": False,
+        "cast_lm_head_to_fp32": False,
+        "disable_dropout": True,
+        "gradient_checkpointing": config.update.checkpointing,
+        "use_liger_kernel": False,
+        "torch_compile": False,
+        "pad_to_multiple_of": "auto",
+        "ddp_find_unused_parameters": False,
+        "dataloader_pin_memory": False,
+        "logging_steps": 1,
+        "logging_nan_inf_filter": False,  # it would hide a divergence
+        "disable_tqdm": True,
+        "report_to": "none",
+        "save_strategy": "no",
+        "eval_strategy": "no",
+    }
+
+
+def _rows_per_device(config: RunConfig) -> int:
+    return config.sampling.prompts_per_step * config.sampling.group_size // config.runtime.world_size
+
+
+def _objective(config: RunConfig) -> dict[str, Any]:
+    objective = config.objective
+    return {
+        "loss_type": LOSS_TYPES[objective.reduction],
+        "scale_rewards": "group" if objective.std_scaling else "none",
+        "multi_objective_aggregation": "sum_then_normalize",
+        "epsilon": objective.epsilon,
+        "epsilon_high": objective.epsilon_high,
+        "delta": None,
+        "beta": objective.beta,
+        "use_bias_correction_kl": False,
+        "sync_ref_model": False,
+        "num_iterations": objective.iterations,
+        "mask_truncated_completions": objective.mask_truncated,
+        "importance_sampling_level": "token",
+        "off_policy_mask_threshold": None,
+        "top_entropy_quantile": 1.0,
+        "entropy_coef": 0.0,
+        "use_adaptive_entropy": False,
+        "router_aux_loss_coef": 0.0,
+        "vllm_importance_sampling_correction": objective.importance_cap is not None,
+        "vllm_importance_sampling_mode": "token_truncate",
+        "vllm_importance_sampling_clip_min": None,
+        "vllm_importance_sampling_clip_max": objective.importance_cap,
+    }
+
+
+def _generation(config: RunConfig, policy: Policy) -> dict[str, Any]:
+    decoding = config.decoding
+    sleeps = uses_vllm(config) and VllmOptions.read(config.rollout.options).sleep and policy.device.type == "cuda"
+    return {
+        "max_completion_length": decoding.max_tokens,
+        "temperature": decoding.temperature,
+        "top_k": decoding.top_k,
+        "top_p": decoding.top_p,
+        "min_p": None,
+        "repetition_penalty": 1.0,
+        "use_transformers_continuous_batching": False,
+        "use_vllm": uses_vllm(config),
+        "vllm_mode": "colocate",
+        "vllm_tensor_parallel_size": 1,
+        "vllm_enable_sleep_mode": sleeps,
+    }

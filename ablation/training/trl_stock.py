@@ -1,0 +1,138 @@
+"""Builds TRL's `GRPOTrainer` on a policy's weights, with timers around its phases.
+
+Generation, advantages, the loss, accumulation and the training loop are all TRL's. The overrides below pass token ids
+in, and take times and samples out.
+"""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import GenerationConfig, PrinterCallback, set_seed
+from trl import GRPOConfig, GRPOTrainer
+from trl.generation import vllm_generation
+
+from ablation.config import RunConfig
+from ablation.model.device import now
+from ablation.model.policy import Policy
+from ablation.records import Completion, Group, Tokens
+from ablation.rollout.vllm import engine_arguments, prepare_environment
+from ablation.rollout.vllm_limits import VllmOptions
+from ablation.training.support import uses_vllm
+
+
+@dataclass(frozen=True)
+class Job:
+    """What one step works on."""
+
+    prompts: Sequence[Tokens]
+    score: Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
+    seed: int
+    saved: Sequence[Group] | None = None  # train on these completions instead of sampling
+
+
+class TimedGRPOTrainer(GRPOTrainer):
+    """Its data set is one row for each prompt of a step, and holds that prompt's index in the current job."""
+
+    def __init__(
+        self, config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, settings: dict[str, Any], folder: str
+    ) -> None:
+        self.stops = sorted(policy.stop_tokens(config.decoding))
+        self.device = policy.device
+        arguments = GRPOConfig(
+            output_dir=folder,
+            generation_kwargs={"ignore_eos": True, "stop_token_ids": self.stops, "detokenize": False}
+            if uses_vllm(config)
+            else {"eos_token_id": self.stops, "use_cache": True},
+            model_init_kwargs={"revision": policy.revision},  # of the reference model
+            **settings,
+        )
+        arguments._n_gpu = min(arguments.n_gpu, 1)  # a process holds one device, however many it can see
+        tokenizer = copy.deepcopy(policy.tokenizer)
+        tokenizer.pad_token = tokenizer.eos_token  # TRL takes a completion that ends on the pad token as finished
+        self.engine_settings = None
+        if uses_vllm(config):
+            options = VllmOptions.read(config.rollout.options)
+            self.engine_settings = engine_arguments(policy, config.decoding, config.seed, options)
+        with _engine_with(self.engine_settings) if self.engine_settings else nullcontext():
+            super().__init__(
+                model=_twin(policy.model, self.stops),
+                reward_funcs=self._reward,
+                args=arguments,
+                train_dataset=Dataset.from_dict({"prompt": list(map(str, range(config.sampling.prompts_per_step)))}),
+                processing_class=tokenizer,
+                optimizers=(optimizer, None),
+            )
+        self.eos_token_ids = self.stops
+        self.remove_callback(PrinterCallback)
+
+    def begin(self, job: Job) -> None:
+        self.job = job
+        self.groups: list[Group] = []
+        self.rollout_seconds = self.verify_seconds = 0.0
+
+    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, list[tuple[Completion, ...]]]:
+        """A rollout alone: its seconds, and each prompt's completions."""
+        rows = [list(prompt) for prompt in prompts for _ in range(self.num_generations)]
+        sampled = self._timed_generation(seed, rows, None, {}, self.num_generations)
+        return self.rollout_seconds, self._as_groups(sampled[0])
+
+    def _tokenize_prompts(self, prompts: list[str]) -> tuple[list[list[int]], None, dict]:
+        self._indices = [int(index) for index in prompts[:: self.num_generations]]
+        return [list(self.job.prompts[int(index)]) for index in prompts], None, {}
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], *arguments: Any) -> tuple[list, list | None, Any]:
+        if self.job.saved is not None:
+            saved = [completion for index in self._indices for completion in self.job.saved[index].completions]
+            return [list(completion.tokens) for completion in saved], None, None
+        return self._timed_generation(self.job.seed, prompt_ids, *arguments)
+
+    def _timed_generation(self, seed: int, *arguments: Any) -> tuple[list, list | None, Any]:
+        set_seed(seed % 2**32)  # so that a resumed run samples what an unbroken one would
+        self._last_loaded_step = -1  # each rollout follows an update, whatever TRL's step counter says
+        start = now(self.device)
+        sampled = super()._generate_single_turn(*arguments)
+        self.rollout_seconds = now(self.device) - start
+        return sampled
+
+    def _as_groups(self, rows: Sequence[Sequence[int]]) -> list[tuple[Completion, ...]]:
+        completions = [Completion(tuple(row), truncated=row[-1] not in self.stops) for row in rows]
+        size = self.num_generations
+        return [tuple(completions[start : start + size]) for start in range(0, len(rows), size)]
+
+    def _reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
+        start = now(self.device)
+        self.groups = list(map(self.job.score, self._indices, self._as_groups(completion_ids)))
+        self.verify_seconds = now(self.device) - start
+        return [reward for group in self.groups for reward in group.rewards]
+
+
+def _twin(model: Any, stops: list[int]) -> Any:
+    """The same weights in modules of their own, because TRL patches the forward pass and the configs of its model."""
+    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
+    for module in twin.modules():
+        # A fresh config keeps out the checkpoint's own sampling defaults.
+        if "generation_config" in vars(module):
+            module.generation_config = GenerationConfig(eos_token_id=stops or None)
+        # TRL switches off `nn.Dropout`, but attention layers keep their rate as a number.
+        for name, value in list(vars(module).items()):
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+    return twin
+
+
+@contextmanager
+def _engine_with(settings: dict[str, Any]) -> Iterator[None]:
+    """TRL has no keys for its engine's seed, dtype or revision. Give it the engine that `trainer=native` would get."""
+    prepare_environment()
+    stock = vllm_generation.LLM
+    vllm_generation.LLM = lambda **arguments: stock(**arguments | settings)
+    try:
+        yield
+    finally:
+        vllm_generation.LLM = stock
