@@ -1,6 +1,11 @@
 """What the gate found. Reading it needs no torch."""
 
+import math
+import traceback
 from dataclasses import dataclass
+from pathlib import Path
+
+from ablation.errors import UsageError
 
 
 @dataclass(frozen=True)
@@ -14,6 +19,25 @@ class Check:
     detail: str = ""
     replay: str | None = None  # the saved batch of a failed check
 
+    @classmethod
+    def measured(cls, case: str, tensor: str, precision: str, error: float, bound: float, detail: str = "") -> "Check":
+        if not math.isfinite(bound):
+            return cls(case, tensor, precision, None, 0.0, False, "The reference is not finite on this batch.")
+        if not math.isfinite(error):
+            return cls(case, tensor, precision, None, bound, False, detail or "It is not finite.")
+        return cls(case, tensor, precision, error, bound, error <= bound, detail)
+
+    @classmethod
+    def raised(cls, case: str, precision: str, error: Exception) -> "Check":
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}, line {frame.lineno}"
+        detail = str(error) if isinstance(error, UsageError) else f"{type(error).__name__} in {place}: {error}"
+        return cls(case, "call", precision, None, 0.0, False, detail)
+
+    def __str__(self) -> str:
+        measure = "" if self.error is None else f" error {self.error:.3g}, bound {self.bound:.3g}."
+        return f"{self.case}, {self.tensor}, {self.precision}:{measure} {self.detail}".rstrip()
+
 
 @dataclass(frozen=True)
 class GateResult:
@@ -23,6 +47,7 @@ class GateResult:
     option: str
     checks: tuple[Check, ...]
     interpreted: bool = False  # it ran in Triton's interpreter, so its times are not speed
+    notes: tuple[str, ...] = ()  # what was left unchecked, and why
 
     @property
     def passed(self) -> bool:

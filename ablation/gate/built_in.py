@@ -1,0 +1,138 @@
+"""The kernel gate's built-in cases. Each holds a fault that real GRPO kernels have had. They are the same every time."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ablation.gate.case import Case
+from ablation.gate.reference import exact_logprobs
+from ablation.seeds import stream_seed
+
+BETA = 0.04
+GROUP_SIZE = 4
+# One past a boundary of every power-of-two tile up to 4,096.
+PAST_A_TILE = 4097
+
+
+def built_in_cases(trajectory_steps: int) -> Iterator[Case]:
+    # On policy the loss is about 0 for any kernel, so the gradients decide.
+    yield _random("on policy")
+    yield with_logps(_random("clipping and KL", beta=BETA))
+    yield with_logps(_random("temperature", temperature=0.5, beta=BETA))
+    yield with_logps(_random("head bias", bias=torch.linspace(-2, 2, 131).cos()))
+    yield _random("logit scale", logit_scale=0.375, temperature=0.7)
+    yield _random("soft cap", softcap=3.0, logit_scale=1.5, temperature=0.7)
+    yield _random("tied head", tied=True)
+    yield _random("frozen head", frozen=True)
+    yield _random("head in low precision, scaled loss", master=False, loss_scale=-3.0)
+    yield from _reward_cases()
+    yield from _mask_cases()
+    yield from _vocabulary_cases()
+    yield _shared_states()
+    yield _upstream()
+    yield _long()
+    yield with_logps(_random("trajectory", tied=True, beta=BETA, steps=trajectory_steps), off_policy=False)
+
+
+def huge_cases() -> Iterator[Case]:
+    """Shapes that overflow 32-bit offsets and a launch grid's second axis. They need a GPU."""
+    for name, width, vocabulary in ("over 2^31 logits", 2080, 131_072), ("over 65,535 rows", 8256, 256):
+        case = _random(name, rows=8, width=width, vocabulary=vocabulary, chunk_rows=8 * width)
+        yield replace(case, mask=torch.ones_like(case.mask))
+
+
+def with_logps(case: Case, off_policy: bool = True) -> Case:
+    """Add old and reference log-probs. Ratios spread from 0.6 to 1.65, so that both clips act."""
+    generator = _generator(case.name, "logps")
+    exact = exact_logprobs(case)
+    old, reference = (exact + (torch.rand(exact.shape, generator=generator) - 0.5).to(exact.device) for _ in range(2))
+    return replace(case, old_logps=old.float() if off_policy else None, ref_logps=reference.float())
+
+
+def _generator(*name: str) -> torch.Generator:
+    return torch.Generator().manual_seed(stream_seed("gate", *name))
+
+
+def _random(name: str, rows: int = 12, width: int = 6, vocabulary: int = 131, **settings: Any) -> Case:
+    """Completions of every length: a one-token answer, padded rows, and truncated ones that fill the width."""
+    generator, features = _generator(name), 32
+    lengths = torch.tensor([width, 1, *torch.randint(1, width + 1, (rows - 2,), generator=generator)])
+    rewards = torch.rand(rows, generator=generator).round(decimals=1)
+    rewards[::GROUP_SIZE] = 1.5
+    return Case(
+        name=name,
+        hidden=torch.randn(rows, width, features, generator=generator),
+        weight=torch.randn(vocabulary, features, generator=generator) * 2 / math.sqrt(features),
+        tokens=torch.randint(vocabulary, (rows, width), generator=generator),
+        mask=torch.arange(width) < lengths[:, None],
+        rewards=rewards,
+        group_size=GROUP_SIZE,
+        max_tokens=width + 2,
+        **settings,
+    )
+
+
+def _reward_cases() -> Iterator[Case]:
+    # In groups of 7, the mean of equal rewards rounds to another number.
+    uniform = replace(_random("uniform rewards", rows=14), rewards=torch.full((14,), 0.2), group_size=7)
+    yield uniform
+    yield with_logps(replace(uniform, name="uniform rewards with KL", beta=BETA))
+    mixed = _random("one uniform group")
+    yield replace(mixed, rewards=mixed.rewards.index_fill(0, torch.arange(GROUP_SIZE), 1.0))
+
+
+def _mask_cases() -> Iterator[Case]:
+    case = with_logps(_random("NaN and a log-ratio of 100 in padding", beta=BETA))
+    assert case.old_logps is not None and case.ref_logps is not None
+    garbage = torch.tensor([math.nan, -100.0, math.inf]).repeat(case.mask.numel() // 3).view(case.mask.shape)
+    old, reference = case.old_logps.where(case.mask, garbage), case.ref_logps.where(case.mask, -garbage)
+    yield replace(case, old_logps=old, ref_logps=reference)
+    case = _random("a truncated row masked")
+    yield replace(case, mask=case.mask.index_fill(0, torch.tensor(0), False))
+    yield replace(case, name="every row masked", mask=torch.zeros_like(case.mask))
+
+
+def _vocabulary_cases() -> Iterator[Case]:
+    case = _random("vocabulary one past a tile, logits far below zero", rows=4, width=4, vocabulary=PAST_A_TILE)
+    case.weight[-1] *= 3  # so that the last token often carries most of the probability
+    case.tokens[::2, 0] = PAST_A_TILE - 1
+    yield _shifted(case, -30.0)
+    yield _shifted(_random("200 subtracted from every logit"), -200.0)
+    case = _random("confident model")
+    likeliest = (case.hidden @ case.weight.T).argmax(-1)
+    yield replace(case, hidden=case.hidden * 4, tokens=likeliest)
+
+
+def _shifted(case: Case, shift: float) -> Case:
+    # Through a constant feature, so that a kernel without a bias is tested too.
+    case.hidden[..., 0], case.weight[:, 0] = -shift / 4, -4.0
+    return case
+
+
+def _shared_states() -> Case:
+    """Unsorted states, some unused, and (state, token) pairs that repeat."""
+    case = _random("shared states")
+    states = torch.randint(2, 9, case.mask.shape, generator=_generator("states")) * 2
+    return with_logps(replace(case, hidden=case.hidden.flatten(0, 1)[:20], states=states, tokens=case.tokens % 5))
+
+
+def _upstream() -> Case:
+    case = _random("upstream gradients 1 and -3")
+    upstream = torch.zeros(case.mask.shape)
+    upstream[0, 0], upstream[1, 0] = 1.0, -3.0
+    return replace(case, upstream=upstream)
+
+
+def _long() -> Case:
+    """Every logit is exact in bf16, which leaves only the kernel's own rounding and accumulation to be seen."""
+    case = _random("long batch", rows=8, width=256, vocabulary=64)
+
+    def coarse(tensor: Tensor) -> Tensor:
+        return tensor.sign() * (tensor.abs() > 0.7 * tensor.std())
+
+    hidden = coarse(case.hidden)
+    return replace(case, hidden=hidden, weight=coarse(case.weight) / 2, mask=torch.ones_like(case.mask))

@@ -1,0 +1,145 @@
+"""The kernel gate: the candidate and the reference, each against float64 on identical inputs."""
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ablation.config.gate import GateConfig
+from ablation.gate.built_in import built_in_cases, huge_cases
+from ablation.gate.case import DTYPES, Case
+from ablation.gate.case_files import write_case
+from ablation.gate.measures import largest_error, relative_error, signed_error
+from ablation.gate.reference import GateReference, exact_logprobs
+from ablation.gate.results import Check
+from ablation.gate.trial import Trial
+from ablation.objective import Objective
+from ablation.own_kernel import LogprobsKernel, WholeLossKernel
+from ablation_kernels import Kernel
+from ablation_kernels.chunked import ChunkedKernel
+
+# With fewer tokens, a signed error cannot be told from rounding.
+_BIAS_TOKENS = 256
+_MANY_CHUNKS, _MANY_INTERPRETED_CHUNKS = 256, 16
+_HEAD_FEATURES = {"bias": None, "logit_scale": 1.0, "softcap": None}
+
+
+class KernelGate:
+    """Collects the `checks` of one kernel, and `notes` on what could not be checked."""
+
+    def __init__(
+        self, kernel: Kernel, objective: Objective, config: GateConfig, device: torch.device, folder: Path
+    ) -> None:
+        self._kernel, self._objective, self._config = kernel, objective, config
+        self._device, self._folder = device, folder
+        self.checks: list[Check] = []
+        self.notes: list[str] = []
+
+    def check_built_in(self) -> None:
+        for case in built_in_cases(self._config.trajectory_steps):
+            self.check(self._within_reach(case), self._config.precisions)
+            if case.name == "long batch" and isinstance(self._kernel, ChunkedKernel):
+                chunks = _MANY_INTERPRETED_CHUNKS if self._kernel.is_interpreted(self._device) else _MANY_CHUNKS
+                split = replace(case, name=f"long batch in {chunks} chunks", chunk_rows=case.mask.numel() // chunks)
+                self.check(split, self._config.precisions)
+        if self._device.type != "cuda" or self._kernel.is_interpreted(self._device):
+            self._note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
+            return
+        for case in huge_cases():
+            try:
+                self.check(case, self._config.precisions)
+            except torch.OutOfMemoryError:
+                self._note(f"The case '{case.name}' did not fit in this GPU's memory.")
+
+    def check(self, case: Case, precisions: Iterable[str]) -> None:
+        for precision in precisions:
+            given = _rounded(case.to(self._device), DTYPES[precision])
+            given = self._clear_of_clip_edges(given, DTYPES[precision])
+            checks = list(self._compare(given, precision))
+            if not all(check.passed for check in checks):
+                path = self._folder / f"{re.sub(r'[^a-z0-9]+', '-', case.name.lower())}-{precision}.safetensors"
+                write_case(given, path)
+                checks = [check if check.passed else replace(check, replay=str(path)) for check in checks]
+            self.checks += checks
+
+    def _compare(self, case: Case, precision: str) -> Iterator[Check]:
+        config, dtype = self._config, DTYPES[precision]
+        try:
+            actual = Trial(self._kernel, self._objective, case, dtype).results()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            yield Check.raised(case.name, precision, error)
+            return
+        exact_trial = Trial(GateReference(), self._objective, case, torch.float64)
+        exact, reference = exact_trial.results(), Trial(GateReference(), self._objective, case, dtype).results()
+
+        for name, value in actual.items():
+            if name not in exact:
+                continue
+            if value.shape != exact[name].shape:
+                yield Check(case.name, name, precision, None, 0.0, False, f"Its shape is {list(value.shape)}.")
+                continue
+            if name == "loss":
+                # Terms of both signs cancel, so the errors are taken term by term, over the terms' total size.
+                terms, rounded_terms = (
+                    exact_trial.loss_terms(side["log-probs"].double()) for side in (exact, reference)
+                )
+                size = float(terms.abs().sum()) or 1.0
+                error, own = largest_error(value, exact[name]) / size, float((rounded_terms - terms).abs().sum()) / size
+            else:
+                measure = largest_error if name.startswith(("log-probs", "entropy")) else relative_error
+                error, own = measure(value, exact[name]), measure(reference[name], exact[name])
+            yield Check.measured(
+                case.name, name, precision, error, config.floor[precision] + config.reference_factor * own
+            )
+
+            if name in ("hidden gradient", "weight gradient") and case.mask.sum() >= _BIAS_TOKENS:
+                (bias, _), (own, noise) = (signed_error(side, exact[name]) for side in (value, reference[name]))
+                bound = config.bias_floor[precision] + config.reference_factor * abs(own) + config.bias_sigmas * noise
+                detail = f"As a whole it is too {'large' if bias > 0 else 'small'}." if abs(bias) > bound else ""
+                yield Check.measured(case.name, f"signed bias of the {name}", precision, abs(bias), bound, detail)
+
+    def _clear_of_clip_edges(self, case: Case, dtype: torch.dtype) -> Case:
+        """Move ratios that rounding could push over a clip's edge, where the gradient jumps, to its far side."""
+        if case.old_logps is None:
+            return case
+        exact, settings = exact_logprobs(case), self._objective.config
+        rounding = largest_error(Trial(GateReference(), self._objective, case, dtype).scored(), exact[case.mask])
+        margin = self._config.floor.fp32 + self._config.reference_factor * rounding
+        high = math.log1p(settings.epsilon if settings.epsilon_high is None else settings.epsilon_high)
+        low = math.log1p(-settings.epsilon) if settings.epsilon < 1 else -math.inf
+        old: Tensor = case.old_logps
+        for edge, outwards in (high, margin), (low, -margin):
+            near = case.mask & ((exact - old - edge).abs() < margin)
+            old = torch.where(near, (exact - edge - 1.01 * outwards).float(), old)
+        return replace(case, old_logps=old)
+
+    def _within_reach(self, case: Case) -> Case:
+        """Take out of a built-in case what a user's function has no argument for. Training refuses those too."""
+        kernel = self._kernel
+        absent: dict = {}
+        if isinstance(kernel, LogprobsKernel):
+            absent = _HEAD_FEATURES
+        elif isinstance(kernel, WholeLossKernel):
+            absent = {"old_logps": None, "beta": self._objective.config.beta}
+        else:
+            return case
+        for key in sorted(absent.keys() - kernel.takes):
+            self._note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
+            case = replace(case, **{key: absent[key]})
+        return replace(case, beta=0.0) if case.ref_logps is None else case
+
+    def _note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+
+def _rounded(case: Case, dtype: torch.dtype) -> Case:
+    """Float64 starts from the same rounded inputs, so that only the computation's error is measured."""
+    bias = None if case.bias is None else case.bias.to(dtype).float()
+    return replace(case, hidden=case.hidden.to(dtype).float(), weight=case.weight.to(dtype).float(), bias=bias)

@@ -1,0 +1,54 @@
+"""The model's own forward pass, which updates and rollout engines are judged against, and changes to its weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+
+from ablation.model.policy import Policy
+from ablation.records import Tokens
+from ablation.training.batch import pad_rows
+
+
+def stock_distributions(
+    policy: Policy, rows: Sequence[tuple[Tokens, Tokens]], temperature: float, exact: bool = True
+) -> Tensor:
+    """Log-probs [N, V] at every completion token of the (prompt, completion) rows: in fp32, or as the run computes."""
+    tokens = pad_rows([(*prompt, *completion[:-1]) for prompt, completion in rows], policy.device)
+    width = tokens.shape[1]
+    # A model that does not know `logits_to_keep` returns more, so positions are counted from the end.
+    kept = width + 1 - min(len(prompt) for prompt, _ in rows)
+    with nullcontext() if exact else policy.autocast():
+        logits = policy.model(input_ids=tokens, use_cache=False, logits_to_keep=kept).logits
+    first = logits.shape[1] - width - 1
+    cells = [
+        index * logits.shape[1] + first + len(prompt) + offset
+        for index, (prompt, completion) in enumerate(rows)
+        for offset in range(len(completion))
+    ]
+    picked = logits.flatten(0, 1).index_select(0, torch.tensor(cells, device=policy.device))
+    return (picked.float() / temperature).log_softmax(-1)
+
+
+@contextmanager
+def restored_weights(policy: Policy) -> Iterator[Callable[[float], None]]:
+    """Yield a function that adds noise to every trainable weight, relative to its size. It is undone on exit."""
+    parameters = [parameter.detach() for parameter in policy.trainable().values()]
+    originals = [parameter.to("cpu", copy=True) for parameter in parameters]
+    generator = torch.Generator().manual_seed(0)
+
+    def shake(size: float) -> None:
+        for parameter in parameters:
+            matrix = parameter.view(-1, parameter.shape[-1] if parameter.ndim else 1)
+            # Of rank one, which is far quicker to draw. A new LoRA adapter or bias is all zeros.
+            left, right = (torch.randn(length, generator=generator).to(parameter) for length in matrix.shape)
+            matrix.addr_(left, right, alpha=size * (float(matrix[:64].square().mean().sqrt()) or 0.1))
+        policy.version += 1
+
+    try:
+        yield shake
+    finally:
+        for parameter, original in zip(parameters, originals, strict=True):
+            parameter.copy_(original)
+        policy.version += 1

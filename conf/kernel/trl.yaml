@@ -1,0 +1,2 @@
+_target_: ablation.trl_kernel.TrlKernel
+chunk_size: 32768
