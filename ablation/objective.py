@@ -5,6 +5,7 @@ step's batch, so skipping, packing, micro-batching and sharding only choose wher
 """
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,8 @@ class LossBatch:
     def select(self, rows: Tensor) -> "LossBatch":
         """Some rows, with the whole step's advantages and denominators."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: value[rows] for name, value in values.items() if isinstance(value, Tensor)})
+        chosen: dict[str, Any] = {name: value[rows] for name, value in values.items() if isinstance(value, Tensor)}
+        return replace(self, **chosen)
 
 
 class Objective:
@@ -49,7 +51,7 @@ class Objective:
         self.config = config
 
     @classmethod
-    def named(cls, name: str, **settings: object) -> "Objective":
+    def named(cls, name: str, **settings: Any) -> "Objective":
         require(name in PRESETS, f"There is no objective '{name}'. {suggest(name, PRESETS)}")
         return cls(ObjectiveConfig(target="ablation.objective.Objective", name=name, **PRESETS[name] | settings))
 

@@ -1,11 +1,13 @@
 """The device that a process computes on: choosing it, timing it, and reading its peak memory."""
 
 import ctypes
+import mmap
 import os
 import platform
 import resource
 import sys
 import time
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,7 +15,7 @@ import torch
 from ablation.config import RuntimeConfig
 from ablation.errors import require
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
 
 
 def pick_device(runtime: RuntimeConfig) -> torch.device:
@@ -41,10 +43,21 @@ def prepare_process(runtime: RuntimeConfig) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     elif platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is mapped afresh, and faulting its pages in costs more than filling them.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _avoid_page_faults()
+
+
+@cache
+def _avoid_page_faults() -> None:
+    """By default each large tensor is mapped afresh, and faulting its pages in costs more than filling them."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    # Grow the heap once, untouched, and ask for huge pages there. It takes no memory until a tensor uses it.
+    size = ctypes.c_size_t(os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
+    libc.valloc.restype = ctypes.c_void_p
+    if address := libc.valloc(size):
+        libc.madvise(ctypes.c_void_p(address), size, _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(address))
 
 
 def now(device: torch.device) -> float:

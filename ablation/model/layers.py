@@ -13,8 +13,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ablation.errors import require
 from ablation.model.policy import Policy
 
-# Up to this many rows, oneDNN is faster when it streams the weights and packs the rows than the other way round.
-_FEW_ROWS = 256
+_HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# Up to this many rows, torch's own matrix-vector code is the fastest.
+_VECTOR_ROWS = 2
+# Up to this many, oneDNN is faster when it streams the weights and packs the rows than the other way round.
+_FEW_ROWS = 48
 
 
 @contextmanager
@@ -41,14 +44,26 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
     """On a CPU in fp32, run linear layers through oneDNN, which torch's own fp32 products do not use."""
     if not _suits_onednn(next(policy.model.parameters())) or policy.precision != torch.float32:
         return nullcontext()
-    linears = [module for module in policy.model.modules() if type(module) is nn.Linear]
-    return _forwarding({layer: partial(_linear, weight=layer.weight, bias=layer.bias) for layer in linears})
+    forwards: dict[nn.Module, Callable] = {
+        layer: partial(_linear, weight=layer.weight, bias=layer.bias)
+        for layer in policy.model.modules()
+        if type(layer) is nn.Linear
+    }
+    table = policy.causal_lm.get_input_embeddings()
+    if type(table) is nn.Embedding and table.weight is policy.head().weight:
+        # Its few rows then go straight into the head's gradient, without a vocabulary-sized one of their own.
+        forwards[table] = partial(
+            nn.functional.embedding, weight=table.weight, padding_idx=table.padding_idx, sparse=True
+        )
+    return _forwarding(forwards)
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T` for two matrices, by the fastest route. Not differentiable."""
     if not _suits_onednn(rows):
         return rows @ weight.T
+    if len(rows) <= _VECTOR_ROWS:
+        return (weight @ rows.T).T.contiguous()
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
         return _onednn_product(weight, rows).T.contiguous()
     return _onednn_product(rows, weight)
@@ -56,11 +71,6 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
 
 def _suits_onednn(tensor: Tensor) -> bool:
     return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
-
-
-_HAS_ONEDNN = torch.backends.cpu.get_cpu_capability().startswith("AVX") and hasattr(
-    torch.ops.mkldnn, "_linear_pointwise"
-)
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
@@ -86,5 +96,5 @@ class _Product(torch.autograd.Function):
         upstream = upstream.contiguous()
         return (
             product(upstream, weight.T) if ctx.needs_input_grad[0] else None,
-            upstream.T @ rows if ctx.needs_input_grad[1] else None,
+            product(upstream.T.contiguous(), rows.T) if ctx.needs_input_grad[1] else None,
         )

@@ -18,7 +18,7 @@ CHECKPOINT = "checkpoint.safetensors"
 
 def save_checkpoint(path: Path, trainer: Trainer, step: int, device_seconds: float) -> None:
     tensors = {f"weights/{name}": weight.detach() for name, weight in trainer.policy.trainable().items()}
-    plain = {}
+    plain: dict[str, Any] = {}
     for index, state in trainer.optimizer.state_dict()["state"].items():
         for key, value in state.items():
             (tensors if isinstance(value, torch.Tensor) else plain)[f"optimizer/{index}/{key}"] = value

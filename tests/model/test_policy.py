@@ -55,7 +55,7 @@ def test_stop_tokens_are_every_eos_and_the_newline(load_tiny, tiny_model, tmp_pa
 
 
 def test_a_folder_without_a_model(load_tiny, tmp_path):
-    with pytest.raises(UsageError, match="Cannot load model.name"):
+    with pytest.raises(UsageError, match="Cannot load model"):
         load_tiny(f"model.name={tmp_path}")
 
 

@@ -29,20 +29,20 @@ def test_logprobs_and_stops_are_the_stock_models(load_tiny, make_tiny_model, arc
         f"model.name={make_tiny_model(architecture)}",
         f"rollout={engine}",
         "rollout.max_rows=13",
-        "decoding.max_tokens=12",
+        "decoding.max_tokens=9",
         "decoding.temperature=0.7",
         "decoding.stop=[a,b,c]",
     )
     rollout = build_rollout(config, policy)
-    groups = rollout.sample_with_greedy(PROMPTS, 3, seed=0)
+    groups = rollout.sample_with_greedy(PROMPTS, 5, seed=0)
     assert {completion.truncated for group in groups for completion in group} == {True, False}
     for prompt, group in zip(PROMPTS, groups, strict=True):
-        assert len(group) == 4
+        assert len(group) == 6
         for completion in group:
             tokens = completion.tokens
             assert not rollout.stop_tokens.intersection(tokens[:-1])
             assert completion.truncated == (tokens[-1] not in rollout.stop_tokens)
-            assert len(tokens) == 12 or not completion.truncated
+            assert len(tokens) == 9 or not completion.truncated
             expected = stock_logprobs(policy, prompt, tokens, 0.7)
             assert completion.logprobs == pytest.approx(expected[range(len(tokens)), tokens].tolist(), abs=1e-4)
         assert tuple(expected.argmax(-1).tolist()) == group[-1].tokens
