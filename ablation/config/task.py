@@ -25,6 +25,7 @@ class TaskConfig(Component):
     dev_size: int | None = None  # of a split that the task does not bring itself; null chooses by the task's size
     held_out_size: int | None = None
     skip_invalid: bool = False  # leave out unusable rows with a warning, instead of refusing the task
+    drop_overlap: bool = False  # likewise for problems that a later split also has
 
     def __post_init__(self) -> None:
         require(

@@ -7,7 +7,7 @@ from random import Random
 
 from ablation.errors import UsageError, require
 from ablation.seeds import stream_seed
-from ablation.tasks.items import Item, TaskData
+from ablation.tasks.items import SPLITS, Item, TaskData
 
 Level = Callable[[Random], Item | None]  # draws one problem, or None to be asked again
 
@@ -22,6 +22,10 @@ def split_of(key: str) -> str:
 
 def generate(levels: Sequence[Level], sizes: dict[str, int]) -> TaskData:
     """`sizes[split]` different problems. Any stretch of a split as long as `levels` holds each level once."""
+    require(
+        isinstance(sizes, dict) and set(sizes) == set(SPLITS),
+        "task.sizes must have the keys train, dev and held_out, as in task.sizes.train=1000.",
+    )
     for split, size in sizes.items():
         require(
             type(size) is int and 2 <= size <= _MAX_SIZE,

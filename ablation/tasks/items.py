@@ -1,11 +1,21 @@
 """What a task gives: problems before they are split, checked and put into a template."""
 
+import re
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ablation.records import Message
 
 SPLITS = ("train", "dev", "held_out")
+
+_LISTED = 5
+_LOOKALIKES = str.maketrans(
+    dict.fromkeys("\u2018\u2019", "'")
+    | dict.fromkeys("\u201c\u201d", '"')
+    | dict.fromkeys("\u2010\u2013\u2014\u2212", "-")
+)
+_INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +25,7 @@ class Item:
     difficulty: str = ""
     key: str = ""  # items with one key are the same problem, however they are worded or ordered
     source: str = ""  # "train.csv, row 12"
+    solution: str = ""  # shown if the item becomes a worked example
 
     @property
     def text(self) -> str:
@@ -33,7 +44,14 @@ class TaskData:
 
 
 def fold(text: str) -> str:
-    """`text` without differences of case and Unicode form."""
+    """`text` without differences of case, Unicode form, typographic quotes and dashes, or invisible characters."""
     if text.isascii():
         return text.lower()
-    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
+    return unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+
+
+def listing(lines: Sequence[str]) -> str:
+    """The first few of `lines`, for the end of a message."""
+    rest = [f"and {len(lines) - _LISTED:,} more"] if len(lines) > _LISTED else []
+    return "".join(f"\n  {line}" for line in [*lines[:_LISTED], *rest])

@@ -1,12 +1,21 @@
-"""Turns a task into checked splits, and freezes them."""
+"""Turns a task into checked splits, and freezes them. Nothing here imports torch."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from ablation.config import RunConfig
+from ablation.config import RunConfig, TaskConfig
+from ablation.config.task import WorkedExample
+from ablation.errors import UsageError, require
 from ablation.records import Problem
-from ablation.tasks.items import SPLITS
+from ablation.seeds import stream_seed
+from ablation.tasks.columns import Columns
+from ablation.tasks.items import SPLITS, Item, TaskData, listing
+from ablation.tasks.lengths import PromptRuler
+from ablation.tasks.references import read_references
+from ablation.tasks.splitting import check_overlap, complete_splits, near_duplicates
 from ablation.tasks.store import problem_id, write_split
+from ablation.tasks.tables import Table
 from ablation.tasks.templates import Template
 
 
@@ -20,18 +29,93 @@ class Splits:
 
 
 def prepare_splits(config: RunConfig) -> Splits:
-    data = config.task.build()
-    template = Template(config.task, config.task.examples, bool(config.task.chat))
-    train, dev, held_out = (
-        [
-            Problem(problem_id(split, index), template.apply(item.prompt), item.answer, item.difficulty, item.source)
-            for index, item in enumerate(data.splits[split])
-        ]
-        for split in SPLITS
-    )
-    return Splits(train, dev, held_out, data.warnings, data.sources)
+    task = config.task
+    data = _load(task)
+    if not task.skip_invalid:
+        _report_faults(data, task)
+    complete_splits(data, task)
+    check_overlap(data, task)
+    # Which rows are skipped must not depend on how fast the machine is.
+    read_references(data, config.verifier, thorough=task.skip_invalid)
+    _report_faults(data, task)
+    _warn_of_near_duplicates(data)
+
+    ruler = PromptRuler(config.model, config.decoding)
+    chat = bool(ruler.chat_template) if task.chat is None else task.chat
+    template = Template(task, [*task.examples, *_take_shots(data, task)], chat)
+    problems = {}
+    for split, items in data.splits.items():
+        problems[split] = _problems(split, items, template)
+        if too_long := ruler.too_long(problems[split]):
+            data.faults += too_long.values()
+            problems[split] = _problems(split, [item for i, item in enumerate(items) if i not in too_long], template)
+    _report_faults(data, task)
+    for split in SPLITS:
+        require(problems[split], f"No problem is left in the {split} split.{listing(data.warnings)}")
+    return Splits(**problems, warnings=data.warnings, sources=data.sources)
 
 
 def write_splits(splits: Splits, folder: Path) -> dict[str, str]:
     """Freeze the splits in `folder`, and return the hash of each."""
     return {split: write_split(folder, split, getattr(splits, split)) for split in SPLITS}
+
+
+def _load(task: TaskConfig) -> TaskData:
+    """A user's task gives records, or a mapping from splits to records."""
+    given = task.build()
+    if isinstance(given, TaskData):
+        return given
+    parts = given if isinstance(given, Mapping) else {"train": given}
+    if "train" not in parts or not all(split in SPLITS and isinstance(parts[split], Iterable) for split in parts):
+        raise UsageError(
+            f"The task {task.target} must give records such as {{'prompt': ..., 'answer': ...}}, "
+            "or a mapping from 'train', and perhaps 'dev' and 'held_out', to such records."
+        )
+    data = TaskData({})
+    for split, records in parts.items():
+        table = Table(f"{task.target} ({split})" if len(parts) > 1 else task.target, list(enumerate(records, 1)))
+        keyed = any(isinstance(record, Mapping) and "key" in record for _, record in table.rows)
+        data.splits[split] = Columns(key="key" if keyed else None).items(table)
+        data.faults += table.faults
+    return data
+
+
+def _report_faults(data: TaskData, task: TaskConfig) -> None:
+    if data.faults:
+        count, rows = f"{len(data.faults):,}", listing(data.faults)
+        require(
+            task.skip_invalid,
+            f"{count} problem(s) cannot be used. Fix them, or set task.skip_invalid=true to leave them out:{rows}",
+        )
+        data.warnings.append(f"Left out {count} problem(s) that cannot be used:{rows}")
+        data.faults = []
+
+
+def _warn_of_near_duplicates(data: TaskData) -> None:
+    # Generated problems, which have no source, are all alike by design, and their keys keep them apart.
+    held_out = [item for item in data.splits["held_out"] if item.source]
+    if held_out and (near := near_duplicates(held_out, [*data.splits["train"], *data.splits["dev"]])):
+        data.warnings.append(
+            f"{len(near):,} held-out problem(s) have a near-duplicate in train or dev, "
+            f"which may flatter held-out success:{listing(near)}"
+        )
+
+
+def _take_shots(data: TaskData, task: TaskConfig) -> list[WorkedExample]:
+    """Worked examples out of the training split. They leave it, since every prompt then shows their answers."""
+    if not task.shots:
+        return []
+    train = data.splits["train"]
+    texts = {item.text: item for item in train if isinstance(item.prompt, str)}
+    require(task.shots < len(texts), f"task.shots={task.shots} needs more training problems, given as plain text.")
+    shots = [texts[text] for text in sorted(texts, key=lambda text: stream_seed(task.split_seed, text))[: task.shots]]
+    shown = {shot.key or shot.text for shot in shots}
+    data.splits["train"] = [item for item in train if (item.key or item.text) not in shown]
+    return [WorkedExample(problem=shot.text, completion=shot.solution or shot.answer) for shot in shots]
+
+
+def _problems(split: str, items: list[Item], template: Template) -> list[Problem]:
+    return [
+        Problem(problem_id(split, index), template.apply(item.prompt), item.answer, item.difficulty, item.source)
+        for index, item in enumerate(items)
+    ]

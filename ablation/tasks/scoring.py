@@ -29,7 +29,10 @@ class VerifierFailed(RuntimeError):
 def build_verifier(config: VerifierConfig) -> Callable[..., Any]:
     """A class is built from the option's keys; a function is given them on each call."""
     target = config.resolve()
-    verifier = config.build() if inspect.isclass(target) else partial(target, **config.options)
+    try:
+        verifier = config.build() if inspect.isclass(target) else partial(target, **config.options)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"Cannot build the verifier '{config.name}': {str(error).rstrip('.')}.") from error
     try:
         inspect.signature(verifier).bind(**dict.fromkeys(_arguments(verifier)))
     except (TypeError, ValueError) as error:

@@ -1,1 +1,3 @@
 _target_: ablation_verifiers.MathVerifier
+seconds: 0.7
+random_reward: null

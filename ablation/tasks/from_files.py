@@ -1,0 +1,104 @@
+"""Tasks that are read: from a user's files, or from a data set on the Hugging Face hub."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablation.errors import UsageError, require, suggest
+from ablation.files import digest_file
+from ablation.seeds import stream_seed
+from ablation.tasks.columns import Columns
+from ablation.tasks.items import Item, TaskData
+from ablation.tasks.tables import Table, read_table
+
+Paths = str | list[str] | None
+
+_SEPARATED = re.compile(r"[-+\N{MINUS SIGN}]?[$€£]?\d[\d\s']*[.,][\d.,]*\d(?:[eE][-+]?\d+)?\s?[%€]?")
+_GROUPED = {
+    ".": re.compile(r"\D*(?:[1-9]\d{0,2}(?:[,\s']\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?\D*"),
+    ",": re.compile(r"\D*(?:[1-9]\d{0,2}(?:[.\s']\d{3})+|\d+)(?:,\d+)?(?:[eE][-+]?\d+)?\D*"),
+}
+
+
+def read_task(
+    *,
+    train: Paths = None,
+    dev: Paths = None,
+    held_out: Paths = None,
+    dataset: str | None = None,
+    subset: str | None = None,
+    revision: str | None = None,
+    prompt_column: str | None = None,
+    answer_column: str | None = None,
+    difficulty_column: str | None = None,
+    key_column: str | None = None,
+    encoding: str | None = None,
+    decimal: str | None = None,
+) -> TaskData:
+    """A split comes from its files if it has any. Without training files, the others come from `dataset`."""
+    require(
+        train or dataset, "This task needs a file of problems: add task.train=PATH, and perhaps task.held_out=PATH."
+    )
+    require(decimal in (None, "point", "comma"), f"task.decimal must be point or comma, not {decimal!r}.")
+    columns = Columns(prompt_column, answer_column, difficulty_column, key_column)
+    data = TaskData({})
+    tables = {} if train else _hub_tables(str(dataset), subset, revision)
+    for split, given in ("train", train), ("dev", dev), ("held_out", held_out):
+        if given:
+            paths = [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
+            tables[split] = [read_table(path, columns.is_header, encoding) for path in paths]
+            data.sources |= {str(path.resolve()): digest_file(path) for path in paths}
+    for split, parts in tables.items():
+        items = [item for table in parts for item in _with_decimal_points(columns.items(table), table, decimal)]
+        # An evaluation takes the first so many problems, and files are often sorted by subject or level.
+        data.splits[split] = items if split == "train" else sorted(items, key=lambda item: stream_seed(item.text))
+        data.faults += [fault for table in parts for fault in table.faults]
+        data.warnings += [warning for table in parts for warning in table.warnings]
+    return data
+
+
+def _hub_tables(dataset: str, subset: str | None, revision: str | None) -> dict[str, list[Table]]:
+    import datasets
+
+    try:
+        loaded: Any = datasets.load_dataset(dataset, subset, revision=revision)
+    except Exception as error:  # the hub client, Arrow and the builders have no common base class
+        raise UsageError(
+            f"Cannot load the data set '{dataset}': {error}. Check the name and the network, or give local files: "
+            "task.train=PATH task.held_out=PATH."
+        ) from error
+    require("train" in loaded, f"The data set '{dataset}' has no split 'train'. {suggest('train', loaded)}")
+    names = {"train": "train", "dev": "validation", "held_out": "test"}
+    return {
+        split: [Table(f"{dataset} ({name})", list(enumerate(loaded[name].to_list(), 1)))]
+        for split, name in names.items()
+        if name in loaded
+    }
+
+
+def _with_decimal_points(items: list[Item], table: Table, decimal: str | None) -> list[Item]:
+    """Spreadsheets that separate cells with semicolons write two and a half as 2,5, and a thousand as 1.000."""
+    numbers = [item for item in items if _SEPARATED.fullmatch(item.answer)]
+    fitting = [mark for mark, form in _GROUPED.items() if all(form.fullmatch(item.answer) for item in numbers)]
+    if numbers and decimal is None and table.delimiter == ";":
+        require(
+            len(fitting) == 1,
+            f"{numbers[0].source}: the answers of this file, such as {numbers[0].answer!r}, do not show whether the "
+            "point or the comma marks decimals. Set task.decimal=point or task.decimal=comma.",
+        )
+        decimal = "comma" if fitting == [","] else "point"
+    elif decimal is None and fitting == [","]:
+        example = next(item for item in numbers if not _GROUPED["."].fullmatch(item.answer))
+        raise UsageError(
+            f"{example.source}: the answer {example.answer!r} could be one number with a decimal comma, or a list. "
+            "Set task.decimal=comma for the first, or task.decimal=point for the second."
+        )
+    if decimal != "comma":
+        return items
+    return [
+        replace(item, answer=re.sub(r"[.\s']", "", item.answer).replace(",", "."))
+        if _SEPARATED.fullmatch(item.answer) and _GROUPED[","].fullmatch(item.answer)
+        else item
+        for item in items
+    ]

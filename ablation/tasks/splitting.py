@@ -1,0 +1,112 @@
+"""Makes the splits that a task lacks, and checks that no problem is in two of them."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ablation.config import TaskConfig
+from ablation.errors import require
+from ablation.seeds import stream_seed
+from ablation.tasks.items import Item, TaskData, fold, listing
+
+NEAR_DUPLICATE = 0.7  # the share of a held-out problem's three-word runs that another problem repeats
+MAX_COMPARED = 10_000  # held-out problems searched for near-duplicates
+
+_BOILERPLATE = 4  # a run of words that is in more held-out problems than this points to none of them
+_WORD = re.compile(r"\w+|[-+*/^=<>]")
+_DIGITS_APART = re.compile(r"\d \d")
+
+
+def normalise(text: str) -> str:
+    """`text` without case, spacing and Unicode form. A space between digits stays: 1 1/2 is not 11/2."""
+    spaced = " ".join(fold(text).split())
+    if _DIGITS_APART.search(spaced):
+        spaced = re.sub(r"(?<=\d) (?=\d)", "\n", spaced)
+    return spaced.replace(" ", "")
+
+
+def complete_splits(data: TaskData, task: TaskConfig) -> None:
+    """Take each missing split out of train. Only prompts, keys and `task.split_seed` decide what goes where."""
+    if "dev" in data.splits and "held_out" in data.splits:
+        return
+    train = data.splits["train"]
+    families = _families(train)
+    order = iter(sorted(families, key=lambda name: stream_seed(task.split_seed, name)))
+    wanted = {
+        "held_out": task.held_out_size or max(2, min(1000, len(families) // 5)),
+        "dev": task.dev_size or max(1, min(256, len(families) // 10)),
+    }
+    for split in [split for split in wanted if split not in data.splits]:
+        taken = data.splits[split] = []
+        while len(taken) < wanted[split] and (name := next(order, None)) is not None:
+            taken += families.pop(name)
+        require(
+            families,
+            f"{len(train):,} problem(s) are too few to set {wanted[split]:,} aside for the {split} split and train on "
+            f"the rest. Add different problems, lower task.{split}_size, or give task.{split}=PATH.",
+        )
+    data.splits["train"] = [item for family in families.values() for item in family]
+
+
+def _families(items: Sequence[Item]) -> dict[str, list[Item]]:
+    families = defaultdict(list)
+    for item in items:
+        families[f"key {item.key}" if item.key else normalise(item.text)].append(item)
+    return families
+
+
+def check_overlap(data: TaskData, task: TaskConfig) -> None:
+    """Refuse a problem that is in two splits, or, with `task.drop_overlap`, keep it in the later one alone."""
+    seen: dict[str, tuple[str, str]] = {}  # a text or a key, and the split and place where it first appears
+    overlaps, repeats = [], []
+    for split in "held_out", "dev", "train":
+        kept = []
+        for index, item in enumerate(data.splits[split], 1):
+            here = split, item.source or f"problem {index}"
+            first = seen.setdefault(normalise(item.text), here)
+            if first[0] == split and first is not here and split == "held_out":
+                repeats.append(f"{here[1]} repeats {first[1]}")
+            if first[0] == split and item.key:
+                first = seen.setdefault(f"key {item.key}", here)
+            if first[0] == split:
+                kept.append(item)
+            else:
+                overlaps.append(f"{here[1]} ({split}) is {first[1]} ({first[0]})")
+        data.splits[split] = kept
+    for number, example in enumerate(task.examples, 1):
+        split, place = seen.get(normalise(example.problem), ("train", ""))
+        require(split == "train", f"Example {number} of task.examples is {place} ({split}). Choose another example.")
+    if overlaps:
+        require(
+            task.drop_overlap,
+            f"The splits overlap in {len(overlaps):,} problem(s), ignoring case, spacing and Unicode form, so "
+            "held-out success would not be held out. Remove them from the training data, or set "
+            f"task.drop_overlap=true:{listing(overlaps)}",
+        )
+        data.warnings.append(f"Left out {len(overlaps):,} problem(s) that another split has:{listing(overlaps)}")
+    if repeats:
+        data.warnings.append(f"{len(repeats):,} held-out problem(s) are repeats, and count twice:{listing(repeats)}")
+
+
+def near_duplicates(held_out: Sequence[Item], others: Sequence[Item]) -> list[str]:
+    """A line for each held-out problem that one of `others` nearly repeats."""
+    runs_of = lru_cache(maxsize=2000)(lambda index: _word_runs(held_out[index]))
+    holders = defaultdict(list)
+    for index in range(min(len(held_out), MAX_COMPARED)):
+        for run in runs_of(index):
+            holders[run].append(index)
+    telling = {run for run, indices in holders.items() if len(indices) <= _BOILERPLATE}
+    found: dict[int, str] = {}
+    for other in others:
+        runs = _word_runs(other)
+        votes = Counter(index for run in runs & telling for index in holders[run])
+        for index in sorted(votes, key=lambda index: (-votes[index], index))[:2]:
+            if index not in found and len(runs & runs_of(index)) >= NEAR_DUPLICATE * len(runs_of(index)):
+                found[index] = f"{held_out[index].source} is close to {other.source}"
+    return list(found.values())
+
+
+def _word_runs(item: Item) -> set[tuple[str, ...]]:
+    words = _WORD.findall(fold(item.text))
+    return set(zip(words, words[1:], words[2:], strict=False))

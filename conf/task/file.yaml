@@ -1,0 +1,25 @@
+# @package _global_
+task:
+  _target_: ablation.tasks.from_files.read_task
+  train: null
+  dev: null
+  held_out: null
+  dataset: null
+  subset: null
+  revision: null
+  prompt_column: null
+  answer_column: null
+  difficulty_column: null
+  key_column: null
+  encoding: null
+  decimal: null
+  split_seed: 0
+  dev_size: null
+  held_out_size: null
+  skip_invalid: false
+  drop_overlap: false
+  template: "{problem}"
+  chat: null
+  system: ""
+  examples: []
+  shots: 0

@@ -1,0 +1,2 @@
+_target_: ablation_verifiers.CountdownVerifier
+random_reward: null

@@ -1,0 +1,3 @@
+_target_: ablation_verifiers.ExactVerifier
+ignore_case: true
+random_reward: null
