@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ablation.bench.apart import Apart
-from ablation.bench.contender import PLAIN_ROLLOUT, Contender, build_contender, for_timing
+from ablation.bench.contender import Contender, build_contender, for_timing
 from ablation.bench.timing import ArmTiming
 from ablation.bench.workload import Workload, draw_task, verified
 from ablation.config import RunConfig
@@ -23,7 +23,7 @@ from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
 from ablation.tasks.scoring import Scorer
 from ablation.tasks.store import read_train
-from ablation.training.support import uses_trl, uses_vllm
+from ablation.training.support import PLAIN_ROLLOUT, uses_trl, uses_vllm
 from ablation.training.trainer import build_optimizer
 
 

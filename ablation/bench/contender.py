@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ablation.config import Component, RunConfig
+from ablation.config import RunConfig
 from ablation.errors import require
 from ablation.model.device import now
 from ablation.model.policy import Policy
@@ -17,12 +17,11 @@ from ablation.records import Completion, Group, Problem, Tokens
 from ablation.rollout.engine import Rollout, build_rollout
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import StepWork
-from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
+from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl, uses_vllm
 from ablation.training.trainer import build_trainer
 
 Score = Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
 
-PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
 _NO_PROBLEM = Problem(id="", prompt="", answer="")
 
 

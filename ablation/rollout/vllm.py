@@ -24,8 +24,7 @@ class VllmRollout(Rollout):
         prepare_environment()
         from vllm import LLM
 
-        if settings.gap_factor is not None:
-            self.gap_bound = settings.gap_factor * rounding_error(policy, decoding.temperature)
+        self.gap_bound = gap_bound(policy, decoding, settings)
         self._sleeps = settings.sleep
         self._loaded_version: int | None = None  # the engine starts from the files, which the policy may have left
         self._shares_process_group = torch.distributed.is_initialized()
@@ -134,9 +133,13 @@ def merged_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
             yield name, parameter.detach()
 
 
+def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOptions) -> float | None:
+    return None if options.gap_factor is None else options.gap_factor * rounding_error(policy, decoding.temperature)
+
+
 @torch.no_grad()
 def rounding_error(policy: Policy, temperature: float) -> float:
-    """How far a sampled token's log-prob in the trainer's precision is, on average, from the next higher precision's."""
+    """The mean error of a sampled token's log-prob in the trainer's precision, against the next higher one."""
     model = policy.model
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.get_input_embeddings().weight.shape[0]

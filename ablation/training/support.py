@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ablation.config import RunConfig
+from ablation.config import Component, RunConfig
 from ablation.errors import require
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 
@@ -10,6 +10,7 @@ TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
 VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
 STOCK_OBJECTIVE = "ablation.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
+PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
 
 
 def uses_trl(config: RunConfig) -> bool:

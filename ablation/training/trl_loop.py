@@ -13,6 +13,8 @@ from ablation.errors import Diverged
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
+from ablation.rollout.vllm import gap_bound
+from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.progress import StepWork
 from ablation.training.ranks import Ranks
 from ablation.training.support import uses_vllm
@@ -28,6 +30,9 @@ class TrlLoop(TrainerCallback):
         self.settings = grpo_settings(config, policy, prompt_tokens)
         self.stock = TimedGRPOTrainer(config, policy, optimizer, self.settings, self._folder.name)
         self.stock.add_callback(self)
+        self._gap_bound = None
+        if uses_vllm(config):
+            self._gap_bound = gap_bound(policy, config.decoding, VllmOptions.read(config.rollout.options))
 
     def run(self, jobs: Iterable[Job], record: Callable[[StepWork], None]) -> None:
         """Take a step for each job. A job is asked for only once the step before it has been recorded."""
@@ -66,7 +71,8 @@ class TrlLoop(TrainerCallback):
         loss, norm = float(logs["loss"]), float(logs["grad_norm"])
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
-        self._iterations.append((loss, norm, logs["entropy"]))
+        gap = None if self._iterations else self._checked_gap()
+        self._iterations.append((loss, norm, logs["entropy"], gap))
         if len(self._iterations) < self._config.objective.iterations:
             return
         rollout, verify = self.stock.rollout_seconds, self.stock.verify_seconds
@@ -75,10 +81,27 @@ class TrlLoop(TrainerCallback):
         self._record(StepWork(groups, rollout, verify, update, *self._iterations[0]))
         control.should_training_stop = not self._begin_next()
 
+    def _checked_gap(self) -> float | None:
+        """The mean log-prob gap of the on-policy iteration. Stops the run if vLLM has drifted."""
+        if not uses_vllm(self._config):
+            return None
+        own = self.stock.logprob_gaps
+        shares = self._ranks.gather((float(sum(gaps.sum() for gaps in own)), sum(map(len, own))))
+        total, tokens = map(sum, zip(*shares, strict=True))
+        if not tokens:
+            return None
+        gap = total / tokens
+        if self._gap_bound is not None and gap > self._gap_bound:
+            raise RuntimeError(
+                f"TRL's vLLM is {gap:.3g} from its trainer in the mean log-prob, past the bound of "
+                f"{self._gap_bound:.3g}: it is not sampling the policy being trained."
+            )
+        return gap
+
     def _begin_next(self) -> bool:
         job = next(self._jobs, None)
         if job is not None:
             self.stock.begin(job)
-            self._iterations: list[tuple[float, float, float]] = []
+            self._iterations: list[tuple[float, float, float, float | None]] = []
             self._started = now(self._policy.device)
         return job is not None

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from torch import Tensor
 from transformers import GenerationConfig, PrinterCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
@@ -44,12 +45,14 @@ class TimedGRPOTrainer(GRPOTrainer):
     ) -> None:
         self.stops = sorted(policy.stop_tokens(config.decoding))
         self.device = policy.device
+        revision = config.model.revision
         arguments = GRPOConfig(
             output_dir=folder,
             generation_kwargs={"ignore_eos": True, "stop_token_ids": self.stops, "detokenize": False}
             if uses_vllm(config)
             else {"eos_token_id": self.stops, "use_cache": True},
-            model_init_kwargs={"revision": policy.revision},  # of the reference model
+            # TRL says that it ignores these, and then loads its reference model with them.
+            model_init_kwargs={"revision": revision} if revision and config.objective.beta else None,
             **settings,
         )
         arguments._n_gpu = min(arguments.n_gpu, 1)  # a process holds one device, however many it can see
@@ -61,7 +64,7 @@ class TimedGRPOTrainer(GRPOTrainer):
             self.engine_settings = engine_arguments(policy, config.decoding, config.seed, options)
         with _engine_with(self.engine_settings) if self.engine_settings else nullcontext():
             super().__init__(
-                model=_twin(policy.model, self.stops),
+                model=_twin(policy.model, tokenizer),
                 reward_funcs=self._reward,
                 args=arguments,
                 train_dataset=Dataset.from_dict({"prompt": list(map(str, range(config.sampling.prompts_per_step)))}),
@@ -75,6 +78,7 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.job = job
         self.groups: list[Group] = []
         self.rollout_seconds = self.verify_seconds = 0.0
+        self.logprob_gaps: list[Tensor] = []  # |engine - trainer| of each token scored so far, with vLLM
 
     def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, list[tuple[Completion, ...]]]:
         """A rollout alone: its seconds, and each prompt's completions."""
@@ -100,6 +104,19 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.rollout_seconds = now(self.device) - start
         return sampled
 
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        loss = super()._compute_loss(model, inputs)
+        # With top-k or top-p, TRL's engine reports log-probs of another distribution than the trainer scores.
+        if "sampling_per_token_logps" in inputs and self.top_k == 0 and self.top_p == 1:
+            gaps = (inputs["sampling_per_token_logps"] - self._latest_logprobs).abs()
+            self.logprob_gaps.append(gaps[inputs["completion_mask"].bool()])
+        return loss
+
+    def _get_per_token_logps_and_entropies(self, *arguments: Any, **keywords: Any) -> tuple:
+        scores = super()._get_per_token_logps_and_entropies(*arguments, **keywords)
+        self._latest_logprobs = scores[0].detach()
+        return scores
+
     def _as_groups(self, rows: Sequence[Sequence[int]]) -> list[tuple[Completion, ...]]:
         completions = [Completion(tuple(row), truncated=row[-1] not in self.stops) for row in rows]
         size = self.num_generations
@@ -112,13 +129,15 @@ class TimedGRPOTrainer(GRPOTrainer):
         return [reward for group in self.groups for reward in group.rewards]
 
 
-def _twin(model: Any, stops: list[int]) -> Any:
+def _twin(model: Any, tokenizer: Any) -> Any:
     """The same weights in modules of their own, because TRL patches the forward pass and the configs of its model."""
     twin = copy.deepcopy(model, {id(tensor): tensor for tensor in chain(model.parameters(), model.buffers())})
+    special = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    twin.config.get_text_config().update(special)
     for module in twin.modules():
         # A fresh config keeps out the checkpoint's own sampling defaults.
         if "generation_config" in vars(module):
-            module.generation_config = GenerationConfig(eos_token_id=stops or None)
+            module.generation_config = GenerationConfig(**special)
         # TRL switches off `nn.Dropout`, but attention layers keep their rate as a number.
         for name, value in list(vars(module).items()):
             if "dropout" in name and isinstance(value, float):

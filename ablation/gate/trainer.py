@@ -1,0 +1,130 @@
+"""The gate of `trainer`: whole updates on a fixed batch, against the native loop with nothing fast in it.
+
+Both trainers go through their own code up to the optimizer, which only notes their gradient and then moves the weights
+by fixed random noise. So the second iteration is off policy by the same amount for both, and clips.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ablation.config import Component, RunConfig
+from ablation.gate.measures import norm
+from ablation.gate.results import Check
+from ablation.gate.stock import restored_weights
+from ablation.model.policy import Policy
+from ablation.records import Completion, Group
+from ablation.training.batch import make_batch
+from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl
+from ablation.training.trainer import build_trainer
+from ablation.training.update import build_update
+
+BOUND = 1e-4  # relative L2 error, in fp32
+CASES = ("on policy", "off policy")
+LOG_RATIO = 0.3  # the mean change of a log-prob in one move: past the usual clip range for about half the tokens
+TRIAL_MOVE = 0.003
+
+Gradient = list[Tensor]  # one for each trainable parameter
+
+
+def check_trainer(config: RunConfig, policy: Policy, groups: Sequence[Group]) -> list[Check]:
+    """`policy` must hold the weights of `model.name`, which TRL loads again as its reference. It is left unchanged."""
+    policy = Policy(policy.model, policy.tokenizer, torch.float32)
+    groups = [_as_trl_reads_it(group, policy.stop_tokens(config.decoding)) for group in groups]
+    plain = plain_config(config)
+    move = move_size(plain, policy, groups)
+    expected = gradients(plain, policy, groups, move)
+    found = gradients(config, policy, groups, move)
+    return [
+        Check.measured(case, "parameter gradients", "fp32", error, BOUND)
+        for case, error in zip(CASES, map(gradient_error, found, expected), strict=True)
+    ]
+
+
+def plain_config(config: RunConfig) -> RunConfig:
+    return replace(
+        config,
+        trainer=Component(target="ablation.training.native.NativeTrainer", name="native"),
+        kernel=Component(target="ablation_kernels.ReferenceKernel", name="reference"),
+        update=replace(config.update, target="ablation.training.dense.DenseUpdate", name="dense", options={}),
+    )
+
+
+def gradients(config: RunConfig, policy: Policy, groups: Sequence[Group], move: float) -> list[Gradient]:
+    """The unclipped gradient of each of `CASES`, one and two moves away from the reference model."""
+    sampling = replace(config.sampling, prompts_per_step=len(groups), group_size=len(groups[0].completions))
+    config = replace(
+        config,
+        rollout=PLAIN_ROLLOUT,
+        # The groups are given, so there is no engine to correct for.
+        objective=replace(config.objective, iterations=len(CASES), importance_cap=None),
+        sampling=replace(sampling, target=UNIFORM_SAMPLER, options={}),
+        optimizer=replace(config.optimizer, max_grad_norm=torch.finfo(torch.float32).max),
+        runtime=replace(config.runtime, devices=1, nodes=1),
+    )
+    with restored_weights(policy) as shake:
+        recorder = _Recorder(policy, lambda: shake(move))
+        with closing(_learner(config, policy, recorder, groups)) as learner:
+            shake(move)
+            learner.learn(groups)
+    return recorder.gradients
+
+
+def move_size(config: RunConfig, policy: Policy, groups: Sequence[Group]) -> float:
+    """The relative change of the weights that changes this model's log-probs by `LOG_RATIO`."""
+    update = build_update(replace(config, objective=replace(config.objective, mask_truncated=False)), policy)
+    batch = make_batch(groups, update.objective, config.decoding.max_tokens, policy.device)
+    before = update.logprobs(batch)
+    with restored_weights(policy) as shake:
+        shake(TRIAL_MOVE)
+        change = float((update.logprobs(batch) - before)[batch.loss.mask].abs().mean())
+    return TRIAL_MOVE * LOG_RATIO / max(change, TRIAL_MOVE)
+
+
+def gradient_error(found: Gradient, expected: Gradient) -> float:
+    """The relative L2 error. NaN if there is no gradient to compare, which must not pass for agreement."""
+    error = math.hypot(*(norm(one - other) for one, other in zip(found, expected, strict=True)))
+    return error / (math.hypot(*map(norm, expected)) or math.nan)
+
+
+class _Recorder(torch.optim.Optimizer):
+    def __init__(self, policy: Policy, move: Callable[[], None]) -> None:
+        self._weights, self._move = list(policy.trainable().values()), move
+        self.gradients: list[Gradient] = []
+        super().__init__(self._weights, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> Any:
+        # Both trainers drop a gradient after the step, so there is no need to copy it.
+        parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self._weights]
+        self.gradients.append([part.cpu() for part in parts])
+        self._move()
+
+
+def _learner(config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, groups: Sequence[Group]) -> Any:
+    if not uses_trl(config):
+        trainer = build_trainer(config, policy, [group.problem for group in groups])
+        trainer.optimizer = optimizer
+        return trainer
+    from ablation.training.trl_loop import TrlLoop  # importing TRL takes seconds
+
+    # At least two micro-batches, so that TRL's accumulation is part of the check.
+    micro_batch = math.gcd(config.trainer.options.get("micro_batch") or 0, config.sampling.group_size)
+    config = replace(config, trainer=replace(config.trainer, options={"micro_batch": micro_batch}))
+    return TrlLoop(config, policy, optimizer, max(len(group.prompt) for group in groups))
+
+
+def _as_trl_reads_it(group: Group, stops: frozenset[int]) -> Group:
+    """TRL tells a finished completion by its last token, and gives equal rewards other than 0 a rounding gradient."""
+
+    def consistent(row: Completion) -> Completion:
+        unmarked = not row.truncated and row.tokens[-1] not in stops
+        tokens = (*row.tokens[:-1], min(stops)) if unmarked else row.tokens
+        return Completion(tokens, truncated=tokens[-1] not in stops)
+
+    rewards = group.rewards if group.has_contrast else (0.0,) * len(group.rewards)
+    return replace(group, completions=tuple(map(consistent, group.completions)), rewards=rewards)
