@@ -13,6 +13,7 @@ defaults:
   - objective: grpo
   - sampling: uniform
   - optimizer: adamw
+  - tracker: none
   - budget: laptop
   - study: default
 

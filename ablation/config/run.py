@@ -156,6 +156,7 @@ class RunConfig:
     eval: EvalConfig
     gate: GateConfig
     runtime: RuntimeConfig
+    tracker: Component
     budget: BudgetConfig
     study: StudyConfig
     seed: int

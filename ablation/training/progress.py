@@ -42,8 +42,9 @@ class Progress:
         save: Callable[[int], None],
         step: int = 0,
         dev_success: Callable[[], float] | None = None,
+        mirror: Callable[[StepRecord], None] | None = None,
     ) -> None:
-        self.step = step
+        self.step, self._mirror = step, mirror
         self._config, self._folder, self._clock, self._save = config, folder, clock, save
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
@@ -84,6 +85,8 @@ class Progress:
             record = replace(record, dev_success=self._dev_success())
             self._dev_points_passed, self._dev_seconds = due, time.perf_counter() - start
         append_line(self._folder / STEPS, record)
+        if self._mirror:
+            self._mirror(record)
         return finished or self._is_finished()
 
     def _is_finished(self, dev_points: int = 1) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ablation.config import RunConfig
@@ -12,6 +12,7 @@ from ablation.records import Clock, Problem
 from ablation.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
 from ablation.training.progress import STEPS, Progress
 from ablation.training.ranks import Ranks
+from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
 
 
@@ -26,17 +27,19 @@ def train(
     """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken."""
     checkpoint = folder / CHECKPOINT
     # The trainer comes before the checkpoint, because it copies its reference model from the base weights.
-    with closing(build_trainer(config, policy, problems)) as trainer:
+    with closing(build_trainer(config, policy, problems)) as trainer, ExitStack() as cleanup:
         step = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else 0
+        mirror = None
         if Ranks.current().is_main:
             # Steps after the checkpoint are about to be taken again.
             kept = [line for line in read_lines(folder / STEPS) if line["step"] <= step]
             write_text(folder / STEPS, "".join(json.dumps(line) + "\n" for line in kept))
+            mirror = cleanup.enter_context(closing(Mirror(config, folder))).log
 
         def save(step: int) -> None:
             save_checkpoint(checkpoint, trainer, step, clock.spent())
 
-        progress = Progress(config, folder, clock, save, step, dev_success)
+        progress = Progress(config, folder, clock, save, step, dev_success, mirror)
         trainer.train(progress)
         trainer.optimizer.state.clear()  # evaluation gets the memory
     return progress.step

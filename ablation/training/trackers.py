@@ -1,0 +1,98 @@
+"""Mirrors of the step metrics. The files remain the record, so a tracker that fails never costs a run."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ablation.config import RunConfig
+from ablation.errors import UsageError
+from ablation.files import digest
+from ablation.records import StepRecord
+from ablation.schema import to_plain
+
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """Mirrors nothing. Subclass it for a service of your own."""
+
+    def __init__(self, config: RunConfig, folder: Path) -> None:
+        pass
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+class TensorBoard(Tracker):
+    def __init__(self, config: RunConfig, folder: Path) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(folder / "tensorboard")
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases(Tracker):
+    def __init__(self, config: RunConfig, folder: Path, project: str, entity: str | None, mode: str) -> None:
+        os.environ.setdefault("WANDB_SILENT", "true")
+        import wandb
+
+        folder = folder.resolve()
+        self._run = wandb.init(
+            project=project,
+            entity=entity,
+            mode=mode,  # type: ignore[arg-type]
+            dir=folder,
+            name=folder.name,
+            group=folder.parents[1].name if folder.parent.name == "runs" else None,
+            config=to_plain(config),
+            id=digest(str(folder))[:16],  # so that a resumed run continues its curves
+            resume="allow",
+            settings=wandb.Settings(init_timeout=15, login_timeout=1),  # the wait is paid from the allowance
+        )
+
+    def log(self, step: int, metrics: dict[str, float]) -> None:
+        self._run.log(metrics, step=step)
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Mirror:
+    """Sends step records to the configured tracker, and drops it with a warning once it fails."""
+
+    def __init__(self, config: RunConfig, folder: Path) -> None:
+        self._name = config.tracker.name
+        self._tracker = self._silent = Tracker(config, folder)
+        with self._guarded():
+            self._tracker = config.tracker.build(config, folder)
+
+    def log(self, record: StepRecord) -> None:
+        values = to_plain(record) | {f"outcomes/{name}": count for name, count in record.outcomes.items()}
+        metrics = {name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"}
+        with self._guarded():
+            self._tracker.log(record.step, metrics)
+
+    def close(self) -> None:
+        with self._guarded():
+            self._tracker.close()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            raise
+        except Exception as error:
+            self._tracker = self._silent
+            _log.warning("tracker=%s failed, and the run goes on without it: %r", self._name, error)

@@ -1,0 +1,44 @@
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from ablation.files import read_lines
+from ablation.records import Problem
+from ablation.training.run import train
+
+CLOCK = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: math.inf, stop_requested=lambda: False)
+
+
+@pytest.fixture
+def run(load_tiny, tmp_path):
+    def run(*overrides):
+        config, policy = load_tiny("budget.steps=3", *overrides)
+        train(config, policy, [Problem(str(n), f"{n} =", "7") for n in range(20)], tmp_path, CLOCK)
+        return read_lines(tmp_path / "steps.jsonl")
+
+    return run
+
+
+def test_tensorboard_mirrors_the_steps(run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    steps = run("tracker=tensorboard")
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("completion_length")
+    assert [(event.step, event.value) for event in events] == [(s["step"], s["completion_length"]) for s in steps]
+
+
+def test_wandb_mirrors_the_steps_offline(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    for name in ("CACHE", "CONFIG", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "home"))
+    steps = run("tracker=wandb", "tracker.mode=offline")
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert all(str(step["completion_length"]).encode() in log.read_bytes() for step in steps)
+    assert "goes on without it" not in caplog.text
+
+
+def test_a_failing_tracker_does_not_cost_the_run(run, monkeypatch, caplog):
+    monkeypatch.setattr("ablation.training.trackers.TensorBoard.log", lambda *_: 1 / 0)
+    assert len(run("tracker=tensorboard")) == 3
+    assert caplog.text.count("goes on without it") == 1
