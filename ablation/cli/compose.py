@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast
 
@@ -74,6 +75,16 @@ def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
     return [*(f"{key}={value}" for key, value in _HYDRA_DEFAULTS.items() if key not in given), *overrides]
 
 
+def own_overrides(hydra: Any) -> list[str]:
+    """What the user typed, from the `hydra` node of a running application."""
+    added = {*with_hydra_defaults([]), "hydra.mode=RUN", "hydra.mode=MULTIRUN"}
+    return [override for override in (*hydra.overrides.task, *hydra.overrides.hydra) if override not in added]
+
+
+def config_dir_of(hydra: Any) -> str | None:
+    return next((source.path for source in hydra.runtime.config_sources if source.provider == "command-line"), None)
+
+
 def parse_overrides(overrides: Sequence[str]) -> list[Override]:
     parser, parsed = OverridesParser.create(), []
     for text in overrides:
@@ -130,11 +141,16 @@ def _explain(error: Exception, overrides: Sequence[str], search: list[str]) -> s
         choices = [override for override in overrides if _is_choice(override)]
         known = compose("config", [*choices, *search], return_hydra_config=True)
         keys = {*_dotted_keys(OmegaConf.to_container(known)), *map(str, known.hydra.runtime.choices)}
-        parent = unknown[1].rpartition(".")[0]
-        siblings = {key for key in keys if key.rpartition(".")[0] == parent}
-        return f"There is no key '{unknown[1]}'. {suggest(unknown[1], siblings or keys)}"
+        return _unknown_key(unknown[1], keys)
     cause = f" ({str(error.__cause__).splitlines()[0]})" if str(error.__cause__ or "") else ""
     return f"Cannot compose the config: {' '.join(str(error).partition('Config search path')[0].split())}{cause}"
+
+
+def _unknown_key(key: str, keys: set[str]) -> str:
+    if key.startswith("hydra.launcher.") and "hydra.launcher.name" not in keys:
+        return f"{key} needs a launcher that has it. Add -m hydra/launcher=submitit_slurm."
+    close = sorted(known for known in keys if known.endswith(f".{key}")) or get_close_matches(key, keys)
+    return f"There is no key '{key}'. " + (f"Did you mean '{close[0]}'?" if close else "`ablate --cfg job` lists all.")
 
 
 def _is_choice(override: str) -> bool:

@@ -91,10 +91,13 @@ def _group_options() -> str:
     return "\n".join(lines)
 
 
+def printable(text: str) -> str:
+    """Text may quote a user's data, whose control characters must not drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+
+
 def _complain(message: str, status: int) -> int:
-    # A message may quote a user's data, whose control characters must not drive the terminal.
-    text = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
-    print(f"ablate: {text}", file=sys.stderr)
+    print(f"ablate: {printable(message)}", file=sys.stderr)
     return status
 
 

@@ -31,6 +31,7 @@ class Reservation:
     job: str
     number: int  # 1 for the first attempt
     devices: int
+    gpus: tuple[str, ...] = ()  # which of this machine's; Slurm assigns its own
     reserved: float
     limit: float  # the watchdog ends the attempt here, or past `reserved` once the budget is gone
     allowance: float = 0.0  # of a run, over all its attempts
@@ -95,6 +96,10 @@ class Attempt:
     def charge(self, charge: Charge) -> None:
         append_line(self.folder / _CHARGES, charge)
 
+    def charged_at(self) -> float:
+        """By the file system's clock."""
+        return (self.folder / _CHARGES).stat().st_mtime
+
     def note_queued(self, slurm_job: str) -> None:
         write_json(self.folder / _QUEUED, _Queued(slurm_job))
 
@@ -131,9 +136,10 @@ def read_attempt(folder: Path) -> Attempt | None:
     return Attempt(folder, reservation, _last_charge(folder / _CHARGES), ending, queued.slurm_job if queued else None)
 
 
-def read_attempts(study: Path) -> list[Attempt]:
+def read_attempts(study: Path, job: str | None = None) -> list[Attempt]:
     """Every attempt, each job's in order."""
-    found = (read_attempt(folder) for folder in (study / LEDGER).glob("[!.]*"))
+    folders = (study / LEDGER).glob("[!.]*")
+    found = (read_attempt(folder) for folder in folders if job in (None, folder.name.rpartition(".")[0]))
     return sorted(filter(None, found), key=lambda attempt: (attempt.reservation.number, attempt.reservation.at))
 
 

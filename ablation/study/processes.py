@@ -1,12 +1,16 @@
 """Processes, named so that a reused id or another machine's is never mistaken for one of ours."""
 
 import platform
+import signal
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 
 import psutil
+
+STARTED_AT = "ABLATION_ATTEMPT_STARTED_AT"  # tells a worker when the charging began
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 _BIRTH_SLACK = 2.0  # seconds; the boot time that births count from moves when the clock is set
 

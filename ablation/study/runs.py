@@ -1,16 +1,19 @@
 """One planned training run, as a study's readers see it."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
+from ablation.errors import UsageError
 from ablation.files import read_lines
 from ablation.records import Evaluation, StepRecord
 from ablation.study.ledger import Attempt
+from ablation.study.model_files import safetensors_header
 from ablation.study.plan import Job
-from ablation.study.results import HELD_OUT, STEPS, RunResult, read_record
+from ablation.study.results import CHECKPOINT, HELD_OUT, STEPS, RunResult, read_record
 
 MATCH_TOLERANCE = 0.05
 
@@ -54,6 +57,18 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
         return {"steps": 0}
     sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
     return {"steps": len(lines)} | sums | {key: fmean(line[key] for line in lines) for key in _AVERAGED}
+
+
+def checkpointed_seconds(folder: Path) -> float:
+    """The allowance used at a run's checkpoint. 0 if it has none, or a damaged one, which its worker will report."""
+    path = folder / CHECKPOINT
+    try:
+        start, end = safetensors_header(path)["state"]["data_offsets"]
+        with path.open("rb") as file:
+            file.seek(8 + int.from_bytes(file.read(8), "little") + start)
+            return float(json.loads(file.read(end - start))["device_seconds"])
+    except (FileNotFoundError, UsageError, ValueError, KeyError):
+        return 0.0
 
 
 def mismatch(result: RunResult, allowance: float | None, steps: int | None, usual_device: str | None) -> str | None:

@@ -8,10 +8,19 @@ from pathlib import Path
 from ablation.bench.timing import ArmTiming
 from ablation.config import RunConfig
 from ablation.gate.results import GateResult
-from ablation.study.ledger import Attempt, Ending, read_attempts
+from ablation.study.ledger import Attempt, Ending, read_attempt, read_attempts
 from ablation.study.plan import Arm, Job, Plan, read_plan, with_implementation
-from ablation.study.results import BASE, RESULT, SETTLEMENT, BaseResult, RunResult, Settlement, TimingResult, read_record
-from ablation.study.runs import Run, mismatch, summarise_steps
+from ablation.study.results import (
+    BASE,
+    RESULT,
+    SETTLEMENT,
+    BaseResult,
+    RunResult,
+    Settlement,
+    TimingResult,
+    read_record,
+)
+from ablation.study.runs import Run, checkpointed_seconds, mismatch, summarise_steps
 
 CONTROL = "control.json"
 SPENDING_KINDS = ("base", "gate", "timing", "training", "evaluation", "restarts", "failures")
@@ -32,9 +41,19 @@ class Study:
     folder: Path
     plan: Plan
     attempts: list[Attempt]
+    _results: dict[str, RunResult | None] = field(default_factory=dict, repr=False, compare=False)
 
     def reread(self) -> "Study":
         return Study(self.folder, self.plan, read_attempts(self.folder))
+
+    def reread_open(self) -> "Study":
+        """Cheaper than `reread`, and blind to attempts that others have reserved since."""
+        attempts = [old if old.ending else read_attempt(old.folder) or old for old in self.attempts]
+        return Study(self.folder, self.plan, attempts)
+
+    def reread_job(self, job: Job) -> "Study":
+        """A picture that knows one job's attempts alone."""
+        return Study(self.folder, self.plan, read_attempts(self.folder, job.name))
 
     def job_folder(self, job: Job) -> Path:
         return self.plan.job_folder(self.folder, job)
@@ -46,11 +65,29 @@ class Study:
         attempts = self.attempts_of(job)
         return attempts[-1].ending if attempts else None
 
+    def is_open(self, job: Job) -> bool:
+        """Whether an attempt is queued or running, as far as the ledger knows."""
+        return any(attempt.ending is None for attempt in self.attempts_of(job))
+
+    def is_done(self, job: Job) -> bool:
+        """Whether it has stored a result that no further attempt may replace."""
+        if job.kind == "run":
+            return (stored := self._stored_result(job)) is not None and stored.is_final
+        return (self.folder / BASE if job.kind == "base" else self.job_folder(job) / RESULT).is_file()
+
+    def kept_seconds(self, job: Job) -> float:
+        """The part of a run's allowance that its checkpoint holds."""
+        return checkpointed_seconds(self.job_folder(job))
+
     def has_failed(self, job: Job) -> bool:
         """Whether its last attempt failed, and nobody has asked for another."""
         ending = self.last_ending(job)
         retried = len(self.attempts_of(job)) <= self.control.forgiven.get(job.name, 0)
         return ending is not None and ending.status == "failed" and not retried
+
+    @cached_property
+    def open_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.ending is None]
 
     @cached_property
     def control(self) -> Control:
@@ -128,7 +165,7 @@ class Study:
     @cached_property
     def runs(self) -> list[Run]:
         """Every planned run, whatever became of it, in the order of launch."""
-        results = [(job, self._result(job)) for job in self.plan.jobs_of("run")]
+        results = [(job, self.result_of(job)) for job in self.plan.jobs_of("run")]
         devices = Counter(result.hardware.get("device") for _, result in results if result.status == "completed")
         usual = devices.most_common(1)[0][0] if devices else None
         allowance = self.settlement.allowance if self.settlement else None
@@ -153,18 +190,22 @@ class Study:
     def spending(self) -> dict[str, float]:
         """Device-seconds by `SPENDING_KINDS`, which sum to all that was spent."""
         spent = dict.fromkeys(SPENDING_KINDS, 0.0)
-        for attempt in self.attempts:
-            kind, status = self.plan.jobs[attempt.reservation.job].kind, attempt.ending and attempt.ending.status
-            lost = {"failed": "failures", "interrupted": "restarts"}.get(status or "")
-            spent[lost or ("training" if kind == "run" else kind)] += attempt.device_seconds
-        for run in self.runs:
-            if run.result.status == "completed":
-                # Of its attempts that did not fail, what was neither allowance nor evaluation went on restarts.
-                last = run.attempts[-1].reservation.kept if run.attempts else 0.0
-                restarted = min(last, spent["restarts"])
-                spent["restarts"] -= restarted
-                spent["training"] += restarted - run.result.evaluation_seconds
-                spent["evaluation"] += run.result.evaluation_seconds
+        for job in self.plan.jobs.values():
+            attempts, kind = self.attempts_of(job), "training" if job.kind == "run" else job.kind
+            left = sum(attempt.device_seconds for attempt in attempts)
+            claims = {}
+            if job.kind == "run" and (result := self._stored_result(job)) and result.status == "completed":
+                base = self.base.evaluation.seconds * self.plan.devices(job) if self.plan.single and self.base else 0.0
+                claims = {"base": base, "evaluation": result.evaluation_seconds, "training": result.allowance_used}
+            elif attempts and (attempts[-1].ending is None or attempts[-1].ending.status == "completed"):
+                claims = {kind: attempts[-1].device_seconds + attempts[-1].reservation.kept}
+            elif job.kind == "run":
+                claims = {kind: self.kept_seconds(job)}
+            claims["failures"] = sum(a.device_seconds for a in attempts if a.ending and a.ending.status == "failed")
+            for name, seconds in claims.items():
+                spent[name] += min(seconds, left)
+                left -= min(seconds, left)
+            spent["restarts" if any(a.ending and a.ending.status == "interrupted" for a in attempts) else kind] += left
         return spent
 
     @cached_property
@@ -187,9 +228,14 @@ class Study:
                 return f"The gate of {option} did not finish: {ending.cause}"
         return None
 
-    def _result(self, job: Job) -> RunResult:
+    def _stored_result(self, job: Job) -> RunResult | None:
+        if job.name not in self._results:
+            self._results[job.name] = read_record(RunResult, self.job_folder(job) / RESULT)
+        return self._results[job.name]
+
+    def result_of(self, job: Job) -> RunResult:
         """The stored result if it is final, and otherwise what the ledger and the steps so far say."""
-        stored = read_record(RunResult, self.job_folder(job) / RESULT)
+        stored = self._stored_result(job)
         attempts, ending = self.attempts_of(job), self.last_ending(job)
         charged = sum(attempt.device_seconds for attempt in attempts)
         if stored and stored.is_final:

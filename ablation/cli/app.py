@@ -1,0 +1,122 @@
+"""The Hydra application: one run, or with `-m` a sweep."""
+
+import os
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from ablation.cli.arms import command_line, first_values
+from ablation.cli.compose import (
+    compose_with_hydra,
+    config_dir_of,
+    freeze,
+    freeze_plain,
+    own_overrides,
+    resolve,
+    split_arguments,
+    with_hydra_defaults,
+)
+from ablation.cli.driving import finish
+from ablation.cli.main import COMMANDS
+from ablation.cli.sweeper import StudySweeper
+from ablation.config import RunConfig
+from ablation.errors import UsageError, require
+from ablation.study.plan import Arm
+from ablation.study.planning import Request, create_study, require_unused
+
+_MULTIRUN = ("-m", "--multirun")
+_SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")
+_SHOWING_VALUES = ("job", "hydra", "all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+
+
+class RunUnfinished(Exception):
+    """Tells Hydra that a run did not complete. Its cause has been printed."""
+
+
+def main(argv: list[str]) -> int:
+    if {"-sc", "--shell-completion"} & set(argv):
+        words = os.environ.get("COMP_LINE", "").split(" ")
+        os.environ["COMP_LINE"] = " ".join(word for word in words if word not in COMMANDS)
+        return _start_hydra(argv)
+    showing, rest = _take_showing_flags(argv)
+    overrides, config_dir = split_arguments([word for word in rest if word not in (*_MULTIRUN, "-r", "--run")])
+    flags = ["--config-dir", config_dir] if config_dir else []
+    multirun = bool(set(_MULTIRUN) & set(rest))
+    # Composed before Hydra does, which would answer bad input with a stack trace, or after making its folder.
+    baseline = first_values(overrides, config_dir) if multirun or showing else overrides
+    composed = compose_with_hydra(baseline, config_dir)
+    if showing:
+        return _start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
+    if not multirun and str(composed.hydra.mode) != "RunMode.MULTIRUN":
+        _check_single(composed, config_dir)
+    elif not composed.hydra.sweeper._target_.endswith(StudySweeper.__name__):
+        _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
+    return _start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
+
+
+def run_one(composed: DictConfig) -> float | None:
+    """Hydra's task function. Returns held-out success, for sweepers that optimise."""
+    own = HydraConfig.get()
+    config_dir, overrides = config_dir_of(own), own_overrides(own)
+    with chdir(own.runtime.cwd):
+        config = freeze_plain(resolve(composed), dict(own.runtime.choices), [Path(config_dir)] if config_dir else [])
+        _require_no_arms(config)
+        request = Request(
+            single=True,
+            command=command_line(own.overrides.task, config_dir),
+            overrides=tuple(overrides),
+            config_dir=config_dir,
+            arms=(Arm(stage=2, name="baseline", overrides=(), config=config),),
+            seeds=(config.seed,),
+        )
+        study = create_study(request, Path(own.runtime.output_dir))
+    if finish(study):
+        raise RunUnfinished
+    return study.reread().runs[0].result.held_out_success
+
+
+def _take_showing_flags(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Splits off Hydra's flags that print something in place of running, with their values."""
+    showing, rest = [], []
+    for previous, word in zip(["", *argv], argv, strict=False):
+        is_value = previous in ("--package", "-p") or (previous in _SHOWING_FLAGS and word in _SHOWING_VALUES)
+        (showing if is_value or word.partition("=")[0] in _SHOWING_FLAGS else rest).append(word)
+    require(showing != ["--resolve"], "--resolve goes with --cfg job.")
+    return showing, rest
+
+
+def _check_single(composed: DictConfig, config_dir: str | None) -> None:
+    launcher = composed.hydra.runtime.choices["hydra/launcher"]
+    _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
+    require(
+        launcher == "basic",
+        f"hydra/launcher={launcher} works only with -m (--multirun); without it Hydra would train here. Add -m.",
+    )
+    require_unused(Path(resolve(composed.hydra.run)["dir"]))
+
+
+def _require_no_arms(config: RunConfig) -> None:
+    require(
+        not (config.study.stage1 or config.study.stage2 or config.study.seeds),
+        "This study names its arms or seeds, which only the study sweeper runs. Use -m, without hydra/sweeper=basic.",
+    )
+
+
+def _start_hydra(arguments: list[str]) -> int:
+    Plugins.instance().register(StudySweeper)
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # errors come back here instead of being printed with a trace
+    sys.argv = [sys.argv[0], *arguments]
+    try:
+        hydra.main("pkg://ablation.conf", "config", version_base="1.3")(run_one)()
+    except RunUnfinished:
+        return 1
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(" ".join(str(error).partition("Config search path")[0].split())) from error
+    return 0

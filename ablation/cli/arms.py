@@ -1,0 +1,183 @@
+"""Reads a study from a command line: each swept key goes to its stage, or a study file names the arms."""
+
+import copy
+import shlex
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib.resources import files
+from itertools import islice, product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.types import Glob, Override
+from omegaconf import DictConfig, OmegaConf
+
+from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
+from ablation.config import RunConfig
+from ablation.errors import require
+from ablation.files import digest
+from ablation.study.plan import STAGE_GROUPS, Arm
+from ablation.study.planning import MAX_RUNS, Request
+
+_STAGES = {group: stage for stage, groups in STAGE_GROUPS.items() for group in groups}
+_OUTPUT_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+_STOCK_TIMEOUT_MIN = 60
+
+Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
+
+
+def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
+    config_dir = str(Path(config_dir).resolve()) if config_dir else None
+    parsed = list({override.key_or_group: override for override in parse_overrides(overrides)}.values())
+    shared = [str(override.input_line) for override in parsed if not override.is_sweep_override()]
+    sweeps = {
+        override.key_or_group: _choices(override, config_dir) for override in parsed if override.is_sweep_override()
+    }
+    composed = compose_with_hydra([*shared, *(choices[0] for choices in sweeps.values())], config_dir)
+    for key in sweeps:
+        require(
+            key == "seed" or _stage_of(key),
+            f"{key} is frozen in a study, so that its arms compare: a study sweeps seed, and the keys of "
+            f"{', '.join(_STAGES)}. For a plain grid, add hydra/sweeper=basic.",
+        )
+    config = freeze(composed, [Path(config_dir)] if config_dir else [])
+    given = {override.key_or_group for override in parsed}
+    seeds = _seeds(config, sweeps.get("seed"), "seed" in given)
+    stages = {
+        stage: _crossed([choices for key, choices in sweeps.items() if _stage_of(key) == stage], len(seeds))
+        or _without_given(named, given)
+        for stage, named in ((1, config.study.stage1), (2, config.study.stage2))
+    }
+    runs = len(seeds) * max(1, sum(map(len, stages.values())))
+    require(runs <= MAX_RUNS, f"That is {runs} runs, and a study holds at most {MAX_RUNS}.")
+    arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, seeds[0])
+    return Request(
+        single=False,
+        command=command_line(["-m", *overrides], config_dir),
+        overrides=tuple(shared),
+        config_dir=config_dir,
+        arms=tuple(arms),
+        seeds=seeds,
+        slurm=_slurm_keys(composed, given),
+        warnings=tuple(warnings),
+    )
+
+
+def first_values(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    """`overrides` with each sweep at its baseline."""
+    return [
+        _choices(override, config_dir)[0] if override.is_sweep_override() else str(override.input_line)
+        for override in parse_overrides(overrides)
+    ]
+
+
+def command_line(words: Sequence[str], config_dir: str | None) -> str:
+    """Without the output folder, which a repeat may not reuse."""
+    kept = [word for word in words if word.partition("=")[0] not in _OUTPUT_KEYS]
+    return shlex.join(["ablate", *kept, *(["--config-dir", config_dir] if config_dir else [])])
+
+
+class _Composer:
+    """Hydra takes 0.15 s to compose, so arms that differ only in plain values share one composition."""
+
+    def __init__(self, shared: Sequence[str], config_dir: str | None) -> None:
+        self._shared, self._config_dir = shared, config_dir
+        self._composed: dict[tuple[str, ...], tuple[DictConfig, dict[str, str]]] = {}
+
+    def config(self, overrides: Sequence[str]) -> RunConfig:
+        values = [override for override in parse_overrides(overrides) if _is_plain_value(override)]
+        lines = {override.input_line for override in values}
+        base, choices = self._compose(tuple(override for override in overrides if override not in lines))
+        if all(OmegaConf.select(base, value.key_or_group, default=base) is not base for value in values):
+            base = copy.deepcopy(base)
+            for value in values:
+                OmegaConf.update(base, value.key_or_group, value.value())
+        else:
+            base, choices = self._compose(tuple(overrides))
+        return freeze_plain(resolve(base), choices, [Path(self._config_dir)] if self._config_dir else [])
+
+    def _compose(self, overrides: tuple[str, ...]) -> tuple[DictConfig, dict[str, str]]:
+        if overrides not in self._composed:
+            composed = compose_with_hydra([*self._shared, *overrides], self._config_dir)
+            own_keys = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            self._composed[overrides] = own_keys, dict(composed.hydra.runtime.choices)
+        return self._composed[overrides]
+
+
+def _compose_arms(composer: _Composer, stages: dict[int, Arms], seed: int) -> tuple[list[Arm], list[str]]:
+    baselines = {stage: next(iter(arms.values()), ()) for stage, arms in stages.items()}
+    arms, warnings = [], []
+    for stage, named in stages.items():
+        seen: dict[str, str] = {}
+        for name, overrides in (named or {"baseline": ()}).items():
+            config = replace(composer.config([*baselines[3 - stage], *overrides]), seed=seed)
+            if (twin := seen.setdefault(digest(config), name)) == name:
+                arms.append(Arm(stage=stage, name=name, overrides=overrides, config=config))
+            else:
+                warnings.append(f"The stage-{stage} arm '{name}' is the same as '{twin}' here, so it is left out.")
+    # With only stage 1 varied, stage 2 would repeat its winner.
+    only_first = len(stages[2]) == 0 and sum(arm.stage == 1 for arm in arms) > 1
+    return [arm for arm in arms if arm.stage == 1 or not only_first], warnings
+
+
+def _choices(sweep: Override, config_dir: str | None) -> list[str]:
+    key, value = sweep.key_or_group, sweep.value()
+    require(not sweep.is_hydra_override(), f"Hydra's own settings cannot be swept: '{sweep.input_line}'.")
+    if isinstance(value, Glob):
+        folders = [Path(str(files("ablation.conf")), key), *([Path(config_dir, key)] if config_dir else [])]
+        values = value.filter(sorted({path.stem for folder in folders for path in folder.glob("*.yaml")}))
+    elif sweep.is_discrete_sweep():
+        values = list(islice(sweep.sweep_string_iterator(), MAX_RUNS + 1))
+    else:
+        values = []
+    require(values, f"'{sweep.input_line}' lists no values. Write them out, as in {key}=a,b.")
+    return [f"{sweep.get_key_element()}={value}" for value in values]
+
+
+def _stage_of(key: str) -> int | None:
+    return _STAGES.get(key.partition(".")[0])
+
+
+def _seeds(config: RunConfig, swept: list[str] | None, given: bool) -> tuple[int, ...]:
+    seeds: list[Any] = [config.seed] if given else list(config.study.seeds) or [config.seed]
+    if swept:
+        seeds = [override.value() for override in parse_overrides(swept)]
+    require(all(type(seed) is int for seed in seeds), f"Seeds must be whole numbers, not {seeds}.")
+    require(len(set(seeds)) == len(seeds), f"A seed is repeated in {seeds}, and a repeat would count as new evidence.")
+    return tuple(seeds)
+
+
+def _crossed(sweeps: list[list[str]], seeds: int) -> Arms:
+    runs = prod(map(len, sweeps)) * seeds
+    require(runs <= MAX_RUNS, f"That is {runs} runs or more, and a study holds at most {MAX_RUNS}.")
+    return {",".join(part.lstrip("+") for part in arm): arm for arm in product(*sweeps)} if sweeps else {}
+
+
+def _without_given(named: Arms, given: set[str]) -> Arms:
+    """A key that the baseline sets is the stage's subject, and naming it on the command line fixes it for all arms."""
+    keys = {name: [override.key_or_group for override in parse_overrides(arm)] for name, arm in named.items()}
+    fixed = given.intersection(next(iter(keys.values()), ()))
+    arms = {
+        name: tuple(override for override, key in zip(arm, keys[name], strict=True) if key not in fixed)
+        for name, arm in named.items()
+    }
+    if fixed:  # the names no longer say what the arms are
+        return {",".join(arm) or "baseline": arm for arm in arms.values()}
+    return arms
+
+
+def _is_plain_value(override: Override) -> bool:
+    prefixed = override.is_add() or override.is_force_add() or override.is_delete()
+    return "." in override.key_or_group and not prefixed and isinstance(override.value(), int | float)
+
+
+def _slurm_keys(composed: DictConfig, given: set[str]) -> dict[str, Any] | None:
+    launcher = composed.hydra.launcher
+    if not launcher._target_.endswith(".SlurmLauncher"):
+        return None
+    unused = ("_target_", "submitit_folder", "stderr_to_stdout", "max_num_timeout")
+    keys = {key: value for key, value in resolve(launcher).items() if key not in unused}
+    if keys["timeout_min"] == _STOCK_TIMEOUT_MIN and "hydra.launcher.timeout_min" not in given:
+        keys["timeout_min"] = None  # derived from the plan
+    return keys

@@ -1,0 +1,94 @@
+"""Sees a study through to its report, on this machine or on Slurm, and says how it ended."""
+
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ablation.cli.progress import watch
+from ablation.cli.views import say, show_problems, show_single_result
+from ablation.errors import UsageError
+from ablation.study import local, slurm
+from ablation.study.control import reconcile
+from ablation.study.processes import STOP_SIGNALS
+from ablation.study.store import Study
+
+_INTERRUPTED = 130
+
+
+def finish(study: Study, drive: Callable[[Study], Iterator[Study]] = local.drive) -> int:
+    """Returns the exit status."""
+    say(f"{'Run' if study.plan.single else 'Study'} folder: {study.folder}")
+    if study.plan.slurm is not None:
+        return _finish_on_slurm(study)
+    try:
+        with _signals_as_interrupts():
+            watch(drive(study))
+    except KeyboardInterrupt:
+        say("Stopping: running jobs checkpoint at the end of their step. Ctrl-C again leaves them to it.")
+        watch(local.stop(study))
+        reconcile(study)
+        say(f"Stopped. Go on with: {_command('resume', study)}")
+        raise SystemExit(_INTERRUPTED) from None
+    return conclude(study.reread())
+
+
+def conclude(study: Study) -> int:
+    """Write the report of a study that has nothing left to launch. The status is 1 if a run is lost."""
+    if study.plan.single:
+        ending = study.last_ending(study.plan.jobs["run"])
+        if ending and ending.status == "failed" and ending.needs_user:
+            raise UsageError(str(ending.cause))
+        show_single_result(study)
+    else:
+        _report(study)
+    lost = [run.result for run in study.runs if run.result.status in ("failed", "interrupted")]
+    retry = any(result.status == "failed" and not result.diverged for result in lost)
+    if retry or any(result.status == "interrupted" for result in lost):
+        say(f"Not every run finished. Go on with: {_command('resume', study)}{' --retry-failed' if retry else ''}")
+        return 1
+    return int(study.plan.single and bool(lost))
+
+
+def _report(study: Study) -> None:
+    from ablation.report.build import write_report  # pandas and matplotlib are slow to load
+
+    report = write_report(study.folder)
+    if study.refusal:
+        raise UsageError(f"{study.refusal}\nNothing was trained. What did run is in {report.html}")
+    show_problems(study)
+    for sentence in report.sentences:
+        say(sentence)
+    say(f"Report: {report.html}")
+
+
+def _finish_on_slurm(study: Study) -> int:
+    if slurm.move_on(study):
+        say("Submitted. The study goes on to its report without this terminal.")
+        if not study.plan.config.study.wait:
+            say(f"Follow it with: {_command('status', study)}")
+            return 0
+        try:
+            with _signals_as_interrupts():
+                watch(slurm.follow(study))
+        except KeyboardInterrupt:
+            say(f"Still queued or running on Slurm: {', '.join(sorted(slurm.own_queue(study))) or 'nothing'}.")
+            say(f"Follow it with: {_command('status', study)}\nStop it with: {_command('cancel', study)}")
+            raise SystemExit(_INTERRUPTED) from None
+    return conclude(reconcile(study))
+
+
+def _command(name: str, study: Study) -> str:
+    return shlex.join(["ablate", name, str(study.folder)])
+
+
+@contextmanager
+def _signals_as_interrupts() -> Iterator[None]:
+    # A hang-up keeps its handler if that is "ignore", as under nohup.
+    hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
+    before = {number: signal.signal(number, signal.default_int_handler) for number in (*STOP_SIGNALS, *hang_up)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

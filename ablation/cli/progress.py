@@ -1,0 +1,74 @@
+"""Live progress: a line when a job ends, and under those what is running and the budget that is left."""
+
+import time
+from collections.abc import Iterator
+
+from rich.live import Live
+from rich.text import Text
+
+from ablation.cli.views import console, say
+from ablation.files import read_lines
+from ablation.study.ledger import Attempt
+from ablation.study.results import STEPS
+from ablation.study.store import Study
+
+_TERMINAL_SECONDS = 1.0
+_LOG_SECONDS = 30.0  # between progress lines when the output is a file or a pipe
+_SHOWN_JOBS = 12
+
+
+def watch(pictures: Iterator[Study]) -> None:
+    screen = console()
+    seen: set[str] | None = None
+    shown_at = time.monotonic()
+    with Live(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as live:
+        for study in pictures:
+            ended = {attempt.folder.name: attempt for attempt in study.attempts if attempt.ending}
+            for name in sorted(ended.keys() - seen) if seen is not None else ():
+                say(f"{_ending_line(study, ended[name])}  ({_budget_left(study)})", screen)
+            seen = set(ended)
+            if time.monotonic() - shown_at >= (_TERMINAL_SECONDS if screen.is_terminal else _LOG_SECONDS):
+                shown_at = time.monotonic()
+                if screen.is_terminal:
+                    live.update(Text("\n".join(_progress_lines(study))), refresh=True)
+                else:
+                    say("; ".join(_progress_lines(study)), screen)
+
+
+def _ending_line(study: Study, attempt: Attempt) -> str:
+    job, ending = study.plan.jobs[attempt.reservation.job], attempt.ending
+    outcome = ending.status if ending else ""
+    if job.kind == "gate" and job.option in study.gates:
+        outcome = "passed" if study.gates[job.option].passed else "FAILED the gate"
+    elif job.kind == "base" and study.base:
+        outcome = f"held-out success {study.base.evaluation.success(study.plan.config.study.metric):.3f}"
+    elif job.kind == "run" and outcome == "completed":
+        result = study.result_of(job)
+        outcome = f"completed {result.steps} steps, held-out success {result.held_out_success:.3f}"
+    return f"{job.name}: {outcome} in {attempt.device_seconds:.0f} s"
+
+
+def _progress_lines(study: Study) -> list[str]:
+    running = [attempt for attempt in study.open_attempts if attempt.last_charge]
+    lines = [_running_line(study, attempt) for attempt in running[:_SHOWN_JOBS]]
+    planned = sum(not study.exclusion(job.arm) for job in study.plan.jobs_of("run"))
+    done = sum(
+        1 for job in study.plan.jobs_of("run") if (ending := study.last_ending(job)) and ending.status != "interrupted"
+    )
+    queued = len(study.open_attempts) - len(running)
+    return [
+        *lines,
+        f"{done} of {planned} runs done, {f'{queued} jobs queued, ' if queued else ''}{_budget_left(study)}",
+    ]
+
+
+def _running_line(study: Study, attempt: Attempt) -> str:
+    job = study.plan.jobs[attempt.reservation.job]
+    steps = read_lines(study.job_folder(job) / STEPS)
+    latest = f", step {steps[-1]['step']}, reward {steps[-1]['reward']:.2f}" if steps else ""
+    return f"{job.name}: running for {attempt.device_seconds / attempt.reservation.devices:.0f} s{latest}"
+
+
+def _budget_left(study: Study) -> str:
+    hours = study.plan.config.budget.hours
+    return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:g} h"

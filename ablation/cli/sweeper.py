@@ -1,0 +1,64 @@
+"""The Hydra Sweeper plugin behind `ablate -m`: it plans a two-stage study and sees it through."""
+
+import subprocess
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.plugins.sweeper import Sweeper
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+from ablation.cli.arms import read_request
+from ablation.cli.compose import config_dir_of, own_overrides
+from ablation.cli.driving import finish
+from ablation.cli.views import show_plan
+from ablation.study import local
+from ablation.study.planning import create_study
+from ablation.study.processes import python_command
+from ablation.study.reserving import reserve_jobs
+from ablation.study.schedule import advance, close_unstarted
+from ablation.study.store import Study
+
+
+class StudySweeper(Sweeper):
+    # Hydra builds only plugins that are named under `hydra_plugins`. Registering this one by hand, instead of
+    # installing it there, works in an editable install, and spares other Hydra applications its import.
+    __module__ = "hydra_plugins.grpo_ablation"
+
+    def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
+        self._context, self._config = hydra_context, config
+
+    def sweep(self, arguments: list[str]) -> None:
+        own = self._config.hydra
+        study = create_study(read_request(own_overrides(own), config_dir_of(own)), Path(own.sweep.dir))
+        show_plan(study.plan)
+        is_ours = study.plan.slurm is not None or own.launcher._target_.endswith(".BasicLauncher")
+        if status := finish(study, local.drive if is_ours else self._drive_with_launcher):
+            raise SystemExit(status)
+
+    def _drive_with_launcher(self, study: Study) -> Iterator[Study]:
+        """Any other launcher blocks until a batch is done, so jobs go to it in batches of `study.workers`."""
+        launched = 0
+        while True:
+            study, due = advance(study.reread())
+            yield study
+            if not due:
+                yield from local.drive(study)  # waits for any attempt that the launcher left behind
+                return
+            attempts = reserve_jobs(study, due[: study.plan.workers])
+            names = {launched + index: attempt.folder.name for index, attempt in enumerate(attempts)}
+            launcher = Plugins.instance().instantiate_launcher(
+                hydra_context=self._context, task_function=partial(_supervise, study.folder, names), config=self._config
+            )
+            if attempts:
+                launcher.launch([[] for _ in attempts], initial_job_idx=launched)
+            launched += len(attempts)
+            close_unstarted(study, attempts, "Its launcher did not start it.")
+
+
+def _supervise(study: Path, attempts: dict[int, str], _recomposed: DictConfig) -> None:
+    attempt = attempts[HydraConfig.get().job.num]
+    subprocess.run(python_command("ablation.study.supervisor", study, attempt), check=False)

@@ -1,0 +1,99 @@
+"""The jobs that come before any training: the base model's evaluation, the gate and the timing."""
+
+import inspect
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ablation import machine
+from ablation.config import Component, RunConfig
+from ablation.errors import UsageError
+from ablation.evaluate import evaluate_held_out
+from ablation.files import digest, write_json
+from ablation.model.device import pick_device, prepare_process
+from ablation.model.policy import Policy, load_policy
+from ablation.study.plan import SPLITS, Job
+from ablation.study.results import BASE, RESULT, BaseResult, TimingResult
+from ablation.study.store import Study
+from ablation.tasks.store import read_train
+from ablation.training.support import uses_trl
+from ablation.training.trainer import build_optimizer
+from ablation.training.update import build_update
+
+
+def base_job(study: Study, job: Job, launched: float) -> None:
+    config = _on_one_device(job.arm.config)
+    prepare_process(config.runtime)
+    policy = load_policy(config.model, config.runtime, config.seed)
+    startup_seconds = time.monotonic() - launched
+    build_components(study, policy)
+    evaluate_base(study, config, policy, startup_seconds)
+
+
+def gate_job(study: Study, job: Job, launched: float) -> None:
+    from ablation.gate.run import check_option
+
+    config, folder = _on_one_device(job.arm.config), study.job_folder(job)
+    prepare_process(config.runtime)
+    folder.mkdir(parents=True, exist_ok=True)
+    write_json(folder / RESULT, check_option(job.option.partition("=")[0], config, study.folder / SPLITS, folder))
+
+
+def timing_job(study: Study, job: Job, launched: float) -> None:
+    from ablation.bench.arms import time_arms
+
+    config = job.arm.config
+    prepare_process(config.runtime)
+    configs = {arm.name: _on_one_device(arm.config) for arm in study.reread().contenders}
+    arms = time_arms(configs, study.folder / SPLITS, config.study.timing_repeats)
+    write_json(study.job_folder(job) / RESULT, TimingResult(arms=arms, hardware=describe_hardware(config)))
+
+
+def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float) -> BaseResult:
+    evaluation = evaluate_held_out(config, policy, study.folder / SPLITS)
+    base = BaseResult(evaluation=evaluation, startup_seconds=startup_seconds, hardware=describe_hardware(config))
+    write_json(study.folder / BASE, base)
+    return base
+
+
+def build_components(study: Study, policy: Policy) -> None:
+    """Raise UsageError for a bad `_target_` or key in any arm. Other errors are left to that arm's own jobs."""
+    problems = read_train(study.folder / SPLITS)
+    builders = {
+        ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
+        ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
+        ("optimizer",): lambda config: build_optimizer(config.optimizer, policy),
+        # An engine or a trainer can take minutes to start, so only their keys are tried.
+        ("rollout",): lambda config: _bind(config.rollout, policy, config.decoding, config.seed),
+        ("trainer",): lambda config: _bind(config.trainer, config, policy, problems),
+    }
+    for groups, build in builders.items():
+        distinct = {digest([getattr(arm.config, group) for group in groups]): arm for arm in study.plan.arms}
+        for arm in distinct.values():
+            try:
+                build(arm.config)
+            except UsageError:
+                raise
+            except Exception as error:
+                print(f"The arm '{arm.name}' raised {error!r} while it was built.")
+
+
+def describe_hardware(config: RunConfig) -> dict[str, Any]:
+    found, device = machine.hardware(), pick_device(config.runtime)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else found["cpu"]
+    return found | {"device": name, "device_type": device.type, "threads": torch.get_num_threads()}
+
+
+def _bind(component: Component, *arguments: Any) -> None:
+    signature = inspect.signature(component.resolve())
+    with suppress(TypeError):
+        signature.bind(*arguments, **component.options)
+        return
+    component.build(*arguments)  # explains the misfit
+
+
+def _on_one_device(config: RunConfig) -> RunConfig:
+    return replace(config, runtime=replace(config.runtime, devices=1, nodes=1))

@@ -1,0 +1,36 @@
+"""A run's view of its allowance."""
+
+import signal
+import time
+
+from ablation.study.processes import STOP_SIGNALS
+
+
+class AllowanceClock:
+    """Counts from the launch, since start-up is part of the allowance.
+
+    After a checkpoint it counts from the first reading instead, which comes when training goes on: loading again
+    is the contingency's cost.
+    """
+
+    def __init__(self, allowance: float, kept: float, devices: int, launched: float) -> None:
+        self._allowance, self._kept, self._devices = allowance, kept, devices
+        self._since = None if kept else launched  # on `time.monotonic`
+        self._stop = False
+
+    def catch_stop_signals(self) -> None:
+        """From now on a signal asks for a checkpoint. Until now it ends the process, which has nothing to lose."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "_stop", True))
+
+    def spent(self) -> float:
+        now = time.monotonic()
+        if self._since is None:
+            self._since = now
+        return self._kept + (now - self._since) * self._devices
+
+    def wall_seconds_left(self) -> float:
+        return (self._allowance - self.spent()) / self._devices
+
+    def stop_requested(self) -> bool:
+        return self._stop

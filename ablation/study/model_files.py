@@ -1,0 +1,111 @@
+"""Finds a model's files, counts its parameters and fingerprints it, all without torch."""
+
+import json
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ablation.config import ModelConfig
+from ablation.errors import UsageError, require
+from ablation.files import digest, digest_file
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+
+@dataclass(frozen=True)
+class FoundModel:
+    config: ModelConfig  # pinned: an absolute folder, or a hub id with its commit
+    folder: Path
+    parameters: int
+
+
+def find_model(config: ModelConfig, *, fetch_weights: bool) -> FoundModel:
+    """Weights are fetched at planning, so that no job is charged for a download or needs the network."""
+    folder = Path(config.name).expanduser()
+    if config.name and folder.is_dir():
+        pinned = replace(config, name=str(folder.resolve()))
+    else:
+        folder = _snapshot(config, fetch_weights)
+        pinned = replace(config, revision=folder.name)
+    require(
+        (folder / "config.json").is_file(),
+        f"model.name={config.name} has no config.json. Name a hub id, or a folder that `save_pretrained` wrote.",
+    )
+    require(
+        _weight_files(folder) or (pinned.revision == folder.name and not fetch_weights),
+        f"model.name={config.name} has no weights: no .safetensors or pytorch_model.bin file.",
+    )
+    return FoundModel(pinned, folder, _count_parameters(folder))
+
+
+def fingerprint(model: FoundModel) -> str:
+    """A hub model's commit, or a hash of a folder's weights, config and tokenizer."""
+    if not Path(model.config.name).is_absolute():
+        return str(model.config.revision)
+    files = {*_weight_files(model.folder), *(path for name in _SMALL_FILES for path in model.folder.glob(name))}
+    return digest({path.name: digest_file(path) for path in files})
+
+
+def safetensors_header(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file, suppress(ValueError):
+        if (size := int.from_bytes(file.read(8), "little")) <= _MAX_HEADER_BYTES:
+            return dict(json.loads(file.read(size)))
+    raise UsageError(f"{path} is not a safetensors file. If it is a Git LFS pointer or a broken copy, fetch it again.")
+
+
+def _snapshot(config: ModelConfig, fetch_weights: bool) -> Path:
+    from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
+    from huggingface_hub.utils import disable_progress_bars
+
+    missing = f"Cannot find the model '{config.name}': it is not a folder"
+    require(
+        config.name.count("/") <= 1 and config.name[:1].isalnum(),
+        f"{missing}, nor a hub id. Check model.name.",
+    )
+    try:
+        cached = try_to_load_from_cache(config.name, "config.json", revision=config.revision)
+        if isinstance(cached, str) and (not fetch_weights or _has_all_weights(Path(cached).parent)):
+            return Path(cached).parent
+        require(not constants.HF_HUB_OFFLINE, "HF_HUB_OFFLINE is set")
+        with disable_progress_bars():
+            folder = Path(snapshot_download(config.name, revision=config.revision, allow_patterns=_SMALL_FILES))
+        for pattern in _WEIGHTS if fetch_weights else ():
+            snapshot_download(config.name, revision=folder.name, allow_patterns=pattern, ignore_patterns="*/*")
+            if _weight_files(folder):
+                break
+    except Exception as error:  # the hub's client raises its own errors and those of its HTTP library
+        cause = next(iter(str(error).splitlines()), type(error).__name__)
+        raise UsageError(
+            f"{missing}, and the hub did not give it ({cause}). "
+            "Check model.name and model.revision; for a private model, run `hf auth login`."
+        ) from error
+    return folder
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
+
+
+def _has_all_weights(folder: Path) -> bool:
+    """A download that was cut short leaves some shards, named like `model-00001-of-00004.safetensors`."""
+    files = _weight_files(folder)
+    shards = files[0].stem.rpartition("-of-")[2] if files else ""
+    return len(files) >= (int(shards) if shards.isdigit() else 1)
+
+
+def _count_parameters(folder: Path) -> int:
+    if headers := [safetensors_header(path) for path in folder.glob("*.safetensors")]:
+        return sum(math.prod(entry["shape"]) for header in headers for entry in header.values() if "shape" in entry)
+    try:
+        shape = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+        shape = shape.get("text_config", shape)
+        width = shape.get("hidden_size") or shape.get("n_embd") or shape["d_model"]
+        layers = shape.get("num_hidden_layers") or shape.get("n_layer") or shape["n_layers"]
+        inner = shape.get("intermediate_size") or 3 * width
+        return int(width * (shape["vocab_size"] + layers * 3 * (width + inner)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"{folder / 'config.json'} does not describe a causal language model ({error!r}).") from error

@@ -1,0 +1,217 @@
+"""Validates a study's arms, prices them, and freezes the plan in a new folder."""
+
+import shutil
+from dataclasses import dataclass, fields, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+from ablation import machine
+from ablation.config import RunConfig
+from ablation.errors import UsageError, require
+from ablation.files import digest, digest_file, write_json
+from ablation.study import slurm_options
+from ablation.study.ledger import LEDGER
+from ablation.study.model_files import FoundModel, find_model, fingerprint
+from ablation.study.plan import PLAN, SPLITS, STAGE_GROUPS, Arm, Plan, group_hashes, with_implementation
+from ablation.study.pricing import estimate_costs, price_plan, shortfall, worker_bytes
+from ablation.study.results import MODEL, RESULT, STEPS
+from ablation.study.settle import unsupported
+from ablation.study.store import Study, read_study
+from ablation.tasks.prepare import Splits, prepare_splits, write_splits
+from ablation.training.support import check_supported, uses_trl, uses_vllm
+
+MAX_RUNS = 10_000
+
+_NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
+_CHARACTERS_A_TOKEN = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What a command line asks for."""
+
+    single: bool
+    command: str
+    overrides: tuple[str, ...]
+    config_dir: str | None
+    arms: tuple[Arm, ...]
+    seeds: tuple[int, ...]
+    slurm: dict[str, Any] | None = None
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Draft:
+    plan: Plan
+    splits: Splits
+    model: FoundModel
+
+
+def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
+    """Raises UsageError for all that can be seen without torch. Writes nothing."""
+    first = request.arms[0].config
+    _check_arms(request)
+    device = _device(first, request.slurm)
+    model = find_model(first.model, fetch_weights=False)
+    workers, threads = _workers(request, device, model.parameters)
+    save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
+    shared = {"model": model.config, "runtime": replace(first.runtime, threads=threads, save_model=save_model)}
+    arms = [replace(arm, config=replace(arm.config, **shared)) for arm in request.arms]
+    if not request.single:
+        arms = _with_gates(arms, device)
+    config = arms[0].config
+    splits = prepare_splits(config)
+    prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / _CHARACTERS_A_TOKEN
+    items = len(splits.held_out[: config.eval.items])
+    plan = Plan(
+        single=request.single,
+        command=request.command,
+        overrides=request.overrides,
+        config_dir=request.config_dir,
+        working_dir=str(Path.cwd()),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        arms=tuple(arms),
+        seeds=request.seeds,
+        device=device,
+        workers=workers,
+        slurm=request.slurm,
+        parameters=model.parameters,
+        estimate=estimate_costs(config, model.parameters, device, prompt_tokens, items),
+        library_versions=machine.library_versions(),
+        warnings=(*request.warnings, *splits.warnings, *_warnings(request, config)),
+        hashes=group_hashes(config) | {"arms": digest(arms)},
+        sources=splits.sources,
+    )
+    if refusal := shortfall(config, price_plan(plan)):
+        raise UsageError(refusal)
+    if fetch_weights:
+        model = find_model(model.config, fetch_weights=True)
+    return Draft(plan, splits, model)
+
+
+def require_unused(folder: Path) -> None:
+    require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Name a folder for the output.")
+    require(
+        not any((folder / name).exists() for name in (PLAN, LEDGER, SPLITS, RESULT, STEPS, MODEL, "runs.csv")),
+        f"{folder} already holds results, and nothing is ever overwritten. "
+        f"Name another folder, or finish that one with `ablate resume {folder}`.",
+    )
+
+
+def create_study(request: Request, folder: Path) -> Study:
+    require_unused(folder)
+    draft = draft_plan(request, fetch_weights=True)
+    if draft.plan.slurm is not None:
+        slurm_options.check_accepted(draft.plan)
+    hashes = draft.plan.hashes | {"model_files": fingerprint(draft.model)}
+    try:
+        (folder / LEDGER).mkdir(parents=True)  # of two commands that name one folder, only one gets past this
+    except FileExistsError as error:
+        raise UsageError(f"Another study has just taken {folder}. Name another folder.") from error
+    try:
+        hashes |= write_splits(draft.splits, folder / SPLITS) | {"split_files": split_files_hash(folder)}
+        write_json(folder / PLAN, replace(draft.plan, hashes=hashes))
+    except BaseException:
+        for name in (SPLITS, LEDGER):  # so that the same command works once the disk has room
+            shutil.rmtree(folder / name, ignore_errors=True)
+        raise
+    return read_study(folder)
+
+
+def split_files_hash(folder: Path) -> str:
+    return digest({path.name: digest_file(path) for path in (folder / SPLITS).glob("[!.]*")})
+
+
+def _check_arms(request: Request) -> None:
+    first = request.arms[0].config
+    for arm in request.arms:
+        for group in (field.name for field in fields(RunConfig) if field.name not in STAGE_GROUPS[arm.stage]):
+            require(
+                getattr(arm.config, group) == getattr(first, group),
+                f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
+                f"{', '.join(STAGE_GROUPS[arm.stage])}. For a plain grid, add hydra/sweeper=basic.",
+            )
+        if arm.stage == 1 or request.single:
+            check_supported(arm.config)
+    require(
+        first.runtime.nodes == 1 or request.slurm is not None,
+        f"runtime.nodes={first.runtime.nodes} needs a cluster. Add -m hydra/launcher=submitit_slurm.",
+    )
+
+
+def _device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:
+    runtime = config.runtime
+    if slurm is not None:
+        offered = slurm_options.offers_gpus(slurm)
+        return ("cuda" if offered else "cpu") if runtime.device == "auto" else runtime.device
+    gpus = machine.gpu_count()
+    if runtime.device == "cpu" or (runtime.device == "auto" and not gpus):
+        return "cpu"
+    require(
+        gpus >= runtime.devices,
+        f"A run needs {runtime.devices} GPU(s), and this machine has {gpus}. "
+        "Change runtime.device or runtime.devices, or send it to a cluster with -m hydra/launcher=submitit_slurm.",
+    )
+    return "cuda"
+
+
+def _workers(request: Request, device: str, parameters: int) -> tuple[int, int | None]:
+    """How many jobs run at once on this machine, and the threads of each process."""
+    runtime, asked = request.arms[0].config.runtime, request.arms[0].config.study.workers
+    if request.slurm is not None:
+        return 1, runtime.threads or (request.slurm["cpus_per_task"] or 1 if device == "cpu" else None)
+    cores = machine.core_count()
+    if device == "cuda":
+        fitting = machine.gpu_count() // runtime.devices
+        asked = min(asked or fitting, fitting)
+    else:
+        hungriest = max(worker_bytes(arm.config, parameters) for arm in request.arms)
+        fitting = int(min(cores / (runtime.threads or 1), 0.85 * machine.memory_bytes() / hungriest) / runtime.devices)
+    workers = 1 if request.single else asked or max(1, fitting)
+    return workers, runtime.threads or max(1, cores // (workers * runtime.devices))
+
+
+def _with_gates(arms: list[Arm], device: str) -> list[Arm]:
+    """Name the options that each stage-1 arm uses. Arms that share an option share its gate job."""
+    variants: dict[str, list[str]] = {}
+
+    def option(config: RunConfig, group: str) -> str:
+        part = getattr(config, group)
+        seen = variants.setdefault(label := f"{group}={part.name}", [])
+        if digest(part) not in seen:
+            seen.append(digest(part))
+        index = seen.index(digest(part))
+        return f"{label} ({index + 1})" if index else label
+
+    gated, later = [], [arm for arm in arms if arm.stage == 2]
+    for arm in (arm for arm in arms if arm.stage == 1):
+        groups = _gated_groups(arm.config)
+        interpreted = device == "cpu" and "kernel" in groups and arm.config.kernel.target.endswith(".TritonKernel")
+        gated.append(replace(arm, gates=tuple(option(arm.config, group) for group in groups), interpreted=interpreted))
+    trainable = [arm for arm in gated if not arm.interpreted]
+    require(
+        trainable,
+        "Without a GPU, kernel=triton runs in Triton's interpreter, and a study spends no training budget on that. "
+        "Sweep it beside another kernel (kernel=fused,triton), or train it in a single run, without -m.",
+    )
+    reasons = [unsupported([with_implementation(own.config, arm.config) for own in later]) for arm in trainable]
+    require(not all(reasons), str(reasons[0]))
+    return gated + later
+
+
+def _gated_groups(config: RunConfig) -> tuple[str, ...]:
+    if uses_trl(config):  # it has its own kernel and update
+        return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
+    return ("kernel", "update", "rollout") + (() if config.trainer.target == _NATIVE_TRAINER else ("trainer",))
+
+
+def _warnings(request: Request, config: RunConfig) -> list[str]:
+    found = {
+        "decoding.top_k or decoding.top_p is on, so training is off-policy: log-probs cover the whole vocabulary.": (
+            config.decoding.top_k > 0 or config.decoding.top_p < 1
+        ),
+        "Under 3 seeds there is no verdict. Add seed=0,1,2.": not request.single and len(request.seeds) < 3,
+    }
+    return [warning for warning, applies in found.items() if applies]

@@ -1,0 +1,106 @@
+"""A study is a state machine over its stored files. This says what is due, to whoever drives it."""
+
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+
+from ablation.files import write_json
+from ablation.schema import to_plain
+from ablation.study.ledger import Attempt, Ending, read_attempt
+from ablation.study.plan import Job
+from ablation.study.results import RESULT, SETTLEMENT
+from ablation.study.settle import settle
+from ablation.study.store import Study
+
+_SILENCE_SECONDS = 120.0  # after which an attempt on another machine counts as dead
+_SPAWN_SECONDS = 5.0  # for a supervisor to give its first sign of life, if its launcher has died
+
+
+def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[Study, list[Job]]:
+    """Close the attempts that died, settle the allowance once the checks are in, and list the jobs to launch.
+
+    `slurm_queue` holds the ids of Slurm's jobs, listed after `study` was read.
+    """
+    dead = [attempt for attempt in study.open_attempts if not is_alive(attempt, slurm_queue)]
+    for attempt in dead:
+        close(study, attempt, Ending(status="interrupted", cause="It was killed, or lost with its machine."))
+    study = study.reread() if dead else study
+    if study.base and not (study.settlement or study.refusal or study.open_attempts or _awaited_checks(study)):
+        write_json(study.folder / SETTLEMENT, settle(study, study.base))
+        study = study.reread()
+    return study, due_jobs(study)
+
+
+def due_jobs(study: Study) -> list[Job]:
+    if study.control.cancelled or study.refusal:
+        return []
+    training = study.settlement or study.plan.single
+    return [job for job in (waiting_runs(study) if training else _awaited_checks(study)) if _may_start(study, job)]
+
+
+def waiting_runs(study: Study) -> list[Job]:
+    """The runs that still have a claim on the budget, and no attempt under way."""
+    return [
+        job
+        for job in study.plan.jobs_of("run")
+        if not (study.is_open(job) or study.is_done(job) or study.has_failed(job) or study.exclusion(job.arm))
+    ]
+
+
+def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bool:
+    """Whether an open attempt is still queued or running. In doubt it is."""
+    if attempt.slurm_job:
+        return slurm_queue is None or attempt.slurm_job in slurm_queue
+    charge, reservation = attempt.last_charge, attempt.reservation
+    process, silence = (charge.process, charge.at) if charge else (reservation.launcher, reservation.at)
+    silence = time.time() - silence
+    if not process.is_here:
+        return silence < _SILENCE_SECONDS
+    if process.is_alive() or (not charge and silence < _SPAWN_SECONDS):
+        return True
+    newer = read_attempt(attempt.folder)  # it may have started or been queued since it was read
+    return newer is not None and newer != attempt and not newer.ending and is_alive(newer)
+
+
+def close(study: Study, attempt: Attempt, ending: Ending) -> None:
+    """End an attempt whose worker is gone. What it stored counts for more than how it died."""
+    job = study.plan.jobs[attempt.reservation.job]
+    study = study.reread_job(job)
+    if ending.status == "interrupted" and study.is_done(job):
+        ending = Ending(status="completed")
+    progressed = job.kind == "run" and study.kept_seconds(job) > attempt.reservation.kept
+    attempt.end(replace(ending, progressed=progressed))
+    if job.kind == "run" and not study.is_done(job):
+        result = study.reread_job(job).result_of(job)
+        described = {"config": to_plain(study.config_of(job)), "hashes": study.plan.hashes}
+        with suppress(OSError):  # on a full disk; readers take all of this from the ledger anyway
+            write_json(study.job_folder(job) / RESULT, replace(result, **described))
+
+
+def close_unstarted(study: Study, attempts: list[Attempt], cause: str) -> None:
+    """Give back the reservations among `attempts` that were never launched."""
+    folders = {attempt.folder for attempt in attempts}
+    for attempt in study.reread().open_attempts:
+        if attempt.folder in folders and not (attempt.last_charge or attempt.slurm_job):
+            close(study, attempt, Ending(status="interrupted", cause=cause, needs_user=True))
+
+
+def _awaited_checks(study: Study) -> list[Job]:
+    """The timing waits for the other checks, and so has a local machine to itself."""
+    unresolved = [
+        job
+        for job in study.plan.jobs.values()
+        if job.kind != "run" and not (study.is_done(job) or study.has_failed(job))
+    ]
+    first = [job for job in unresolved if job.kind != "timing"]
+    return first or (unresolved if len(study.contenders) > 1 else [])
+
+
+def _may_start(study: Study, job: Job) -> bool:
+    if study.is_open(job):
+        return False
+    recent = study.attempts_of(job)[study.control.forgiven.get(job.name, 0) :]
+    endings = [attempt.ending for attempt in recent if attempt.ending]
+    setbacks = sum(not ending.progressed for ending in endings)
+    return setbacks <= study.plan.config.budget.restarts and not any(ending.needs_user for ending in endings)

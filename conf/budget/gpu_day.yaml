@@ -1,0 +1,6 @@
+defaults:
+  - laptop
+  - _self_
+
+hours: 24
+contingency: 0.03
