@@ -7,7 +7,6 @@ from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
@@ -25,7 +24,7 @@ from ablation.cli.compose import (
 )
 from ablation.cli.driving import finish
 from ablation.cli.main import COMMANDS
-from ablation.cli.sweeper import StudySweeper
+from ablation.cli.sweeper import StudySweeper, register_sweeper
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.study.plan import Arm
@@ -110,7 +109,7 @@ def _require_no_arms(config: RunConfig) -> None:
 
 
 def _start_hydra(arguments: list[str]) -> int:
-    Plugins.instance().register(StudySweeper)
+    register_sweeper()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # errors come back here instead of being printed with a trace
     sys.argv = [sys.argv[0], *arguments]
     try:

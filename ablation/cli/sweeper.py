@@ -1,6 +1,8 @@
 """The Hydra Sweeper plugin behind `ablate -m`: it plans a two-stage study and sees it through."""
 
+import logging
 import subprocess
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -22,17 +24,19 @@ from ablation.study.reserving import reserve_jobs
 from ablation.study.schedule import advance, close_unstarted
 from ablation.study.store import Study
 
+_PLUGIN_MODULE = "hydra_plugins.grpo_ablation"
+
 
 class StudySweeper(Sweeper):
-    # Hydra builds only plugins that are named under `hydra_plugins`. Registering this one by hand, instead of
-    # installing it there, works in an editable install, and spares other Hydra applications its import.
-    __module__ = "hydra_plugins.grpo_ablation"
+    __module__ = _PLUGIN_MODULE
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._config = hydra_context, config
 
     def sweep(self, arguments: list[str]) -> None:
         own = self._config.hydra
+        if not own.verbose:
+            logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's chatter through
         study = create_study(read_request(own_overrides(own), config_dir_of(own)), Path(own.sweep.dir))
         show_plan(study.plan)
         is_ours = study.plan.slurm is not None or own.launcher._target_.endswith(".BasicLauncher")
@@ -57,6 +61,16 @@ class StudySweeper(Sweeper):
                 launcher.launch([[] for _ in attempts], initial_job_idx=launched)
             launched += len(attempts)
             close_unstarted(study, attempts, "Its launcher did not start it.")
+
+
+def register_sweeper() -> None:
+    """Hydra builds only plugins that are named under `hydra_plugins`.
+
+    Giving this one that name here, instead of installing a file there, works in editable installs too, and spares
+    every other Hydra application its import.
+    """
+    sys.modules[_PLUGIN_MODULE] = sys.modules[__name__]
+    Plugins.instance().register(StudySweeper)
 
 
 def _supervise(study: Path, attempts: dict[int, str], _recomposed: DictConfig) -> None:
