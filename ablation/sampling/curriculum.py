@@ -1,33 +1,79 @@
-"""Favours the levels of difficulty that have lately given contrast."""
+"""Favours the problems most likely to give contrast for the tokens they cost, and keeps exploring.
+
+It spends no rollouts of its own. Cost is counted in tokens, not seconds, so that a seed gives the same run twice.
+"""
 
 from collections.abc import Sequence
-from random import Random
 from typing import Any
 
+import numpy as np
+
 from ablation.config import SamplingConfig
+from ablation.errors import require
 from ablation.records import Group, Problem
+from ablation.sampling.features import prompt_text
+from ablation.sampling.pass_rates import PassRates
 from ablation.sampling.uniform import RollOut, UniformSampler
 from ablation.seeds import stream_seed
 
 
 class CurriculumSampler:
-    def __init__(self, problems: Sequence[Problem], config: SamplingConfig, seed: int) -> None:
-        self._uniform, self._config, self._seed = UniformSampler(problems, config, seed), config, seed
-        self._counts: dict[str, list[float]] = {}
+    def __init__(
+        self,
+        problems: Sequence[Problem],
+        config: SamplingConfig,
+        seed: int,
+        *,
+        candidates: int = 16,
+        explore: float = 0.125,
+        half_life: float = 20.0,
+        cost_weight: float = 1.0,
+    ) -> None:
+        require(
+            type(candidates) is int and 1 <= candidates <= 1000,
+            f"sampling.candidates must be a whole number from 1 to 1000, not {candidates!r}.",
+        )
+        limits = ("explore", explore, 0, 1), ("half_life", half_life, 0.1, 10**6), ("cost_weight", cost_weight, 0, 10)
+        for key, value, low, high in limits:
+            require(
+                isinstance(value, int | float) and low <= value <= high,
+                f"sampling.{key} must be a number from {low} to {high}, not {value!r}.",
+            )
+        self._config, self._seed, self._explore, self._cost_weight = config, seed, explore, cost_weight
+        self._pool_size = min(candidates * config.prompts_per_step, len(problems))
+        self._stream = UniformSampler(problems, config, seed)
+        self._rates = PassRates(problems, half_life)
+        self._tokens_per_character, self._completion_tokens = 1.0, 0.0
 
     def collect(self, roll_out: RollOut) -> list[Group]:
-        count = self._config.prompts_per_step
-        random = Random(stream_seed(self._seed, "curriculum", self._uniform.state()["drawn"]))
-        candidates = self._uniform.draw(4 * count)
-        candidates.sort(key=lambda problem: -random.betavariate(*self._counts.get(problem.difficulty, [1, 1])))
-        groups = roll_out(candidates[:count])
-        for group in groups:
-            self._counts.setdefault(group.problem.difficulty, [1, 1])[not group.has_contrast] += 1
+        groups = roll_out(self._choose())
+        self._rates.observe(groups)
+        characters = sum(len(prompt_text(group.problem)) for group in groups)
+        self._tokens_per_character = sum(len(group.prompt) for group in groups) / characters
+        # Equal completions are computed once.
+        distinct = [{completion.tokens for completion in group.completions} for group in groups]
+        self._completion_tokens = sum(len(tokens) for group in distinct for tokens in group) / len(groups)
         return groups
 
     def state(self) -> dict[str, Any]:
-        return self._uniform.state() | {"counts": {level: list(pair) for level, pair in self._counts.items()}}
+        cost = [self._tokens_per_character, self._completion_tokens]
+        return {"stream": self._stream.state(), "rates": self._rates.state(), "cost": cost}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._uniform.restore(state)
-        self._counts = state["counts"]
+        self._stream.restore(state["stream"])
+        self._rates.restore(state["rates"])
+        self._tokens_per_character, self._completion_tokens = state["cost"]
+
+    def _choose(self) -> list[Problem]:
+        count, step = self._config.prompts_per_step, self._rates.step
+        # Candidates are the next stretch of a shuffled epoch, so a favourite comes up only once in each.
+        pool = list({problem.id: problem for problem in self._stream.draw(self._pool_size)}.values())
+        if len(pool) <= count:
+            return pool + self._stream.draw(count - len(pool))
+        random = np.random.default_rng(stream_seed(self._seed, "curriculum", step))
+        exploring = min(count, int(self._explore * count + random.random()))
+        chosen, rest = pool[:exploring], pool[exploring:]
+        characters = np.array([len(prompt_text(problem)) for problem in rest])
+        tokens = characters * self._tokens_per_character + self._completion_tokens
+        worth = self._rates.contrast_chance(rest, self._config.group_size) / tokens**self._cost_weight
+        return chosen + [rest[index] for index in np.argsort(-worth, kind="stable")[: count - exploring]]

@@ -132,7 +132,8 @@ def _records(document: Any, name: str) -> list[Any]:
             for row in document["data"]
         ]
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    lists = [key for key in lists if "role" not in document[key][0]]
+    if any("role" in document[key][0] for key in lists):  # chat messages: the document is itself the one record
+        return [document]
     require(len(lists) < 2, f"{name} holds several lists of records ({', '.join(lists)}). Give each its own file.")
     if lists:
         return document[lists[0]]

@@ -1,0 +1,118 @@
+"""`ablate contrast`: how often a group's rewards differ, predicted from a pass rate or measured on a model."""
+
+import sys
+from collections.abc import Sequence
+
+from ablation.contrast import Trial, advise, all_fail_chance, no_contrast_chance, pooled_spread, wilson_interval
+from ablation.errors import UsageError, require
+
+HELP = """\
+ablate contrast p=0.05 group_size=8,16      the chance that a group has no contrast, at these pass rates
+ablate contrast [SETTINGS]                  measure it, with the settings of a run (model, task, decoding...)
+
+  group_size=4,8,16   group sizes; by default the run's own and twice that
+  problems=32         training problems to sample at each size
+"""
+
+_MAX_GROUP_SIZE = 4096
+
+
+def main(argv: list[str]) -> int:
+    if {"-h", "--help"} & set(argv):
+        print(HELP, end="")
+        return 0
+    own, settings = {}, []
+    for word in argv:
+        key, _, value = word.partition("=")
+        if key in ("p", "problems", "group_size", "sampling.group_size"):
+            own[key.removeprefix("sampling.")] = value
+        else:
+            settings.append(word)
+    sizes = _whole_numbers("group_size", own["group_size"], _MAX_GROUP_SIZE) if "group_size" in own else []
+    if "p" in own:
+        require(
+            not settings and "problems" not in own,
+            f"With p=... nothing is measured, so '{[*settings, 'problems'][0]}' has no use: only group_size goes "
+            "with it. Leave p out to measure a model.",
+        )
+        _predict(_pass_rates(own["p"]), sizes or [8, 16])
+    else:
+        count, *more = _whole_numbers("problems", own.get("problems", "32"), 1_000_000)
+        require(not more, "problems takes one number, such as problems=64.")
+        _measure(settings, sizes, count)
+    return 0
+
+
+def _whole_numbers(key: str, text: str, most: int) -> list[int]:
+    words = [word.strip() for word in text.strip("[]").split(",")]
+    require(
+        all(word.isdecimal() and len(word) < 10 and 2 <= int(word) <= most for word in words),
+        f"{key} takes whole numbers from 2 to {most:,}, not '{text}'.",
+    )
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _pass_rates(text: str) -> list[float]:
+    message = f"p takes pass rates from 0 to 1, such as p=0.05 or p=0.05,0.5, not '{text}'."
+    words = text.strip("[]").split(",")
+    try:
+        rates = [float(word[:-1]) / 100 if word.endswith("%") else float(word) for word in words]
+    except ValueError as error:
+        raise UsageError(message) from error
+    require(all(0 <= rate <= 1 for rate in rates), message)
+    return rates
+
+
+def _predict(rates: Sequence[float], sizes: Sequence[int]) -> None:
+    rows = [["p", "G", "all fail", "no contrast", "contrast"]]
+    for rate in rates:
+        for size in sizes:
+            none = no_contrast_chance(rate, size)
+            rows.append([f"{rate:g}", str(size), *(f"{x:.4f}" for x in (all_fail_chance(rate, size), none, 1 - none))])
+    _print_table(rows)
+    print("\nall fail = (1-p)^G; no contrast = (1-p)^G + p^G. Real problems differ in p, which lowers contrast.")
+
+
+def _measure(settings: list[str], sizes: list[int], count: int) -> None:
+    from ablation.cli.compose import compose_config, split_arguments
+    from ablation.tasks.prepare import prepare_splits
+
+    config = compose_config(*split_arguments(settings))
+    require(
+        config.trainer.name == "native", "ablate contrast times the parts of the native trainer. Leave out trainer."
+    )
+    require(config.runtime.world_size == 1, "ablate contrast uses one device. Leave out runtime.devices and nodes.")
+    own_size = config.sampling.group_size
+    sizes = sizes or [own_size, 2 * own_size]
+    splits = prepare_splits(config)
+    count = min(count, len(splits.train))
+    print(f"Sampling {count} training problems of task={config.task.name} on {config.model.name}...", file=sys.stderr)
+
+    from ablation.bench.contrast import measure_contrast
+
+    trials = measure_contrast(config, splits.train, sizes, count)
+    _show(trials, next((trial for trial in trials if trial.group_size == own_size), trials[0]))
+
+
+def _show(trials: Sequence[Trial], current: Trial) -> None:
+    spread = pooled_spread(trials)
+    print(
+        f"Mean pass rate {spread.mean:.3f}; correlation within a problem {spread.correlation:.2f}; "
+        f"{current.share_of_completions('truncated'):.0%} truncated, "
+        f"{current.share_of_completions('no_answer'):.0%} without an answer.\n"
+    )
+    rows = [["G", "measured contrast", "95% interval", "if independent", "from the spread", "useful groups/s"]]
+    for trial in trials:
+        size, (low, high) = trial.group_size, wilson_interval(trial.useful, len(trial.groups))
+        rates = 1 - no_contrast_chance(spread.mean, size), spread.contrast(size), trial.useful_per_second
+        rows.append([str(size), f"{trial.contrast:.3f}", f"{low:.3f} to {high:.3f}", *(f"{x:.3f}" for x in rates)])
+    _print_table(rows)
+    shares = ", ".join(f"{part} {current.share_of_step(part):.0%}" for part in current.seconds)
+    print(f"\nA step at G = {current.group_size}: {shares}.")
+    print(f"Try first: {advise(current, trials)}")
+
+
+def _print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("   ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
