@@ -1,34 +1,84 @@
 """Writes a study's report from its stored files alone."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from html import escape
 from pathlib import Path
 
 from ablation.files import write_json, write_text
-from ablation.report.text import difference, printable
+from ablation.report import outcome_sections, record_sections
+from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
+from ablation.report.findings import ArmKey, Findings, draw_findings, verdict_record
+from ablation.report.sentences import arm_sentences, notices, winner_sentence
+from ablation.report.tables import SUMMARIES, Tables, to_csv
+from ablation.report.text import counted
+from ablation.study.plan import STAGE_GROUPS
 from ablation.study.store import read_study
-from ablation.study.verdict import compare_arms
 
 
 @dataclass(frozen=True)
 class Report:
-    sentences: list[str]
+    sentences: list[str]  # the verdicts, as plain text without control characters
     html: Path
-    refused: bool
+    refused: bool  # some runs were not compared, because they differ in what must be frozen
 
 
 def write_report(study_dir: Path) -> Report:
-    import pandas as pd
+    findings = draw_findings(read_study(study_dir))
+    folder, tables, sentences = findings.study.folder, Tables(findings), arm_sentences(findings)
+    write_text(folder / "runs.csv", to_csv(tables.runs))
+    write_json(folder / "verdict.json", verdict_record(findings, sentences))
+    for name in SUMMARIES:
+        write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
+    document = _document(findings, tables, sentences)
+    for figure in _figures(block for blocks in document.sections.values() for block in blocks):
+        write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
+    write_text(folder / "report.md", render_markdown(document))
+    write_text(folder / "report.html", render_html(document))
+    return Report(list(_spoken(findings, sentences)), folder / "report.html", refused=bool(findings.foreign))
 
-    study = read_study(study_dir)
-    comparisons = compare_arms(study)
-    sentences = [printable(f"{c.arm}: {c.verdict or c.reason} {difference(c.difference)}") for c in comparisons]
-    nested = ["traceback", "hardware", "library_versions", "hashes", "config"]
-    runs = pd.DataFrame([vars(run.result) for run in study.runs]).drop(columns=nested)
-    write_text(study.folder / "runs.csv", runs.to_csv(index=False))
-    hours = {"budget_hours": study.plan.config.budget.hours, "spent_hours": study.spent_hours}
-    verdict = {"winner": study.winner, "gates": study.gates, "comparisons": comparisons}
-    write_json(study.folder / "verdict.json", verdict | hours)
-    write_text(study.folder / "report.md", "\n\n".join(sentences))
-    write_text(study.folder / "report.html", "".join(f"<p>{escape(line)}</p>" for line in sentences))
-    return Report(sentences, study.folder / "report.html", any(c.refused for c in comparisons))
+
+def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) -> Document:
+    study = findings.study
+    plan, config = study.plan, study.plan.config
+    sections = {
+        "Verdicts": outcome_sections.verdicts(findings, sentences),
+        "Held-out success": outcome_sections.success(findings, tables),
+        "Learning": outcome_sections.learning(findings, tables),
+        "Where the time went": outcome_sections.time(findings),
+        "Gate": record_sections.gate(study, tables),
+        "Budget": record_sections.budget(study),
+        "Runs": record_sections.runs(findings, tables),
+        "Completions": record_sections.completions(findings),
+        "Set-up": record_sections.setup(study),
+    }
+    items = f" on {counted(len(study.base.evaluation.items), 'item')}" if study.base else ""
+    facts = {
+        "Metric": f"held-out {config.study.metric} success{items}",
+        "Seeds": str(len(plan.seeds)),
+        "Matched on": counted(config.budget.steps, "step") if config.budget.steps else "device time",
+        "Device-hours": f"{study.spent_hours:,.3g} of {config.budget.hours:g}",
+        "A device is": "a CPU worker" if plan.device == "cpu" else "a GPU",
+    }
+    return Document(
+        title=f"{Path(config.model.name).name} on {config.task.name}",
+        subtitle=f"{'A GRPO run' if plan.single else 'A two-stage GRPO ablation'}, planned on {plan.created[:10]}",
+        facts={name: value for name, value in facts.items() if not (plan.single and name == "Matched on")},
+        sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
+    )
+
+
+def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
+    for block in blocks:
+        if isinstance(block, Figure):
+            yield block
+        elif isinstance(block, Box):
+            yield from _figures(block.blocks)
+
+
+def _spoken(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[str]:
+    yield from notices(findings)
+    for stage in STAGE_GROUPS:
+        prefix = "" if findings.study.plan.single else f"Stage {stage}: "
+        yield from (prefix + sentences[stage, arm.arm] for arm in findings.stage(stage))
+        if stage == 1 and (winner := winner_sentence(findings.study)):
+            yield winner

@@ -17,7 +17,7 @@ def printable(text: str, keep: str = "") -> str:
 
 def spreadsheet_text(text: str) -> str:
     """A cell that no spreadsheet takes for a formula, also where it splits cells at semicolons."""
-    cell = re.sub(f"(;[ \"]*)(?=[{re.escape(''.join(_FORMULA_STARTS))}])", r"\1'", printable(text))
+    cell = re.sub(f'(;[ "]*)(?=[{re.escape("".join(_FORMULA_STARTS))}])', r"\1'", printable(text))
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) else cell
 
 

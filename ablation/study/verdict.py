@@ -1,7 +1,7 @@
 """Each arm against its stage's baseline: what changed, what it cost, and what it did to held-out success."""
 
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Any, Literal
 
@@ -37,7 +37,8 @@ class Comparison:
     spread: Spread | None = None
     missing_seeds: tuple[int, ...] = ()
     unmatched_seeds: tuple[int, ...] = ()  # compared all the same: dropping runs by how they went would bias
-    collapses: dict[str, int] = field(default_factory=dict)  # of "baseline" and "arm"
+    baseline_collapses: int = 0
+    arm_collapses: int = 0
     gate_passed: bool | None = None  # of a stage-1 arm
     rollout_cost: Interval | None = None
     update_cost: Interval | None = None
@@ -54,8 +55,8 @@ def judge(difference: Interval, margin: float) -> Verdict:
     return "worse" if difference.high < 0 else "inconclusive"
 
 
-def compare_arms(study: Study) -> list[Comparison]:
-    foreign = foreign_runs(study)
+def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison]:
+    """Every arm but the baselines. `foreign` is what `foreign_runs` found."""
     return [_compare_arm(study, arm, foreign) for stage in STAGE_GROUPS for arm in study.plan.stage(stage)[1:]]
 
 
@@ -113,8 +114,9 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         which = strangers[0] + (f" and {len(strangers) - 1} more differ" if strangers[1:] else " differs")
         reason = f"The comparison is refused, because {which} from the study in what must be frozen: {differing}."
         return replace(comparison, refused=True, reason=reason)
-    collapses = {"baseline": len(collapsed_runs(study, baseline)), "arm": len(collapsed_runs(study, arm))}
-    return _with_success(_with_training_costs(replace(comparison, collapses=collapses), pairs), study, pairs)
+    collapses = [len(collapsed_runs(study, side)) for side in (baseline, arm)]
+    comparison = replace(comparison, baseline_collapses=collapses[0], arm_collapses=collapses[1])
+    return _with_success(_with_training_costs(comparison, pairs), study, pairs)
 
 
 def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Comparison:

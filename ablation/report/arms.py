@@ -1,0 +1,102 @@
+"""What each arm's runs came to, before any comparison between arms."""
+
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from ablation.stats import Interval, compare
+from ablation.study.plan import Arm
+from ablation.study.runs import Run
+from ablation.study.store import Study
+from ablation.study.verdict import MIN_SEEDS, collapsed_runs, runs_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArmSummary:
+    """Success covers completed and diverged runs. The rest are means over completed runs."""
+
+    stage: int
+    arm: str
+    interpreted: bool  # it then has no times
+    seeds: tuple[int, ...] = ()
+    seed_success: tuple[float, ...] = ()
+    collapsed_seeds: tuple[int, ...] = ()
+    success: float | None = None
+    gain: Interval | None = None  # over the base model, at 95%
+    mean_gain: float | None = None  # also where the seeds are too few for an interval
+    gain_per_device_hour: float | None = None
+    steps: float | None = None
+    device_seconds: float | None = None  # of the allowance
+    rollout_seconds: float | None = None  # these four are the parts of `device_seconds`
+    verify_seconds: float | None = None
+    update_seconds: float | None = None
+    other_seconds: float | None = None  # start-up, checkpoints and dev evaluations
+    kernel_ceiling: float | None = None  # times as many steps, if the whole update took no time
+    completion_length: float | None = None
+    truncation_rate: float | None = None
+    contrast_rate: float | None = None
+    all_fail_rate: float | None = None
+    all_pass_rate: float | None = None
+    peak_memory_mb: float | None = None  # the largest of its runs'
+
+
+_AVERAGED = ("steps", "completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
+
+
+def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary:
+    """Runs named in `foreign` differ from the study in what is frozen, and are left out."""
+    runs = [run for run in runs_of(study, arm) if run.job.name not in foreign]
+    completed = [run for run in runs if run.result.status == "completed"]
+    summary = ArmSummary(
+        stage=arm.stage,
+        arm=arm.name,
+        interpreted=_is_interpreted(study, arm),
+        collapsed_seeds=tuple(run.job.seed for run in collapsed_runs(study, arm) if run.job.name not in foreign),
+        peak_memory_mb=max(_values(completed, "peak_memory_mb"), default=None),
+    )
+    means: dict = {name: fmean(values) for name in _AVERAGED if (values := _values(completed, name))}
+    summary = _with_success(replace(summary, **means), study, runs)
+    return _with_times(summary, study, completed) if completed and not summary.interpreted else summary
+
+
+def _is_interpreted(study: Study, arm: Arm) -> bool:
+    if study.plan.single:  # it has no gate to say so
+        return study.plan.device == "cpu" and arm.config.kernel.target.endswith(".TritonKernel")
+    return study.is_interpreted(arm)
+
+
+def _values(runs: list[Run], name: str) -> list[float]:
+    return [value for run in runs if (value := getattr(run.result, name)) is not None]
+
+
+def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSummary:
+    metric = study.plan.config.study.metric
+    scores = {run.job.seed: row for run in runs if (row := run.scores(metric))}
+    if not scores:
+        return summary
+    by_seed = tuple(map(fmean, scores.values()))
+    summary = replace(summary, seeds=tuple(scores), seed_success=by_seed, success=fmean(by_seed))
+    if not study.base:
+        return summary
+    # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.
+    base = study.base.evaluation.scores(metric)
+    gain = compare([base] * len(scores), list(scores.values())) if len(scores) >= MIN_SEEDS else None
+    return replace(summary, gain=gain, mean_gain=fmean(by_seed) - fmean(base))
+
+
+def _with_times(summary: ArmSummary, study: Study, completed: list[Run]) -> ArmSummary:
+    used, devices = fmean(_values(completed, "allowance_used")), study.plan.config.runtime.world_size
+    rollout, verify, update = (
+        devices * sum(_values(completed, f"{phase}_seconds")) / len(completed)
+        for phase in ("rollout", "verify", "update")
+    )
+    return replace(
+        summary,
+        device_seconds=used,
+        rollout_seconds=rollout,
+        verify_seconds=verify,
+        update_seconds=update,
+        other_seconds=max(0.0, used - rollout - verify - update),
+        kernel_ceiling=1 + update / (rollout + verify) if rollout else None,
+        gain_per_device_hour=summary.mean_gain * 3600 / used if used and summary.mean_gain is not None else None,
+    )

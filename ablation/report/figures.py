@@ -1,0 +1,193 @@
+"""The report's figures, as SVG. Each is one small panel, so that it reads on a phone and fits a paper's column."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Concatenate, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ablation.report.arms import ArmSummary
+from ablation.report.text import printable
+from ablation.study.verdict import Comparison
+
+P = ParamSpec("P")
+
+_INK, _GREY, _BAND = "#1c2430", "#9aa4b2", "#e9edf2"
+# The baseline's, then Okabe and Ito's, which colour-blind readers can tell apart.
+_COLOURS = ("#444e5e", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
+_PHASES = {"rollout": "#0072b2", "verify": "#009e73", "update": "#e69f00", "other": "#c5ccd6"}
+_WIDTH, _CURVE_HEIGHT = 5.0, 3.2  # inches
+_CURVE_POINTS, _LABEL_LENGTH = 40, 28
+_STYLE = {
+    "font.size": 9.5,
+    "font.sans-serif": ["Liberation Sans", "Arial", "Helvetica", "DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": _GREY,
+    "axes.axisbelow": True,
+    "grid.color": _BAND,
+    "legend.frameon": False,
+    "text.parse_math": False,  # an arm's name may hold a dollar sign
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ablation",  # the same study gives the same bytes
+}
+
+
+def _svg(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
+    @wraps(draw)
+    def render(*args: P.args, **kwargs: P.kwargs) -> str:
+        with mpl.rc_context(), warnings.catch_warnings():
+            mpl.rcdefaults()  # a user's matplotlibrc may ask for LaTeX
+            mpl.rcParams.update(_STYLE)
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw the text, not ours
+            figure = Figure((_WIDTH, _CURVE_HEIGHT), layout="constrained")
+            draw(figure.add_subplot(), *args, **kwargs)
+            svg = io.StringIO()
+            figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+            return svg.getvalue()
+
+    return render
+
+
+def colours(arms: Sequence[ArmSummary]) -> dict[str, str]:
+    """Past what the eye tells apart, only the baseline differs from the rest."""
+    few = len(arms) <= len(_COLOURS)
+    return {arm.arm: _COLOURS[index if few else min(index, 1)] for index, arm in enumerate(arms)}
+
+
+@_svg
+def differences(axes: Axes, comparisons: list[Comparison], colour: dict[str, str], margin: float) -> None:
+    _rows(axes, [found.arm for found in comparisons], f"Held-out success, minus {_label(comparisons[0].baseline)}'s")
+    axes.axvspan(-margin, margin, color=_BAND, lw=0, zorder=0)
+    axes.axvline(0, color=_GREY, lw=1)
+    _seed_dots(axes, [(found.seed_differences, colour[found.arm]) for found in comparisons], offset=0.24)
+    for row, found in enumerate(comparisons):
+        if interval := found.difference:
+            ends = [interval.low, interval.mean, interval.high]
+            axes.plot(ends, [row] * 3, "-D", color=colour[found.arm], lw=2, ms=6, markevery=[1])
+
+
+@_svg
+def seeds(axes: Axes, arms: list[ArmSummary], colour: dict[str, str], base: float | None) -> None:
+    _rows(axes, [arm.arm for arm in arms], "Held-out success")
+    _seed_dots(axes, [(arm.seed_success, colour[arm.arm]) for arm in arms])
+    axes.scatter([arm.success for arm in arms], range(len(arms)), 220, _INK, marker="|")
+    if base is not None:
+        axes.axvline(base, color=_GREY, ls="--", lw=1)
+
+
+@_svg
+def phases(axes: Axes, arms: list[ArmSummary]) -> None:
+    _rows(axes, [arm.arm for arm in arms], "Device-seconds of a run")
+    left = np.zeros(len(arms))
+    for phase, colour in _PHASES.items():
+        seconds = np.array([getattr(arm, f"{phase}_seconds") for arm in arms])
+        axes.hlines(range(len(arms)), left, left + seconds, colour, lw=12 if len(arms) <= 20 else 6)
+        left += seconds
+    axes.set_xlim(left=0)
+    _legend(axes, _PHASES)
+
+
+@_svg
+def gate_errors(axes: Axes, checks: pd.DataFrame) -> None:
+    options = list(checks.option.unique())
+    _rows(axes, options, "Error over its bound")
+    shares = np.log10((checks.error / checks.bound).mask(checks.error == 0, 0).fillna(np.inf).clip(1e-4, 1e2))
+    rows = checks.option.map(options.index) + np.resize([0, -0.14, 0.14, -0.07, 0.07], len(checks))
+    axes.scatter(shares[checks.passed], rows[checks.passed], 14, _COLOURS[1], alpha=0.55, lw=0)
+    axes.scatter(shares[~checks.passed], rows[~checks.passed], 26, _COLOURS[2], marker="x")
+    axes.axvline(0, color=_INK, lw=1)
+    axes.set_xticks(range(-4, 3), ["\u22640.0001", "", "0.01", "0.1", "1", "10", "\u2265100"])
+    axes.set_xlim(-4.3, 2.3)
+
+
+@_svg
+def success_curves(
+    axes: Axes, steps: pd.DataFrame, column: str, label: str, finals: pd.DataFrame, colour: dict[str, str]
+) -> None:
+    """`finals` has each run's held-out success, and the device time that it used."""
+    for arm, rows in steps.groupby("arm", sort=False):
+        points = _binned(rows, column)
+        by_seed = np.split(points[["device_seconds", column]].to_numpy(), np.flatnonzero(points.seed.diff())[1:])
+        axes.add_collection(LineCollection(by_seed, colors=colour[str(arm)], lw=0.6, alpha=0.3))
+        _mean_curve(axes, points, column, color=colour[str(arm)], lw=1.8)
+    final_colours = list(finals.arm.map(colour))
+    axes.scatter(
+        finals.allowance_used, finals.held_out_success, 24, final_colours, marker="D", ec="w", lw=0.5, zorder=3
+    )
+    _over_time(axes, label, steps, colour)
+
+
+@_svg
+def contrast_curves(axes: Axes, steps: pd.DataFrame, colour: dict[str, str]) -> None:
+    for arm, rows in steps.groupby("arm", sort=False):
+        for column, style in ("contrast_rate", {"lw": 1.8}), ("predicted_contrast_rate", {"lw": 1, "ls": "--"}):
+            _mean_curve(axes, _binned(rows, column), column, color=colour[str(arm)], **style)
+    _over_time(axes, "Share of groups with contrast", steps, colour)
+
+
+def _label(name: str) -> str:
+    """Names that a sweep made often differ only at their ends, so the middle goes."""
+    text, half = printable(name), _LABEL_LENGTH // 2
+    return text if len(text) <= _LABEL_LENGTH else f"{text[: half - 1]}\N{HORIZONTAL ELLIPSIS}{text[-half:]}"
+
+
+def _rows(axes: Axes, names: list[str], label: str) -> None:
+    axes.get_figure(root=True).set_figheight(1.1 + len(names) * (0.36 if len(names) <= 20 else 0.18))
+    axes.set_yticks(range(len(names)), list(map(_label, names)))
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=label)
+    axes.tick_params(axis="y", length=0)
+    axes.spines.left.set_visible(False)
+    axes.grid(axis="x")
+
+
+def _seed_dots(axes: Axes, rows: list[tuple[tuple[float, ...], str]], offset: float = 0.0) -> None:
+    """A little apart in height, so that seeds with equal results can be counted."""
+    dots = [
+        (value, row + offset + 0.2 * ((index + 0.5) / len(values) - 0.5), colour)
+        for row, (values, colour) in enumerate(rows)
+        for index, value in enumerate(values)
+    ]
+    x, y, dot_colours = zip(*dots, strict=True)
+    axes.scatter(x, y, 22, list(dot_colours), alpha=0.65, lw=0)
+
+
+def _binned(steps: pd.DataFrame, column: str) -> pd.DataFrame:
+    """Each run's means over stretches of steps, of one length for the whole arm."""
+    known = steps.loc[steps[column].notna(), ["seed", "device_seconds", column]]
+    position = known.groupby("seed").cumcount()
+    stretch = position // (math.ceil((position.max() + 1) / _CURVE_POINTS) if len(known) else 1)
+    return known.assign(stretch=stretch).groupby(["seed", "stretch"], as_index=False).mean()
+
+
+def _mean_curve(axes: Axes, points: pd.DataFrame, column: str, **style: object) -> None:
+    """It ends where most of the arm's runs have ended."""
+    stretches = points.groupby("stretch")
+    means = stretches.mean()[2 * stretches.size() > points.seed.nunique()]
+    axes.add_line(Line2D(means.device_seconds, means[column], marker="o" if len(means) < 8 else "", ms=3, **style))
+
+
+def _over_time(axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, str]) -> None:
+    axes.autoscale_view()
+    axes.set(xlabel="Device-seconds, start-up included", ylabel=label, xlim=(0, None))
+    axes.grid()
+    if len(colour) > len(_COLOURS):
+        _legend(axes, {next(iter(colour)): _COLOURS[0], "other arms": _COLOURS[1]})
+    elif len(colour) > 1:
+        _legend(axes, {arm: colour[arm] for arm in colour if arm in set(steps.arm.unique())})
+
+
+def _legend(axes: Axes, colour: dict[str, str]) -> None:
+    labels = list(map(_label, colour))
+    handles = [Line2D([], [], color=shade, lw=3) for shade in colour.values()]
+    columns = max(1, min(4, 70 // (max(map(len, labels)) + 6)))
+    axes.figure.legend(handles, labels, loc="outside upper center", ncols=columns, handlelength=1.1, columnspacing=1.2)

@@ -1,0 +1,66 @@
+"""All that the report concludes from a study, and `verdict.json`, which holds it for programs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ablation.report.arms import ArmSummary, summarise_arm
+from ablation.report.follow_up import FollowUp, plan_follow_up
+from ablation.schema import to_plain
+from ablation.study.runs import Run
+from ablation.study.store import Study
+from ablation.study.verdict import Comparison, compare_arms, foreign_runs
+
+ArmKey = tuple[int, str]  # its stage and its name
+
+
+@dataclass(frozen=True)
+class Findings:
+    study: Study
+    foreign: dict[str, list[str]]  # a run's name -> the frozen things in which it differs from the study
+    arms: dict[ArmKey, ArmSummary]
+    comparisons: dict[ArmKey, Comparison]
+    follow_ups: dict[ArmKey, FollowUp]
+
+    @property
+    def comparable_runs(self) -> list[Run]:
+        return [run for run in self.study.runs if run.job.name not in self.foreign]
+
+    @property
+    def unfinished_runs(self) -> list[Run]:
+        return [run for run in self.study.runs if not run.result.is_final and run.result.status != "skipped"]
+
+    def stage(self, number: int) -> list[ArmSummary]:
+        return [arm for arm in self.arms.values() if arm.stage == number]
+
+
+def draw_findings(study: Study) -> Findings:
+    foreign = foreign_runs(study)
+    comparisons = {(found.stage, found.arm): found for found in compare_arms(study, foreign)}
+    arms = {(arm.stage, arm.name): summarise_arm(study, arm, foreign) for arm in study.plan.arms}
+    follow_ups = {key: next_study for key, found in comparisons.items() if (next_study := plan_follow_up(study, found))}
+    return Findings(study, foreign, arms, comparisons, follow_ups)
+
+
+def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str, Any]:
+    study = findings.study
+    config = study.plan.config
+    return {
+        "finished": not findings.unfinished_runs,
+        "refusal": study.refusal,
+        "metric": config.study.metric,
+        "margin": config.study.margin,
+        "matched_on": "steps" if config.budget.steps else "device_time",
+        "winner": study.winner,
+        "winner_reason": study.settlement.reason if study.settlement else None,
+        "budget_hours": config.budget.hours,
+        "spent_hours": study.spent_hours,
+        "device": study.plan.device,
+        "base_held_out_success": study.base.evaluation.success(config.study.metric) if study.base else None,
+        "comparisons": [
+            to_plain(found) | {"sentence": sentences[key], "follow_up": findings.follow_ups.get(key)}
+            for key, found in findings.comparisons.items()
+        ],
+        "arms": list(findings.arms.values()),
+        "gates": {option: {"passed": gate.passed} | to_plain(gate) for option, gate in study.gates.items()},
+        "command": study.plan.command,
+    }

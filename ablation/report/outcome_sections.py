@@ -1,0 +1,206 @@
+"""The sections that say what the study found: verdicts, success, time and contrast."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ablation.report import figures
+from ablation.report.arms import ArmSummary
+from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
+from ablation.report.findings import ArmKey, Findings
+from ablation.report.sentences import follow_up_sentence, notices, winner_sentence
+from ablation.report.tables import Tables
+from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
+from ablation.study.plan import STAGE_GROUPS
+
+_STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
+_ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
+
+
+def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block]:
+    study = findings.study
+    yield from (Text(notice, "notice") for notice in notices(findings))
+    for stage in STAGE_GROUPS:
+        arms = findings.stage(stage)
+        if arms and not study.plan.single:
+            yield Heading(_STAGES[stage])
+        for arm in arms:
+            blocks: list[Block] = [Text(sentences[stage, arm.arm])]
+            badge = "baseline" if len(arms) > 1 else ""
+            if found := findings.comparisons.get((stage, arm.arm)):
+                badge = "failed the gate" if found.gate_passed is False else found.verdict or "no verdict"
+                badge = "refused" if found.refused else badge
+                if advice := follow_up_sentence(findings, found):
+                    blocks.append(Text(advice, "note"))
+                if follow_up := findings.follow_ups.get((stage, arm.arm)):
+                    blocks.append(Code(follow_up.command))
+            yield Box("card", blocks, "" if study.plan.single else arm.arm, badge)
+        if stage == 1 and (winner := winner_sentence(study)):
+            yield Text(winner)
+
+
+def success(findings: Findings, tables: Tables) -> Iterator[Block]:
+    study, settings = findings.study, findings.study.plan.config.study
+    base = study.base.evaluation.success(settings.metric) if study.base else None
+    for stage, arms, colour in _stages(findings, lambda arm: arm.success is not None):
+        compared = [found for found in findings.comparisons.values() if found.stage == stage and found.seeds]
+        caption = "Each dot is a seed, and the tick their mean. The dashed line is the base model."
+        panels = [Figure(f"stage{stage}-seeds", caption, figures.seeds(arms, colour, base))]
+        if compared:
+            caption = (
+                f"The mean difference with its {percent(compared[0].confidence)} interval, and under it each seed's. "
+                f"The band is the margin, \N{PLUS-MINUS SIGN}{settings.margin:g}."
+            )
+            svg = figures.differences(compared, colour, settings.margin)
+            panels.insert(0, Figure(f"stage{stage}-differences", caption, svg))
+        yield from _headed(findings, stage, Box("grid", panels))
+        yield _success_table(findings, arms)
+    if collapsible := [arm for arm in findings.arms.values() if arm.seeds and not study.plan.single]:
+        collapses, runs = sum(len(arm.collapsed_seeds) for arm in collapsible), sum(len(a.seeds) for a in collapsible)
+        yield Text(
+            "Intervals are paired by seed and item. Within a stage they are widened for the number of arms "
+            "(Bonferroni), so that all hold together at 95%; gains over the base model are at 95% each. "
+            "Success per device-hour is the gain over the allowance used, not a rate that would continue.",
+            "note",
+        )
+        yield Text(
+            f"Collapses: {collapses} of {counted(runs, 'run')}. A run has collapsed if it diverged, which scores 0, or "
+            "ended under half of its arm's median or of the base model's success. It stays in the comparison. "
+            "A few seeds can miss a rare collapse altogether, and the interval is then too narrow.",
+            "note",
+        )
+    yield from _by_difficulty(tables)
+
+
+def _success_table(findings: Findings, arms: list[ArmSummary]) -> Block:
+    def compared(cell: Callable[[Any], str]) -> Callable[[ArmSummary], str]:
+        return lambda arm: cell(found) if (found := findings.comparisons.get((arm.stage, arm.arm))) else ""
+
+    columns: dict[str, Callable[[Any], object]] = {
+        "Arm": lambda arm: arm.arm,
+        "Seeds": lambda arm: len(arm.seeds),
+        "Success": lambda arm: number(arm.success),
+    }
+    if len(findings.stage(arms[0].stage)) > 1:
+        columns["Minus the baseline"] = compared(lambda found: difference(found.difference))
+        columns["Verdict"] = compared(lambda found: found.verdict or "none")
+    columns |= {
+        "Gain over the base model": lambda arm: difference(arm.gain) if arm.gain else signed(arm.mean_gain),
+        "Gain per device-hour": lambda arm: _rate(arm.gain_per_device_hour),
+        "Collapses": lambda arm: len(arm.collapsed_seeds),
+    }
+    return table(arms, columns)
+
+
+def _rate(value: float | None) -> str:
+    return number(value, "+,.0f" if value and abs(value) >= 100 else "+#.3g")
+
+
+def _by_difficulty(tables: Tables) -> Iterator[Block]:
+    rows = tables.success
+    if rows.empty:
+        return
+    scores = {name.capitalize() if "@" not in name else name: name for name in rows.columns[4:]}
+    columns: dict[str, Callable[[Any], object]] = {"Stage": lambda r: r["stage"] or ABSENT, "Arm": lambda r: r["arm"]}
+    columns |= {"Items": lambda row: row["items"]}
+    columns |= {title: lambda row, name=name: number(row[name]) for title, name in scores.items()}  # type: ignore[misc]
+    whole = ~rows.duplicated(["stage", "arm"])
+    yield Heading("Sampled, greedy and pass@k")
+    yield folded_if_long("Every arm", table(rows[whole].to_dict("records"), columns))
+    if not whole.all():
+        levels = table(rows[~whole].to_dict("records"), {"Difficulty": lambda row: row["difficulty"]} | columns)
+        yield folded_if_long("By difficulty", levels)
+
+
+def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
+    runs = tables.runs[(tables.runs.status == "completed") & (tables.runs.differs_in == "")]
+    for stage, _, colour in _stages(findings, lambda arm: not arm.interpreted):
+        steps, finals = tables.steps[tables.steps.stage == stage], runs[runs.stage == stage]
+        if steps.empty:
+            continue
+        column, label, caption = "dev_success", "Dev success", "Success on the dev split."
+        if steps.dev_success.isna().all():
+            column, label = "reward", "Training reward"
+            caption = (
+                "Reward on the problems that each arm chose to train on; eval.dev_points=N draws dev success here."
+            )
+        caption += " Thin lines are seeds, and diamonds each run's final held-out success."
+        contrast = (
+            "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "
+            "(dashed). The gap comes from problems that are always or never solved."
+        )
+        panels = [
+            Figure(f"stage{stage}-success", caption, figures.success_curves(steps, column, label, finals, colour)),
+            Figure(f"stage{stage}-contrast", contrast, figures.contrast_curves(steps, colour)),
+        ]
+        yield from _headed(findings, stage, Box("grid", panels))
+    if trained := [arm for arm in findings.arms.values() if arm.steps is not None]:
+        columns = _ARM | {
+            "Contrast": lambda arm: number(arm.contrast_rate),
+            "Minus the baseline": lambda arm: _contrast_difference(findings, arm),
+            "All fail": lambda arm: number(arm.all_fail_rate),
+            "All pass": lambda arm: number(arm.all_pass_rate),
+            "Length, tokens": lambda arm: number(arm.completion_length, ".1f"),
+            "Truncated": lambda arm: number(arm.truncation_rate, ".1%"),
+            "Peak memory, MB": lambda arm: number(arm.peak_memory_mb, ",.0f"),
+        }
+        yield Heading("Contrast, length and memory")
+        yield table(trained, columns)
+        yield Text("Means over the steps of completed runs. Peak memory is the largest of any seed.", "note")
+
+
+def _contrast_difference(findings: Findings, arm: ArmSummary) -> str:
+    found = findings.comparisons.get((arm.stage, arm.arm))
+    return difference(found.contrast_difference) if found else ""
+
+
+def time(findings: Findings) -> Iterator[Block]:
+    panels = [
+        Figure(
+            f"stage{stage}-time",
+            f"{'' if findings.study.plan.single else f'Stage {stage}. '}"
+            "\u201cOther\u201d is start-up, checkpoints and dev evaluations.",
+            figures.phases(arms),
+        )
+        for stage, arms, _ in _stages(findings, lambda arm: bool(arm.device_seconds))
+    ]
+    if panels:
+        shares = {
+            phase.capitalize(): lambda arm, p=phase: number(getattr(arm, f"{p}_seconds") / arm.device_seconds, ".0%")
+            for phase in ("rollout", "verify", "update", "other")
+        }
+        columns = _ARM | {"Steps": lambda arm: number(arm.steps, ".1f")}
+        columns |= {"Device-seconds": lambda arm: number(arm.device_seconds, ",.1f")} | shares
+        columns["Most from an infinitely fast kernel"] = lambda a: (
+            factor(a.kernel_ceiling) if a.kernel_ceiling else ABSENT
+        )
+        yield Box("grid", panels)
+        yield table([arm for arm in findings.arms.values() if arm.device_seconds], columns)
+        yield Text(
+            "The last column is how many times as many steps a run could take if its whole update were free. "
+            "A kernel is only a part of the update, so none can gain more.",
+            "note",
+        )
+    if costed := [found for found in findings.comparisons.values() if found.step_cost]:
+        yield Heading("Cost of a step, over the baseline's")
+        costs = {"Rollout": "rollout_cost", "Update": "update_cost", "Both": "step_cost"}
+        yield table(costed, _ARM | {title: lambda c, n=name: ratio(getattr(c, n)) for title, name in costs.items()})
+        yield Text(
+            "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical "
+            "batches. Stage 2 compares the training runs, paired by seed. Intervals are widened as for success.",
+            "note",
+        )
+    if interpreted := [arm.arm for arm in findings.arms.values() if arm.interpreted]:
+        yield Text(f"No times are shown for {listed(interpreted)}: Triton's interpreter says nothing of speed.", "note")
+
+
+def _stages(
+    findings: Findings, shown: Callable[[ArmSummary], bool]
+) -> Iterator[tuple[int, list[ArmSummary], dict[str, str]]]:
+    """Each stage that has arms to show, with those arms and the stage's colours."""
+    for stage in STAGE_GROUPS:
+        if arms := list(filter(shown, findings.stage(stage))):
+            yield stage, arms, figures.colours(findings.stage(stage))
+
+
+def _headed(findings: Findings, stage: int, block: Block) -> list[Block]:
+    return [Heading(f"Stage {stage}"), block] if findings.study.plan.trains(1) else [block]

@@ -1,0 +1,168 @@
+"""The verdicts in words: for each arm, what changed, what stayed fixed, and whether the final model improved."""
+
+from ablation.report.arms import ArmSummary
+from ablation.report.findings import ArmKey, Findings
+from ablation.report.text import bounds, counted, factor, listed, number, percent, printable, signed
+from ablation.stats import MAX_SEEDS, POWER, Interval
+from ablation.study.plan import STAGE_GROUPS, Arm
+from ablation.study.store import Study
+from ablation.study.verdict import Comparison, runs_of
+
+_OPTIONS = STAGE_GROUPS[1] + STAGE_GROUPS[2]
+
+
+def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
+    """In the plan's order. Caveats follow an arm's sentence, so that nobody can quote one without the other."""
+    sentences = {}
+    for key, summary in findings.arms.items():
+        comparison = findings.comparisons.get(key)
+        parts = _compared(findings.study, comparison) if comparison else _baseline(findings, summary)
+        sentences[key] = printable(" ".join(parts))
+    return sentences
+
+
+def notices(findings: Findings) -> list[str]:
+    """What a reader must know before any verdict."""
+    study, found = findings.study, []
+    if study.refusal:
+        found.append(f"Nothing could train. {study.refusal}")
+    elif (unfinished := findings.unfinished_runs) and not study.plan.single:
+        failed = sum(run.result.status == "failed" for run in unfinished)
+        retry = f", of which {failed} failed and would be tried again with --retry-failed" if failed else ""
+        found.append(
+            f"This study is unfinished, so its verdicts may change. `ablate resume` finishes it. "
+            f"Runs without a result: {len(unfinished)} of {len(study.runs)}{retry}."
+        )
+    if findings.foreign:
+        found.append(
+            f"Left out of every comparison, mean and figure, for differing from the study in what must be frozen: "
+            f"{counted(len(findings.foreign), 'run')}."
+        )
+    if (budget := study.plan.config.budget.hours) < study.spent_hours:
+        found.append(f"It spent {study.spent_hours:.4g} device-hours, which is over its budget of {budget:g}.")
+    return list(map(printable, found))
+
+
+def winner_sentence(study: Study) -> str | None:
+    if not study.settlement or not study.winner or not study.plan.trains(1):
+        return None
+    return printable(f"The stage-1 winner is {study.winner}, by cost alone. {study.settlement.reason}")
+
+
+def follow_up_sentence(findings: Findings, comparison: Comparison) -> str | None:
+    if comparison.verdict != "inconclusive" or not comparison.spread or comparison.reason:
+        return None
+    margin = findings.study.plan.config.study.margin
+    needed = findings.follow_ups.get((comparison.stage, comparison.arm))
+    if not needed:
+        return f"No study of up to {MAX_SEEDS:,} seeds would resolve a difference of the margin, {margin:g}."
+    more_items = needed.items > comparison.spread.items
+    return (
+        f"To resolve a difference of {margin:g} with {percent(POWER)} power, repeat the study with about "
+        f"{needed.seeds} new seeds{f' and {needed.items:,} held-out items' if more_items else ''}: "
+        f"{needed.hours:g} device-hours. "
+        f"That is a rough figure, from the spread of {counted(comparison.spread.seeds, 'seed')}."
+        + (" The task's held-out split must be that large." if more_items else "")
+    )
+
+
+def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
+    study = findings.study
+    arm = study.plan.arm(summary.stage, summary.arm)
+    subject = "The run" if study.plan.single else arm.name
+    if arm.stage == 1 and (exclusion := study.exclusion(arm)):
+        return [f"{subject} did not train.", exclusion]
+    if not study.plan.trains(arm.stage):
+        state = "passed the gate" if study.passed(arm) else "has not been through the gate yet"
+        return [f"{listed(arm.gates)} {state}; with one implementation, stage 1 is the gate alone."]
+    if study.plan.single and (result := study.runs[0].result).status != "completed":
+        state = {"failed": "diverged, and scores 0" if result.diverged else "failed"}.get(
+            result.status, "is unfinished"
+        )
+        return [f"The run {state}.", result.cause or ""]
+    if summary.success is None:
+        return [f"{subject} has no result that can be compared."]
+    sentence = f"{subject} reached a held-out {study.plan.config.study.metric} success of {number(summary.success)}"
+    if summary.steps is not None:
+        sentence += f" in {counted(round(summary.steps), 'step')}"
+    if summary.mean_gain is not None:
+        interval = f"95% interval {bounds(summary.gain)}, " if summary.gain else ""
+        sentence += (
+            f": {signed(summary.mean_gain)} against the base model's {number(summary.success - summary.mean_gain)} "
+            f"({interval}{counted(len(summary.seeds), 'seed')}{'' if summary.gain else ', too few for an interval'})"
+        )
+    caveats = ["It ran in Triton's interpreter, so its times say nothing of speed."] if summary.interpreted else []
+    if summary.collapsed_seeds:
+        caveats.append(f"{counted(len(summary.collapsed_seeds), 'run')} collapsed.")
+    return [f"{sentence}.", *caveats]
+
+
+def _compared(study: Study, found: Comparison) -> list[str]:
+    arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
+    changed = [group for group in _OPTIONS if getattr(arm.config, group) != getattr(baseline.config, group)]
+    fixed = [group for group in STAGE_GROUPS[arm.stage] if group not in changed]
+    fixed += ["objective", "sampling"] if arm.stage == 1 else ["implementation"]
+    change = f"changes the {listed(changed)} of" if changed else "is the same as"
+    gate = {True: "passed the gate and ", False: "", None: ""}[found.gate_passed]
+    if found.refused:
+        return [f"{arm.name} has no verdict against {baseline.name}.", str(found.reason)]
+    opening = f"{arm.name} {gate}{change} {baseline.name}, with {listed([*fixed, 'model', 'task'])} fixed"
+    clauses = [*_quantities(found), _success(study, found)]
+    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, [found.reason]), *_caveats(study, arm, found)]
+
+
+def _quantities(found: Comparison) -> list[str]:
+    """Those whose interval excludes "no change", by how much; then the rest, by name."""
+    moved, level = [], []
+    for name, cost in ("rollout cost", found.rollout_cost), ("update cost", found.update_cost):
+        if cost and (way := _way(cost, 1)):
+            moved.append(f"{name} {way} to {factor(cost.mean)} ({factor(cost.low)} to {factor(cost.high)})")
+        elif cost:
+            level.append(name)
+    if (contrast := found.contrast_difference) and (way := _way(contrast, 0)):
+        moved.append(f"reward contrast {way} by {number(abs(contrast.mean))} ({bounds(contrast)})")
+    elif contrast:
+        level.append("reward contrast")
+    return [*([listed(moved)] if moved else []), *([f"{listed(level)} did not change measurably"] if level else [])]
+
+
+def _way(interval: Interval, unchanged: float) -> str | None:
+    return "fell" if interval.high < unchanged else "rose" if interval.low > unchanged else None
+
+
+def _success(study: Study, found: Comparison) -> str:
+    settings, steps = study.plan.config.study, study.plan.config.budget.steps
+    if not found.difference:
+        return "there is no verdict on held-out success"
+    budget = f"at an equal {counted(steps, 'step')}" if steps else "at equal device time"
+    verdict = {
+        "better": "was better",
+        "worse": "was worse",
+        "equivalent": f"was equivalent within \N{PLUS-MINUS SIGN}{settings.margin:g}",
+    }.get(str(found.verdict), "was inconclusive")
+    return (
+        f"held-out {settings.metric} success {'at unmatched budgets' if found.unmatched_seeds else budget} {verdict}, "
+        f"{number(found.arm_success)} against {number(found.baseline_success)}, a difference of "
+        f"{signed(found.difference.mean)} ({percent(found.confidence)} interval {bounds(found.difference)}, "
+        f"{counted(len(found.seeds), 'seed')})"
+    )
+
+
+def _caveats(study: Study, arm: Arm, found: Comparison) -> list[str]:
+    caveats = []
+    if found.missing_seeds and found.seeds:
+        caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
+    if found.unmatched_seeds:
+        runs = runs_of(study, study.plan.arm(found.stage, found.baseline)) + runs_of(study, arm)
+        first = next(run for run in runs if run.mismatch)
+        caveats.append(f"Runs are not matched on {_seeds(found.unmatched_seeds)}. {first.job.name}: {first.mismatch}")
+    if found.arm_collapses or found.baseline_collapses:
+        caveats.append(
+            f"{counted(found.arm_collapses, 'run')} of this arm and {found.baseline_collapses} of its baseline "
+            "collapsed, and intervals from few seeds are unreliable where runs collapse."
+        )
+    return caveats
+
+
+def _seeds(seeds: tuple[int, ...]) -> str:
+    return counted(len(seeds), "seed") if len(seeds) > 8 else f"seed{'s' if seeds[1:] else ''} {listed(seeds)}"

@@ -1,0 +1,204 @@
+"""A study as pandas frames: what `ablation.load_study` returns, and what the CSV files hold."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ablation.contrast import no_contrast_chance
+from ablation.gate.results import Check
+from ablation.records import Evaluation, ItemOutcome, StepRecord
+from ablation.report.arms import ArmSummary
+from ablation.report.findings import Findings, draw_findings
+from ablation.report.text import spreadsheet_text
+from ablation.stats import Interval
+from ablation.study.results import RunResult
+from ablation.study.runs import Run
+from ablation.study.store import read_study
+from ablation.study.verdict import Comparison
+
+BASE_MODEL = (0, "base model")  # the stage and arm of its rows
+SUMMARIES = ("comparisons", "arms", "success", "outcomes", "timings", "gate", "spending", "attempts")
+
+_RUN_KEY = ("stage", "arm", "seed")
+
+
+class Tables(Mapping[str, pd.DataFrame]):
+    """Each frame is both an attribute and a key, and is built when it is first used."""
+
+    _NAMES = ("runs", *SUMMARIES, "steps", "held_out")
+
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._study = findings, findings.study
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        if name not in self._NAMES:
+            raise KeyError(name)
+        return getattr(self, name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._NAMES)
+
+    def __len__(self) -> int:
+        return len(self._NAMES)
+
+    def __repr__(self) -> str:
+        return f"<tables of {self._study.folder}: {', '.join(self)}>"
+
+    @cached_property
+    def runs(self) -> pd.DataFrame:
+        runs, arms = self._study.runs, self._findings.arms
+        nested = ("traceback", "hardware", "library_versions", "hashes", "config")
+        return _frame(RunResult, (run.result for run in runs), without=nested).assign(
+            attempts=[len(run.attempts) for run in runs],
+            matched=[run.matched for run in runs],
+            mismatch=[run.mismatch for run in runs],
+            collapsed=[run.job.seed in arms[_key(run)[:2]].collapsed_seeds for run in runs],
+            interpreted=[arms[_key(run)[:2]].interpreted for run in runs],
+            differs_in=[", ".join(self._findings.foreign.get(run.job.name, ())) for run in runs],
+            device=[run.result.hardware.get("device") for run in runs],
+        )
+
+    @cached_property
+    def comparisons(self) -> pd.DataFrame:
+        return _frame(Comparison, self._findings.comparisons.values(), without=("spread", "seed_differences"))
+
+    @cached_property
+    def arms(self) -> pd.DataFrame:
+        return _frame(ArmSummary, self._findings.arms.values(), without=("seed_success",))
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        columns = [field.name for field in fields(StepRecord) if field.name != "outcomes"]
+        rows = [
+            (*_key(run), run.job.arm.config.sampling.group_size, *(getattr(step, name) for name in columns))
+            for run in self._findings.comparable_runs
+            for step in run.steps
+        ]
+        steps = pd.DataFrame(rows, columns=[*_RUN_KEY, "group_size", *columns])
+        reward: Any = steps.reward.where(steps.reward.between(0, 1))
+        return steps.assign(predicted_contrast_rate=1 - no_contrast_chance(reward, steps.group_size))
+
+    @cached_property
+    def held_out(self) -> pd.DataFrame:
+        rows = [
+            (*key, item.id, item.difficulty, len(item.sampled), sum(item.sampled), item.greedy)
+            for key, evaluation in self._evaluations()
+            for item in evaluation.items
+        ]
+        return pd.DataFrame(rows, columns=[*_RUN_KEY, "id", "difficulty", "samples", "correct", "greedy"])
+
+    @cached_property
+    def success(self) -> pd.DataFrame:
+        items = self.held_out
+        samples = int(items.samples.iloc[0]) if len(items) else 1
+        scores = {"sampled": items.correct / samples, "greedy": items.greedy.astype(float)}
+        outcomes = [ItemOutcome("", "", (True,) * n + (False,) * (samples - n), False) for n in range(samples + 1)]
+        for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {1}):
+            scores[f"pass@{k}"] = items.correct.map({n: outcome.pass_at(k) for n, outcome in enumerate(outcomes)})
+        items = items[["stage", "arm", "id", "difficulty"]].assign(**scores)
+        labels = sorted(items.difficulty.unique(), key=_natural_order)
+        parts = [items.assign(difficulty="all"), *(items[items.difficulty == label] for label in labels if labels[1:])]
+        means = {"items": ("id", "nunique")} | {name: (name, "mean") for name in scores}
+        groups = (part.groupby(["stage", "arm", "difficulty"], sort=False).agg(**means) for part in parts)
+        return pd.concat(groups).reset_index()
+
+    @cached_property
+    def outcomes(self) -> pd.DataFrame:
+        rows = [(*key, "held_out", *count) for key, found in self._evaluations() for count in found.outcomes.items()]
+        for run in self._findings.comparable_runs:
+            rows += [(*_key(run), "train", *count) for step in run.steps for count in step.outcomes.items()]
+        keys = [*_RUN_KEY, "split", "outcome"]
+        counts = pd.DataFrame(rows, columns=[*keys, "completions"])
+        return counts.groupby(keys, sort=False, dropna=False, as_index=False).sum().astype({"seed": "Int64"})
+
+    @cached_property
+    def timings(self) -> pd.DataFrame:
+        rows = [
+            (arm, repeat, *seconds)
+            for arm, timing in self._study.timings.items()
+            for repeat, seconds in enumerate(zip(timing.rollout_seconds, timing.update_seconds, strict=True))
+        ]
+        return pd.DataFrame(rows, columns=["arm", "repeat", "rollout_seconds", "update_seconds"])
+
+    @cached_property
+    def gate(self) -> pd.DataFrame:
+        gates = self._study.gates
+        checks = _frame(Check, (check for gate in gates.values() for check in gate.checks))
+        checks.insert(0, "option", [option for option, gate in gates.items() for _ in gate.checks])
+        return checks.astype({"error": float, "bound": float})
+
+    @cached_property
+    def spending(self) -> pd.DataFrame:
+        return pd.DataFrame(self._study.spending.items(), columns=["kind", "device_seconds"])
+
+    @cached_property
+    def attempts(self) -> pd.DataFrame:
+        rows = [
+            (
+                attempt.reservation.job,
+                attempt.reservation.number,
+                attempt.ending.status if attempt.ending else "open",
+                attempt.device_seconds,
+                attempt.ending.cause if attempt.ending else None,
+                attempt.slurm_job,
+                attempt.log.relative_to(self._study.folder).as_posix(),
+            )
+            for job in self._study.plan.jobs.values()
+            for attempt in self._study.attempts_of(job)
+        ]
+        return pd.DataFrame(rows, columns=["job", "attempt", "status", "device_seconds", "cause", "slurm_job", "log"])
+
+    def _evaluations(self) -> Iterator[tuple[tuple, Evaluation]]:
+        """The base model's, and each finished run's. A diverged run fails every item."""
+        base = self._study.base
+        items = base.evaluation.items if base else ()
+        failed = tuple(ItemOutcome(item.id, item.difficulty, (False,) * len(item.sampled), False) for item in items)
+        if base:
+            yield (*BASE_MODEL, None), base.evaluation
+        for run in self._findings.comparable_runs:
+            if evaluation := Evaluation(failed, {}, (), 0.0) if run.result.diverged else run.evaluation:
+                yield _key(run), evaluation
+
+
+def load_study(folder: str | PathLike[str]) -> Tables:
+    """The tables of the study in `folder`, finished or not. Nothing is written."""
+    return Tables(draw_findings(read_study(Path(folder).expanduser())))
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    def cell(value: Any) -> Any:
+        if isinstance(value, tuple):
+            value = " ".join(map(str, value))
+        return spreadsheet_text(value) if isinstance(value, str) else value
+
+    texts = {name: frame[name].map(cell) for name in frame if not pd.api.types.is_numeric_dtype(frame[name])}
+    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
+
+
+def _key(run: Run) -> tuple[int, str, int]:
+    return run.job.arm.stage, run.job.arm.name, run.job.seed
+
+
+def _natural_order(label: str) -> list:
+    return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", label)]
+
+
+def _frame(schema: type, records: Iterable[Any], without: Iterable[str] = ()) -> pd.DataFrame:
+    """A row a record. An interval becomes three columns: NAME, NAME_low and NAME_high."""
+    rows, columns = list(records), {}
+    for field in (field for field in fields(schema) if field.name not in without):
+        values = [getattr(row, field.name) for row in rows]
+        if field.type == Interval | None:
+            for suffix, end in ("", "mean"), ("_low", "low"), ("_high", "high"):
+                columns[field.name + suffix] = pd.Series(
+                    [value and getattr(value, end) for value in values], dtype=float
+                )
+        else:
+            columns[field.name] = pd.Series(values, dtype=float if field.type == float | None else None)
+    return pd.DataFrame(columns)
