@@ -17,13 +17,10 @@ class Apart:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
-            self.wait_until_built()
+            self._built.result()
             return self._process.submit(_call, method, *arguments).result()
 
         return call
-
-    def wait_until_built(self) -> None:
-        self._built.result()
 
     def close(self) -> None:
         """Close the object, if it and its process are still there, and end the process."""

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
+from ablation.bench.workload import Workload, forced
 from ablation.config import RunConfig
-from ablation.errors import require
+from ablation.errors import UsageError
 from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Completion, Group, Problem, Tokens
+from ablation.records import Completion, Group, Tokens
 from ablation.rollout.engine import Rollout, build_rollout
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import StepWork
@@ -21,8 +22,6 @@ from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl, 
 from ablation.training.trainer import build_trainer
 
 Score = Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
-
-_NO_PROBLEM = Problem(id="", prompt="", answer="")
 
 
 class Contender(ABC):
@@ -67,7 +66,7 @@ class Contender(ABC):
             rows = [
                 Completion(prompts[0][:1] * self.config.decoding.max_tokens, False)
             ] * self.config.sampling.group_size
-            self.learn([forced_group(prompt, rows, contrast=True) for prompt in prompts])
+            self.learn([forced(Workload(tuple(prompts), 0), index, rows) for index in range(len(prompts))])
 
 
 class NativeContender(Contender):
@@ -80,8 +79,8 @@ class NativeContender(Contender):
         # It only learns, so it gets an engine and a sampler that cost nothing to build.
         sampling = replace(self.config.sampling, target=UNIFORM_SAMPLER, options={})
         trainer = build_trainer(replace(self.config, rollout=PLAIN_ROLLOUT, sampling=sampling), self.policy, [])
-        require(isinstance(trainer, NativeTrainer), f"trainer={self.config.trainer.name} has no update to time apart.")
-        assert isinstance(trainer, NativeTrainer)
+        if not isinstance(trainer, NativeTrainer):
+            raise UsageError(f"trainer={self.config.trainer.name} cannot be timed: it must subclass NativeTrainer.")
         trainer.optimizer = self.optimizer
         return trainer
 
@@ -146,9 +145,3 @@ def for_timing(config: RunConfig) -> RunConfig:
     return replace(
         config, optimizer=replace(config.optimizer, lr=0.0), runtime=replace(config.runtime, devices=1, nodes=1)
     )
-
-
-def forced_group(prompt: Tokens, completions: Sequence[Completion], contrast: bool) -> Group:
-    """A group in which every other completion is right, or else none."""
-    rewards = tuple(float(contrast and row % 2 == 0) for row in range(len(completions)))
-    return Group(_NO_PROBLEM, prompt, tuple(completions), rewards)

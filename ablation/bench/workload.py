@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 
-from ablation.config import RunConfig
+from ablation.bench.settings import Shape
+from ablation.config import DecodingConfig, RunConfig
+from ablation.errors import require
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.sampling.uniform import UniformSampler
@@ -22,6 +25,13 @@ class Workload:
     contrast_every: int = 1
 
 
+class EndlessPolicy(Policy):
+    """Nothing stops its completions, so every engine makes `decoding.max_tokens` tokens a row."""
+
+    def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
+        return frozenset()
+
+
 def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], repeats: int) -> list[Workload]:
     """The first steps' problems, as the uniform sampler would draw them."""
     sampler = UniformSampler(problems, config.sampling, config.seed)
@@ -30,6 +40,33 @@ def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], re
         Workload(tuple(encode_prompt(policy.tokenizer, problem) for problem in step), _seed(config, repeat), step)
         for repeat, step in enumerate(steps)
     ]
+
+
+def draw_shape(config: RunConfig, policy: Policy, shape: Shape, repeats: int) -> list[Workload]:
+    """Prompts of random tokens. They share no template, so there is less to reuse than in a real task."""
+    length, limit = (
+        shape.prompt_tokens + shape.new_tokens,
+        getattr(policy.architecture, "max_position_embeddings", None),
+    )
+    require(not limit or length <= limit, f"A row of {length} tokens is too long for this model. Set bench.shapes.")
+    seeds = [_seed(config, repeat) for repeat in range(repeats)]
+    count = config.sampling.prompts_per_step
+    return [
+        Workload(random_rows(policy, count, shape.prompt_tokens, seed), seed, contrast_every=shape.contrast_every)
+        for seed in seeds
+    ]
+
+
+def random_rows(policy: Policy, count: int, length: int, seed: int) -> tuple[Tokens, ...]:
+    random, known = Random(seed), range(min(len(policy.tokenizer), policy.architecture.vocab_size))
+    return tuple(tuple(random.choices(known, k=length)) for _ in range(count))
+
+
+def forced(workload: Workload, index: int, completions: Sequence[Completion]) -> Group:
+    """In a group that is to have contrast, every other completion is right. In the others, none is."""
+    contrast = index % workload.contrast_every == 0
+    rewards = tuple(float(contrast and row % 2 == 0) for row in range(len(completions)))
+    return Group(Problem(id="", prompt="", answer=""), workload.prompts[index], tuple(completions), rewards)
 
 
 def verified(

@@ -1,0 +1,145 @@
+"""`ablate bench step|update|rollout`: stock TRL, the dense path and the fast path, taking turns on the same work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from statistics import fmean
+
+import torch
+
+from ablation.bench.apart import Apart
+from ablation.bench.contender import for_timing
+from ablation.bench.flops import StepCost
+from ablation.bench.runner import Runner, Turn
+from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
+from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows, verified
+from ablation.config import Component, RunConfig
+from ablation.model.policy import Policy, load_policy
+from ablation.records import Completion, Group
+from ablation.rollout.engine import build_rollout
+from ablation.tasks.prepare import prepare_splits
+from ablation.tasks.scoring import Scorer
+from ablation.training.support import PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_vllm
+
+
+@dataclass
+class Entry:
+    """A contender's part in the contest on one shape."""
+
+    config: RunConfig
+    workloads: list[Workload]
+    batches: list[list[Group]]  # one a repeat, when updates are timed alone
+    turns: list[Turn] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one contender did on one shape. Each list has one value a repeat."""
+
+    seconds: dict[str, list[float]]  # by phase
+    needed_flops: list[int]
+    contrast_rate: float | None
+    completion_length: float
+    peak_memory_mb: float
+
+
+def contender_config(config: RunConfig, name: str, shape: str, settings: BenchSettings) -> RunConfig:
+    config = for_timing(config)
+    if forced_shape := FORCED_SHAPES.get(shape):
+        lengths = {"max_tokens": forced_shape.new_tokens, "max_prompt_tokens": forced_shape.prompt_tokens}
+        config = replace(
+            config,
+            decoding=replace(config.decoding, stop=(), **lengths),  # type: ignore[arg-type]
+            objective=replace(config.objective, mask_truncated=False),
+            sampling=replace(config.sampling, prompts_per_step=settings.prompts),
+        )
+    if name == "trl":
+        options = {"micro_batch": settings.trl_micro_batch}
+        config = replace(config, trainer=Component(target=TRL_TRAINER, name="trl", options=options))
+    elif name == "dense":
+        update = replace(config.update, target="ablation.training.dense.DenseUpdate", name="dense", options={})
+        config = replace(config, update=update, rollout=PLAIN_ROLLOUT)
+    elif name == SCALED:
+        prompts = SCALE * config.sampling.prompts_per_step
+        config = replace(config, sampling=replace(config.sampling, prompts_per_step=prompts))
+    return config
+
+
+def run_contest(
+    kind: str, config: RunConfig, settings: BenchSettings, announce: Callable[[str], None]
+) -> Iterator[tuple[str, dict[str, Result]]]:
+    """Yield each shape's results as they are ready. `kind` is step, update or rollout."""
+    if kind == "update":  # no engine is needed
+        config = replace(config, rollout=PLAIN_ROLLOUT) if uses_vllm(config) else config
+    cost, shapes = _prepare(kind, config, settings)
+    torch.cuda.empty_cache()
+    for shape, entries in shapes.items():
+        with ExitStack() as stack:
+            runners = {
+                name: stack.enter_context(closing(Apart(Runner, entry.config, entry.workloads)))
+                for name, entry in entries.items()
+            }
+            for runner in runners.values():
+                runner.warm_up(kind)
+            names = list(entries)
+            for repeat in range(settings.repeats):
+                first = repeat % len(names)
+                for name in names[first:] + names[:first]:
+                    entry = entries[name]
+                    turn = getattr(runners[name], kind)(entry.batches[repeat] if kind == "update" else repeat)
+                    entry.turns.append(turn)
+                    announce(f"{shape}, repeat {repeat + 1} of {settings.repeats}, {name}: {turn.seconds[kind]:.2f} s")
+            results = {name: _result(kind, entries[name], cost, runners[name].peak_memory_mb()) for name in names}
+        yield shape, results
+
+
+def _prepare(kind: str, config: RunConfig, settings: BenchSettings) -> tuple[StepCost, dict[str, dict[str, Entry]]]:
+    """Everything that can be refused or drawn beforehand."""
+    configs = {
+        (shape, name): contender_config(config, name, shape, settings)
+        for shape in settings.shapes
+        for name in settings.contenders
+    }
+    for each in configs.values():
+        check_supported(each)
+    problems = prepare_splits(config).train if TASK in settings.shapes else ()
+    policy = load_policy(config.model, config.runtime, config.seed)
+    shapes: dict[str, dict[str, Entry]] = {shape: {} for shape in settings.shapes}
+    batches: dict[Workload, list[Group]] = {}
+    for (shape, name), each in configs.items():
+        if shape == TASK:
+            workloads = draw_task(each, policy, problems, settings.repeats)
+        else:
+            workloads = draw_shape(each, policy, FORCED_SHAPES[shape], settings.repeats)
+        for workload in workloads if kind == "update" else ():
+            if workload not in batches:
+                batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
+        shapes[shape][name] = Entry(each, workloads, [batches[work] for work in workloads if work in batches])
+    return StepCost.of(policy), shapes
+
+
+def _saved_batch(config: RunConfig, policy: Policy, workload: Workload) -> list[Group]:
+    """The task's batch is sampled and verified. A forced shape's completions are random, and share no prefix."""
+    size, indices = config.sampling.group_size, range(len(workload.prompts))
+    if not workload.problems:
+        rows = [random_rows(policy, size, config.decoding.max_tokens, workload.seed + 1 + index) for index in indices]
+        return [forced(workload, index, [Completion(row, True) for row in rows[index]]) for index in indices]
+    with closing(build_rollout(config, policy)) as rollout:
+        sampled = rollout.sample(workload.prompts, size, workload.seed)
+    with closing(Scorer(config.verifier, config.seed, training=True)) as scorer:
+        return [verified(scorer, policy, workload, index, sampled[index]) for index in indices]
+
+
+def _result(kind: str, entry: Entry, cost: StepCost, peak_memory_mb: float) -> Result:
+    def needed(groups: Sequence[Group]) -> int:
+        rollout = 0 if kind == "update" else cost.rollout(groups)
+        return rollout + (0 if kind == "rollout" else cost.update(groups, entry.config.objective))
+
+    groups = [group for turn in entry.turns for group in turn.groups]
+    return Result(
+        seconds={phase: [turn.seconds[phase] for turn in entry.turns] for phase in entry.turns[0].seconds},
+        needed_flops=[needed(turn.groups) for turn in entry.turns],
+        contrast_rate=None if kind == "rollout" else fmean(group.has_contrast for group in groups),
+        completion_length=fmean(len(completion.tokens) for group in groups for completion in group.completions),
+        peak_memory_mb=peak_memory_mb,
+    )
