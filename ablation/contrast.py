@@ -110,7 +110,7 @@ def advise(current: Trial, trials: Sequence[Trial]) -> str:
         wilson_interval(best.useful, len(best.groups))[0] * len(best.groups) / sum(best.seconds.values())
     )
     if fewest_per_second > current.useful_per_second:
-        return f"sampling.group_size={best.group_size}: it gave clearly more useful groups per second."
+        return f"sampling.group_size={best.group_size}: it gave the most useful groups per second in this sample."
     if current.contrast < 0.5:
         return (
             f"sampling=curriculum or sampling=refill beside uniform: {1 - current.contrast:.0%} of groups are "

@@ -42,7 +42,7 @@ def prompt_text(problem: Problem) -> str:
 
 
 def _traits(problem: Problem) -> list[str]:
-    return [trait.strip() for trait in problem.difficulty.split(",")] if problem.difficulty else []
+    return [trait.strip() for trait in problem.difficulty.casefold().split(",")] if problem.difficulty else []
 
 
 def _measures(problem: Problem) -> np.ndarray:

@@ -23,6 +23,8 @@ _USUAL = {
     "key": (),
 }
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_TOTAL = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
 _MESSAGES_IN_A_CELL = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
@@ -95,7 +97,7 @@ def _plain(name: object) -> str:
 
 def _flatten(record: Mapping[Any, Any]) -> dict[str, Any]:
     """Plain names, with one level of nesting as `outer.inner`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in record.items():
         if isinstance(value, Mapping):
             flat |= {f"{_plain(name)}.{_plain(inner)}": cell for inner, cell in value.items()}
@@ -124,6 +126,8 @@ def _item(record: dict[str, Any], chosen: dict[str, str], source: str) -> Item:
         raise ValueError(
             "the prompt is blank" if isinstance(prompt, str) else "no message has the role 'user' and text"
         )
+    if _TOTAL.fullmatch(item.text):
+        raise ValueError(f"{item.text!r} is a spreadsheet's total, not a problem")
     if not answer:
         raise ValueError("the answer is blank")
     return item
@@ -168,10 +172,15 @@ def _text(value: Any, role: str) -> str:
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if isinstance(value, str):
+        if control := _CONTROL.search(value):
+            raise ValueError(
+                f"the {role} holds the control character {control[0]!r}; "
+                r"in JSON, a backslash is written twice, as in \\frac and \\boxed"
+            )
         if not value.isascii():
             if _SURROGATE.search(value):
                 raise ValueError(f"the {role} holds half of a Unicode character, as text that was cut short does")
-            value = unicodedata.normalize("NFC", value)
+            value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
         return value.replace("\r\n", "\n").strip()
     if value is None:
         return ""

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from itertools import cycle
 from random import Random
+from typing import Any
 
 from ablation.errors import UsageError, require
 from ablation.seeds import stream_seed
@@ -36,7 +37,7 @@ def generate(levels: Sequence[Level], sizes: dict[str, int]) -> TaskData:
 
 def whole_numbers(key: str, values: object, low: int, high: int) -> list[int]:
     """The levels that `task.KEY` names: one number or a list."""
-    listed = list(values) if isinstance(values, list | tuple) else [values]
+    listed: list[Any] = list(values) if isinstance(values, list | tuple) else [values]
     require(
         listed and all(type(value) is int and low <= value <= high for value in listed),
         f"task.{key} must be a whole number from {low} to {high}, or a list of them, not {values!r}.",

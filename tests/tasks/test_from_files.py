@@ -24,6 +24,7 @@ SAVED = {
     "index.csv": FRAME.to_csv(),
     "joined.csv": FRAME[:1].to_csv(index=False) + FRAME[1:].to_csv(index=False),
     "decomposed.csv": CSV.replace("ë", "e\u0308"),
+    "no-break.csv": CSV.replace(" ", "\N{NO-BREAK SPACE}"),
     "clean.jsonl": JSONL,
     "untidy.jsonl": "\ufeff"
     + JSONL.replace("\n", "\r\n\r\n").replace("question", "Problem").replace("answer", "target"),
@@ -89,6 +90,11 @@ def test_unusable_rows_are_named_as_a_spreadsheet_numbers_them(read):
         "row 6: the prompt is blank",
         "row 7: more cells than the",
     ]
+
+
+def test_a_total_row_and_latex_that_json_ate_are_not_taken_for_problems(read):
+    assert "row 3: 'Total' is a spreadsheet's total" in read("question,answer\n1+1,2\nTotal,2\n").faults[0]
+    assert "backslash is written twice" in read(r'{"question": "1/2?", "answer": "\frac12"}', "a.jsonl").faults[0]
 
 
 def test_an_answer_of_zero_is_not_blank_and_long_numbers_keep_their_digits(read):

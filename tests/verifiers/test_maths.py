@@ -196,7 +196,10 @@ def test_python_in_a_box_is_not_run(form, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("answer", ["", "#### ", "N/A", "???", r"\frac{1}{", "2024-01-02", "Add them all up to get 7"])
+@pytest.mark.parametrize(
+    "answer",
+    ["", "#### ", "N/A", "???", r"\frac{1}{", "2024-01-02", "(7)", "7-", "about 7", "Add them all up to get 7"],
+)
 def test_an_unreadable_reference_is_refused_and_never_a_silent_zero(answer):
     with pytest.raises(ValueError, match=r"\w"):
         patient.read_reference(answer)

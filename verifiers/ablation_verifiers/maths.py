@@ -13,6 +13,8 @@ _ASSIGNMENT = re.compile(r"^\$?[a-zA-Z]\s*=\s*")
 _ALTERNATIVES = re.compile(r"\b(?:or|and)\b|[,;]|\\pm|\\mp|^[^\\]*\d \d")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,} [^\W\d_]{2,}")
+_WORD_FIRST = re.compile(r"(?!sin|cos|tan|log|exp|sqrt)[^\W\d_]{3,}\W? [-$]?\d.*")
+_ACCOUNTING = re.compile(r"\(\$?\d+(?:\.\d+)?\)|[\d.,]+-")
 _CLOCK = re.compile(r"\d{1,2}:\d\d(?::\d\d)?(?: ?[ap]\.?m)?|\d{1,2} ?[ap]\.?m", re.IGNORECASE)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d\b.*|\d\d?([/.])\d\d?\1\d{2,4}|\d\d?-[A-Z][a-z]{2}(?:-\d+)?")
 
@@ -81,6 +83,10 @@ def _reference(answer: str) -> tuple[str, Number | None]:
         marked_answer(answer) is None and "\\text" not in bare and _PROSE.search(bare)
     ):
         raise ValueError(f"{shown} is prose: mark its final answer with #### or \\boxed{{}}, or use verifier=exact")
+    if _ACCOUNTING.fullmatch(bare):
+        raise ValueError(f"{shown} may be a spreadsheet's negative number: write it with a minus sign in front")
+    if _WORD_FIRST.fullmatch(bare):
+        raise ValueError(f"{shown} has a word before its number: remove the word, or use verifier=exact")
     if _DATE.fullmatch(bare):
         raise ValueError(
             f"{shown} is a date, perhaps made by a spreadsheet out of a fraction; for dates use verifier=exact"
