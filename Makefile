@@ -27,8 +27,9 @@ lint: install
 test-faults: install
 	$(BIN)/pytest -m faults
 
+# Starts a one-node cluster of its own, as root. SLOW=1 adds the cases that wait for a real time limit.
 test-slurm: install
-	$(BIN)/pytest -m slurm
+	$(BIN)/pytest -m 'slurm$(if $(SLOW),, and not slow)'
 
 # VLLM_PYTHON names an environment that has vLLM and this project.
 VLLM_PYTHON ?= $(BIN)/python

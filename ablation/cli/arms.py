@@ -132,6 +132,7 @@ def _choices(sweep: Override, config_dir: str | None) -> list[str]:
     else:
         values = []
     require(values, f"'{sweep.input_line}' lists no values. Write them out, as in {key}=a,b.")
+    require(len(values) <= MAX_RUNS, f"'{sweep.input_line}' is too many runs: a study holds at most {MAX_RUNS}.")
     return [f"{sweep.get_key_element()}={value}" for value in values]
 
 

@@ -1,0 +1,60 @@
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from ablation.cli.arms import read_request
+from ablation.cli.compose import compose_config
+from ablation.study.planning import draft_plan
+from ablation.study.pricing import price_plan
+
+
+def request(line):
+    return read_request(shlex.split(line), None)
+
+
+def names(found):
+    return [[arm.name for arm in found.arms if arm.stage == stage] for stage in (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        (
+            "kernel=reference,triton objective=grpo,dr_grpo",
+            "kernel=reference kernel=triton|objective=grpo objective=dr_grpo",
+        ),
+        ("kernel=glob(*e*)", "kernel=fused kernel=reference|"),
+        ("seed=0,1", "baseline|baseline"),
+        ("study=quick", "reference fused triton|baseline dr_grpo group_16 curriculum"),
+        ("study=quick kernel=fused objective=dr_grpo", "baseline|baseline group_16 curriculum"),
+        ("study=quick optimizer.lr=1,2", "reference fused triton|optimizer.lr=1 optimizer.lr=2"),
+    ],
+)
+def test_each_key_goes_to_its_stage(line, expected):
+    assert names(request(line)) == [stage.split() for stage in expected.split("|")]
+
+
+def test_keys_of_a_stage_cross_and_each_arm_is_what_hydra_would_compose():
+    found = request("update=dense,packed objective=dapo,grpo objective.epsilon_high=0.5,1 optimizer.lr=3e-4")
+    assert len(names(found)[1]) == 4
+    for arm in found.arms:
+        baselines = ["update=dense", "objective=dapo", "objective.epsilon_high=0.5", "optimizer.lr=3e-4"]
+        assert arm.config == compose_config([*baselines, *arm.overrides])
+
+
+def test_the_command_line_overrides_a_preset():
+    found = request("study=quick budget.hours=1 seed=5,6 model.name=mine hydra.sweep.dir=out")
+    assert found.seeds == (5, 6) and request("study=quick seed=0").seeds == (0,)
+    assert {(arm.config.budget.hours, arm.config.model.name) for arm in found.arms} == {(1, "mine")}
+    assert found.command == "ablate -m study=quick budget.hours=1 seed=5,6 model.name=mine"
+
+
+@pytest.mark.parametrize(("preset", "runs", "on_slurm"), [("gpu", 18, False), ("cluster", 50, True)])
+def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
+    shipped = request(f"study={preset}")
+    assert {(arm.config.task.name, arm.config.model.name[:4]) for arm in shipped.arms} == {("gsm8k", "Qwen")}
+    assert (shipped.slurm is not None) == on_slurm
+    monkeypatch.setattr("ablation.machine.gpu_count", lambda: 1)
+    local = request(f"study={preset} model.name={tiny_model} task=minimum")
+    assert price_plan(draft_plan(replace(local, slurm=None), fetch_weights=False).plan).runs == runs

@@ -1,0 +1,131 @@
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from ablation.bench.timing import ArmTiming
+from ablation.cli.arms import read_request
+from ablation.files import write_json
+from ablation.gate.results import Check, GateResult
+from ablation.records import Evaluation, ItemOutcome
+from ablation.study.ledger import Charge, Ending
+from ablation.study.planning import create_study
+from ablation.study.processes import Process
+from ablation.study.reserving import reserve_jobs
+from ablation.study.results import BaseResult, RunResult, TimingResult
+from ablation.study.schedule import advance
+
+OWN_OPTIONS = str(Path(__file__).parent / "own_options")
+
+
+class Ablate:
+    """The real command, in a process of its own."""
+
+    def __init__(self, model, folder):
+        # Random rewards give a random model something to learn from.
+        self.tiny = [f"model.name={model}", "eval.items=8", "verifier=random", "sampling=scripted"]
+        self.tiny += ["optimizer.lr=1e-3", "runtime.threads=1", "--config-dir", OWN_OPTIONS]
+        self.folder, self.started = folder, []
+
+    def start(self, *arguments):
+        log = self.folder / f"command{len(self.started)}.log"
+        with log.open("w") as output:
+            command = [sys.executable, "-P", "-m", "ablation.cli.main", *map(str, arguments)]
+            process = subprocess.Popen(command, stdout=output, stderr=output, cwd=self.folder)
+        process.output = log.read_text
+        self.started.append(process)
+        return process
+
+    def run(self, *arguments, status=0):
+        process = self.start(*arguments)
+        assert process.wait(1200) == status, process.output()
+        assert "Traceback" not in process.output()
+        return process.output()
+
+    def close(self):
+        for process in self.started:
+            process.send_signal(signal.SIGINT)
+            process.wait(60)
+
+
+@pytest.fixture
+def ablate(tiny_model, tmp_path):
+    command = Ablate(tiny_model, tmp_path)
+    yield command
+    command.close()
+
+
+@pytest.fixture
+def wait_for():
+    def wait(condition, seconds=300):
+        deadline = time.monotonic() + seconds
+        while not (found := condition()):
+            assert time.monotonic() < deadline, "It never happened."
+            time.sleep(0.05)
+        return found
+
+    return wait
+
+
+class Rehearsal:
+    """A real plan and ledger, whose jobs are played by the test: it says what each cost and found."""
+
+    EVALUATION = Evaluation(tuple(ItemOutcome(f"item-{n}", "", (n < 2,), False) for n in range(4)), {}, (), 5.0)
+
+    def __init__(self, study):
+        self._study = study
+
+    @property
+    def study(self):
+        return self._study.reread()
+
+    def due(self):
+        return [job.name for job in advance(self.study)[1]]
+
+    def launch(self, *names):
+        study = advance(self.study)[0]
+        return reserve_jobs(study, [study.plan.jobs[name] for name in names])
+
+    def end(self, attempt, seconds, status="completed", **ending):
+        attempt.charge(Charge(at=time.time(), device_seconds=seconds, process=Process.current()))
+        attempt.end(Ending(status=status, **ending))
+
+    def pass_checks(self, failing=(), step_seconds=None):
+        """Each check costs 10 s."""
+        while due := [name for name in self.due() if not name.startswith("stage")]:
+            for attempt in self.launch(*due):
+                job = self._study.plan.jobs[attempt.reservation.job]
+                path = self._study.job_folder(job) / "result.json"
+                if job.kind == "base":
+                    base = BaseResult(evaluation=self.EVALUATION, startup_seconds=4.0, hardware={})
+                    write_json(self._study.folder / "base.json", base)
+                elif job.kind == "gate":
+                    check = Check("case", "loss", "fp32", 0.0, 1.0, passed=job.option not in failing)
+                    write_json(path, GateResult(*job.option.split("="), (check,), "triton" in job.option))
+                else:
+                    times = step_seconds or {arm.name: (1.0, 1.1) for arm in self.study.contenders}
+                    arms = {name: ArmTiming(seconds, (0.0,) * len(seconds)) for name, seconds in times.items()}
+                    write_json(path, TimingResult(arms=arms, hardware={}))
+                self.end(attempt, 10.0)
+
+    def complete(self, attempt, **changes):
+        job, terms = self._study.plan.jobs[attempt.reservation.job], attempt.reservation
+        result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=9)
+        result = replace(result, allowance=terms.allowance, allowance_used=terms.allowance, evaluation_seconds=5.0)
+        result = replace(result, **{"held_out_success": 0.5, "hardware": {"device": "A"}} | changes)
+        write_json(self._study.job_folder(job) / "held_out.json", self.EVALUATION)
+        write_json(self._study.job_folder(job) / "result.json", result)
+        self.end(attempt, result.allowance_used - terms.kept + 5.0 + (4.0 if terms.kept else 0.0))
+
+
+@pytest.fixture
+def rehearse(tiny_model, tmp_path):
+    def plan(*overrides, config_dir=None):
+        shared = [f"model.name={tiny_model}", "runtime.device=cpu", "budget.hours=1"]
+        return Rehearsal(create_study(read_request([*shared, *overrides], config_dir), tmp_path / "study"))
+
+    return plan

@@ -1,0 +1,4 @@
+_target_: scripted.ScriptedSampler
+pause: 0.0
+fault: null
+mended: null

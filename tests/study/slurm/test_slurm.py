@@ -1,0 +1,88 @@
+import json
+import signal
+
+import pytest
+
+from ablation.files import read_lines
+from ablation.study.store import read_study
+
+pytestmark = pytest.mark.slurm
+
+ON_SLURM = ("-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=study")
+
+
+def training(folder, name):
+    """The attempt of a run, once it has taken a step."""
+    if not read_lines(folder / "runs" / name / "steps.jsonl"):
+        return None
+    return next(attempt for attempt in read_study(folder).open_attempts if attempt.reservation.job == name)
+
+
+def endings(run):
+    return [attempt.ending.status for attempt in run.attempts]
+
+
+def test_a_study_finishes_without_its_submitter_through_a_cancel_and_a_requeue(ablate, slurm, wait_for, tmp_path):
+    folder = tmp_path / "study"
+    arms = ("kernel=reference,fused", "sampling.fault=null,raise", "sampling.pause=0.5", "budget.steps=8")
+    ablate.run(*ON_SLURM, *arms, "runtime.device=cpu", "study.wait=false", "study.timing_repeats=2", *ablate.tiny)
+    assert not (folder / "settlement.json").exists()
+
+    first, second = "stage1-kernel-reference-seed0", "stage1-kernel-fused-seed0"
+    slurm("scancel", wait_for(lambda: training(folder, first)).slurm_job)
+    requeued = wait_for(lambda: training(folder, second)).slurm_job
+    slurm("scontrol", "requeue", requeued)
+    wait_for(lambda: not slurm("squeue", "--noheader"), 600)
+
+    study = read_study(folder)
+    cancelled, restarted, baseline, raised = study.runs
+    assert endings(cancelled) == endings(restarted) == ["interrupted", "completed"]
+    assert [attempt.slurm_job for attempt in restarted.attempts] == [requeued, requeued]
+    assert cancelled.attempts[1].reservation.kept and restarted.attempts[1].reservation.kept
+    twin = cancelled if study.winner == "kernel=reference" else restarted
+    assert [step.grad_norm for step in twin.steps] == [step.grad_norm for step in baseline.steps]
+    assert raised.result.status == "failed" and "scripted" in raised.result.traceback
+    assert all(attempt.slurm_job for attempt in study.attempts)
+    assert json.loads((folder / "verdict.json").read_text())["spent_hours"] == pytest.approx(study.spent_hours)
+
+
+def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wait_for, tmp_path):
+    folder, name = tmp_path / "study", "stage2-baseline-seed0"
+    steps = ("sampling.pause=0.5", "budget.steps=30")
+    submitter = ablate.start(*ON_SLURM, *steps, "hydra.launcher.comment='two words'", *ablate.tiny)
+    job = wait_for(lambda: training(folder, name)).slurm_job
+    described = slurm("scontrol", "show", "job", job)
+    assert "gres:gpu:1" in described and "Comment=two words" in described and "TimeLimit=00:" in described
+
+    submitter.send_signal(signal.SIGINT)
+    assert submitter.wait(60) == 130
+    assert job in submitter.output() and "ablate cancel" in submitter.output()
+    assert slurm("squeue", "--noheader", "--format=%T", f"--jobs={job}") == "RUNNING"
+
+    ablate.run("cancel", folder)
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+    assert "interrupted" in ablate.run("status", folder)
+    resumes = [ablate.start("resume", folder) for _ in range(2)]
+    assert [resume.wait(300) for resume in resumes] == [0, 0], [resume.output() for resume in resumes]
+    (run,) = read_study(folder).runs
+    assert endings(run) == ["interrupted", "completed"]
+    assert [step.step for step in run.steps] == list(range(1, 31))
+
+
+@pytest.mark.parametrize(
+    ("key", "message"),
+    [("hydra.launcher.partition=nowhere", "Choose from: main, short"), ("hydra.launcher.mem_gb=999", "Slurm refused")],
+)
+def test_what_slurm_would_refuse_is_refused_before_the_plan_is_frozen(ablate, slurm, tmp_path, key, message):
+    assert message in ablate.run(*ON_SLURM, key, *ablate.tiny, status=2)
+    assert not (tmp_path / "study").exists()
+
+
+@pytest.mark.slow
+def test_a_run_longer_than_its_partition_allows_checkpoints_and_requeues(ablate, slurm, tmp_path):
+    long = ("sampling.pause=1", "budget.steps=110", "hydra.launcher.partition=short", "runtime.device=cpu")
+    ablate.run(*ON_SLURM, *long, *ablate.tiny)
+    (run,) = read_study(tmp_path / "study").runs
+    assert endings(run) == ["interrupted", "completed"]
+    assert run.attempts[0].slurm_job == run.attempts[1].slurm_job
+    assert [step.step for step in run.steps] == list(range(1, 111))

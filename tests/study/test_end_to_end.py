@@ -1,0 +1,76 @@
+import csv
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+from ablation.files import read_lines
+from ablation.study.store import read_study
+
+
+def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_driver(ablate, wait_for, tmp_path):
+    folder = tmp_path / "study"
+    own = shutil.copytree(ablate.tiny[-1], tmp_path / "own")
+    settings = ("study=faulty", "budget.steps=2", "gate.capture=false", "hydra.sweep.dir=study", *ablate.tiny[:-1], own)
+    driver = ablate.start("-m", *settings)
+    wait_for(lambda: (folder / "settlement.json").exists() and read_study(folder).open_attempts)
+    Path(own, "sampling/scripted.yaml").write_text("_target_: no.such.Sampler\n")
+    driver.kill()
+    resumes = [ablate.start("resume", folder) for _ in range(2)]
+    assert [resume.wait(600) for resume in resumes] == [1, 1], resumes[0].output()
+
+    study = read_study(folder)
+    assert sorted(attempt.reservation.job for attempt in study.attempts if attempt.last_charge) == sorted(
+        study.plan.jobs
+    )
+    with (folder / "runs.csv").open(encoding="utf-8-sig") as file:
+        rows = [(row["stage"], row["arm"], row["status"]) for row in csv.DictReader(file)]
+    assert sorted(rows) == [
+        ("1", "fused", "completed"),
+        ("1", "reference", "completed"),
+        ("2", "baseline", "completed"),
+        ("2", "diverges", "failed"),
+        ("2", "runs_out", "failed"),
+    ]
+    *_, baseline, diverges, runs_out = study.runs
+    assert baseline.result.config["kernel"]["name"] == study.winner and baseline.matched
+    assert len(baseline.scores("greedy")) == 8 and not (baseline.folder / "model").exists()
+    assert diverges.result.diverged and diverges.scores("sampled") == [0] * 8
+    assert "Out of memory" in runs_out.result.cause and "scripted.py" in runs_out.result.traceback
+    assert json.loads((folder / "verdict.json").read_text())["spent_hours"] == pytest.approx(study.spent_hours)
+    assert "report.html" in resumes[0].output() and "--retry-failed" in resumes[0].output()
+
+
+def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate, wait_for, tmp_path):
+    settings = ("budget.steps=12", "runtime.checkpoint_seconds=0.5", *ablate.tiny)
+    alone, broken = tmp_path / "grid" / "0", tmp_path / "broken"
+    ablate.run("-m", "hydra/sweeper=basic", "hydra.sweep.dir=grid", *settings)
+
+    driver = ablate.start("hydra.run.dir=broken", "sampling.pause=0.3", *settings)
+    wait_for(lambda: read_lines(broken / "steps.jsonl"))
+    driver.send_signal(signal.SIGINT)
+    assert driver.wait(60) == 130 and "ablate resume" in driver.output()
+    stopped = json.loads((broken / "result.json").read_text())
+    assert stopped["status"] == "interrupted"
+
+    driver = ablate.start("resume", broken)
+    wait_for(lambda: len(read_lines(broken / "steps.jsonl")) >= stopped["steps"] + 3)
+    psutil.Process(driver.pid).children()[0].kill()  # the supervisor, whose worker must follow it
+    assert driver.wait(120) == 0, driver.output()
+
+    (run,) = read_study(broken).runs
+    assert [attempt.ending.status for attempt in run.attempts] == ["interrupted", "interrupted", "completed"]
+    assert [step.reward for step in run.steps] == [line["reward"] for line in read_lines(alone / "steps.jsonl")]
+    assert any(step.grad_norm for step in run.steps)
+    assert (broken / "model/model.safetensors").read_bytes() == (alone / "model/model.safetensors").read_bytes()
+    assert not (broken / "checkpoint.safetensors").exists()
+    assert "already holds results" in ablate.run("hydra.run.dir=broken", *settings, status=2)
+
+
+def test_a_target_that_does_not_exist_stops_a_run_with_one_message(ablate, tmp_path):
+    printed = ablate.run("kernel=absent", "hydra.run.dir=run", *ablate.tiny, status=2)
+    assert "Cannot import _target_ 'scripted.NoSuchKernel'" in printed
+    assert not (tmp_path / "run" / "steps.jsonl").exists()
