@@ -1,4 +1,4 @@
-"""The kernel gate's built-in cases. Each holds a fault that real GRPO kernels have had. They are the same every time."""
+"""The kernel gate's built-in cases. Each brings out a fault that real GRPO kernels have had."""
 
 import math
 from collections.abc import Iterator
@@ -129,10 +129,12 @@ def _upstream() -> Case:
 
 def _long() -> Case:
     """Every logit is exact in bf16, which leaves only the kernel's own rounding and accumulation to be seen."""
-    case = _random("long batch", rows=8, width=256, vocabulary=64)
+    # Many rows, so that no rounding of one advantage passes for bias. Peaked logits, so that the softmax's part of
+    # the gradient weighs about as much as the targets'.
+    case = _random("long batch", rows=512, width=4, vocabulary=64)
 
     def coarse(tensor: Tensor) -> Tensor:
         return tensor.sign() * (tensor.abs() > 0.7 * tensor.std())
 
     hidden = coarse(case.hidden)
-    return replace(case, hidden=hidden, weight=coarse(case.weight) / 2, mask=torch.ones_like(case.mask))
+    return replace(case, hidden=hidden, weight=coarse(case.weight) * 2, mask=torch.ones_like(case.mask))

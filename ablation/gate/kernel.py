@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ from ablation.gate.case import DTYPES, Case
 from ablation.gate.case_files import write_case
 from ablation.gate.measures import largest_error, relative_error, signed_error
 from ablation.gate.reference import GateReference, exact_logprobs
-from ablation.gate.results import Check
+from ablation.gate.results import Check, GateResult
 from ablation.gate.trial import Trial
 from ablation.objective import Objective
 from ablation.own_kernel import LogprobsKernel, WholeLossKernel
@@ -29,15 +30,20 @@ _HEAD_FEATURES = {"bias": None, "logit_scale": 1.0, "softcap": None}
 
 
 class KernelGate:
-    """Collects the `checks` of one kernel, and `notes` on what could not be checked."""
+    """Collects the checks of one kernel, and notes on what could not be checked."""
 
     def __init__(
         self, kernel: Kernel, objective: Objective, config: GateConfig, device: torch.device, folder: Path
     ) -> None:
         self._kernel, self._objective, self._config = kernel, objective, config
         self._device, self._folder = device, folder
-        self.checks: list[Check] = []
-        self.notes: list[str] = []
+        self._checks: list[Check] = []
+        self._notes: list[str] = []
+        self._kept = count(1)
+
+    def result(self, option: str) -> GateResult:
+        interpreted = self._kernel.is_interpreted(self._device)
+        return GateResult("kernel", option, tuple(self._checks), interpreted, tuple(self._notes))
 
     def check_built_in(self) -> None:
         for case in built_in_cases(self._config.trajectory_steps):
@@ -47,56 +53,53 @@ class KernelGate:
                 split = replace(case, name=f"long batch in {chunks} chunks", chunk_rows=case.mask.numel() // chunks)
                 self.check(split, self._config.precisions)
         if self._device.type != "cuda" or self._kernel.is_interpreted(self._device):
-            self._note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
+            self.note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
             return
         for case in huge_cases():
-            try:
-                self.check(case, self._config.precisions)
-            except torch.OutOfMemoryError:
-                self._note(f"The case '{case.name}' did not fit in this GPU's memory.")
+            self.check(case, self._config.precisions, may_not_fit=True)
 
-    def check(self, case: Case, precisions: Iterable[str]) -> None:
+    def check(self, case: Case, precisions: Iterable[str], may_not_fit: bool = False) -> None:
         for precision in precisions:
-            given = _rounded(case.to(self._device), DTYPES[precision])
-            given = self._clear_of_clip_edges(given, DTYPES[precision])
-            checks = list(self._compare(given, precision))
+            dtype = DTYPES[precision]
+            given = self._clear_of_clip_edges(_rounded(case.to(self._device), dtype), dtype)
+            try:
+                actual = Trial(self._kernel, self._objective, given, dtype).results()
+            except Exception as error:
+                if may_not_fit and isinstance(error, torch.OutOfMemoryError):
+                    self.note(f"The case '{case.name}' did not fit in this GPU's memory in {precision}.")
+                    continue
+                checks = [Check.raised(case.name, precision, error)]
+            else:
+                checks = list(self._compare(given, precision, actual))
             if not all(check.passed for check in checks):
-                path = self._folder / f"{re.sub(r'[^a-z0-9]+', '-', case.name.lower())}-{precision}.safetensors"
-                write_case(given, path)
+                name = re.sub(r"[^a-z0-9]+", "-", f"{next(self._kept)} {case.name[:60].lower()} {precision}")
+                write_case(given, path := self._folder / f"{name}.safetensors")
                 checks = [check if check.passed else replace(check, replay=str(path)) for check in checks]
-            self.checks += checks
+            self._checks += checks
 
-    def _compare(self, case: Case, precision: str) -> Iterator[Check]:
-        config, dtype = self._config, DTYPES[precision]
-        try:
-            actual = Trial(self._kernel, self._objective, case, dtype).results()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            yield Check.raised(case.name, precision, error)
-            return
-        exact_trial = Trial(GateReference(), self._objective, case, torch.float64)
-        exact, reference = exact_trial.results(), Trial(GateReference(), self._objective, case, dtype).results()
+    def _compare(self, case: Case, precision: str, actual: dict[str, Tensor]) -> Iterator[Check]:
+        config, exact_trial = self._config, Trial(GateReference(), self._objective, case, torch.float64)
+        exact = exact_trial.results()
+        reference = Trial(GateReference(), self._objective, case, DTYPES[precision]).results()
 
         for name, value in actual.items():
-            if name not in exact:
-                continue
+            floor, detail = config.floor[precision], ""
             if value.shape != exact[name].shape:
                 yield Check(case.name, name, precision, None, 0.0, False, f"Its shape is {list(value.shape)}.")
                 continue
             if name == "loss":
                 # Terms of both signs cancel, so the errors are taken term by term, over the terms' total size.
-                terms, rounded_terms = (
-                    exact_trial.loss_terms(side["log-probs"].double()) for side in (exact, reference)
-                )
+                terms, rounded = (exact_trial.loss_terms(side["log-probs"].double()) for side in (exact, reference))
                 size = float(terms.abs().sum()) or 1.0
-                error, own = largest_error(value, exact[name]) / size, float((rounded_terms - terms).abs().sum()) / size
+                error, own = largest_error(value, exact[name]) / size, float((rounded - terms).abs().sum()) / size
+            elif name.startswith(("log-probs", "entropy")):
+                error, own = (largest_error(side, exact[name]) for side in (value, reference[name]))
             else:
-                measure = largest_error if name.startswith(("log-probs", "entropy")) else relative_error
-                error, own = measure(value, exact[name]), measure(reference[name], exact[name])
-            yield Check.measured(
-                case.name, name, precision, error, config.floor[precision] + config.reference_factor * own
-            )
+                error, own = (relative_error(side, exact[name]) for side in (value, reference[name]))
+                if not exact[name].any():
+                    # Adam would turn the smallest remainder into a whole step.
+                    floor, detail = 0.0, "It must be exactly 0." if error else ""
+            yield Check.measured(case.name, name, precision, error, floor + config.reference_factor * own, detail)
 
             if name in ("hidden gradient", "weight gradient") and case.mask.sum() >= _BIAS_TOKENS:
                 (bias, _), (own, noise) = (signed_error(side, exact[name]) for side in (value, reference[name]))
@@ -130,13 +133,13 @@ class KernelGate:
         else:
             return case
         for key in sorted(absent.keys() - kernel.takes):
-            self._note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
+            self.note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
             case = replace(case, **{key: absent[key]})
         return replace(case, beta=0.0) if case.ref_logps is None else case
 
-    def _note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
+    def note(self, text: str) -> None:
+        if text not in self._notes:
+            self._notes.append(text)
 
 
 def _rounded(case: Case, dtype: torch.dtype) -> Case:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from ablation.errors import UsageError
 
+GROUPS = ("kernel", "update", "rollout", "trainer")
+
 
 @dataclass(frozen=True)
 class Check:

@@ -160,7 +160,7 @@ class _Scored:
             for length, token in enumerate(completion.tokens)
         ]
         self.rows, self.tokens = torch.tensor(cells, device=policy.device).T
-        self.distributions = self._distributions(exact=True)
+        self.distributions = self._distributions(torch.float32)
         self.drawn = self.distributions[self.rows, self.tokens]
         reported = [logprob for _, completion in samples for logprob in completion.logprobs]
         self.reported = torch.tensor(reported, device=policy.device)
@@ -170,10 +170,10 @@ class _Scored:
         """The largest error of these tokens' log-probs in the run's precision. In fp32 the floor stands for it."""
         if self._policy.precision == torch.float32:
             return 0.0
-        return largest_error(self._distributions(exact=False)[self.rows, self.tokens], self.drawn)
+        return largest_error(self._distributions(self._policy.precision)[self.rows, self.tokens], self.drawn)
 
-    def _distributions(self, exact: bool) -> Tensor:
+    def _distributions(self, dtype: torch.dtype) -> Tensor:
         # Prompt by prompt, which spares the padding.
         parts = [list(rows) for _, rows in groupby(self._sequences, key=lambda sequence: sequence[0])]
-        scores = [stock_distributions(self._policy, rows, self._temperature, exact) for rows in parts]
+        scores = [stock_distributions(self._policy, rows, self._temperature, dtype) for rows in parts]
         return torch.cat(scores)[self._places]

@@ -11,14 +11,12 @@ from ablation.gate.capture import capture_groups, captured_case, short_decoding,
 from ablation.gate.case import precision_name
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
-from ablation.gate.results import Check, GateResult
+from ablation.gate.results import GROUPS, Check, GateResult
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.update import check_update
 from ablation.head_loss import build_kernel
 from ablation.model.device import pick_device
 from ablation.model.policy import load_policy
-
-GROUPS = ("kernel", "update", "rollout", "trainer")
 
 
 def needs_model(group: str, config: RunConfig) -> bool:
@@ -54,13 +52,11 @@ def _check_kernel(config: RunConfig, data: Path, folder: Path) -> GateResult:
         # In the run's precision only: the others are slow at a real head's size, and on some CPUs very slow.
         gate.check(case, [precision])
     else:
-        gate.notes.append("No batch was captured from the model (gate.capture=false).")
+        gate.note("No batch was captured from the model (gate.capture=false).")
     gate.check_built_in()
     for case in own_cases:
         gate.check(case, config.gate.precisions)
-    return GateResult(
-        "kernel", config.kernel.name, tuple(gate.checks), kernel.is_interpreted(device), tuple(gate.notes)
-    )
+    return gate.result(config.kernel.name)
 
 
 def _check_gradients(group: str, config: RunConfig, data: Path, folder: Path) -> list[Check]:

@@ -1,7 +1,7 @@
 """The model's own forward pass, which updates and rollout engines are judged against, and changes to its weights."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,15 +12,20 @@ from ablation.training.batch import pad_rows
 
 
 def stock_distributions(
-    policy: Policy, rows: Sequence[tuple[Tokens, Tokens]], temperature: float, exact: bool = True
+    policy: Policy, rows: Sequence[tuple[Tokens, Tokens]], temperature: float, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """Log-probs [N, V] at every completion token of the (prompt, completion) rows: in fp32, or as the run computes."""
+    """Log-probs [N, V] at every completion token of the (prompt, completion) rows, with the model run in `dtype`."""
     tokens = pad_rows([(*prompt, *completion[:-1]) for prompt, completion in rows], policy.device)
     width = tokens.shape[1]
     # A model that does not know `logits_to_keep` returns more, so positions are counted from the end.
     kept = width + 1 - min(len(prompt) for prompt, _ in rows)
-    with nullcontext() if exact else policy.autocast():
-        logits = policy.model(input_ids=tokens, use_cache=False, logits_to_keep=kept).logits
+    inputs = {"input_ids": tokens, "use_cache": False, "logits_to_keep": kept}
+    if dtype == torch.float64:
+        weights = {name: parameter.double() for name, parameter in policy.model.named_parameters()}
+        logits = torch.func.functional_call(policy.model, weights, kwargs=inputs).logits
+    else:
+        with torch.autocast(policy.device.type, dtype, enabled=dtype != torch.float32):
+            logits = policy.model(**inputs).logits
     first = logits.shape[1] - width - 1
     cells = [
         index * logits.shape[1] + first + len(prompt) + offset
@@ -28,7 +33,8 @@ def stock_distributions(
         for offset in range(len(completion))
     ]
     picked = logits.flatten(0, 1).index_select(0, torch.tensor(cells, device=policy.device))
-    return (picked.float() / temperature).log_softmax(-1)
+    # An fp32 sum over a large vocabulary would be the largest error in the comparison.
+    return (picked.double() / temperature).log_softmax(-1).float()
 
 
 @contextmanager

@@ -2,14 +2,17 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ablation.config import UpdateConfig
 from ablation.config.gate import GateConfig
+from ablation.errors import require
 from ablation.gate.built_in import BETA
 from ablation.gate.case import precision_name
 from ablation.gate.measures import largest_error, norm
@@ -19,21 +22,29 @@ from ablation.model.policy import Policy
 from ablation.objective import Objective, TokenLoss
 from ablation.records import Group
 from ablation.training.batch import Batch, make_batch
-from ablation.training.update import Update
 from ablation_kernels import FusedKernel
 
-# Far from any clip's edge even after bf16 rounding, and on both sides of it.
-_LOG_RATIOS = (0.0, 0.9, 0.0, -0.9, 0.0)
+# The clips lie at log-ratios of +-0.92 and the ratios far from both, so that no rounding carries one across.
+_CLIPS = {"epsilon": 0.6, "epsilon_high": 1.5}
+_LOG_RATIOS = (0.0, 1.8, 0.0, -1.8, 0.0)
 # One parameter's rounding error varies more than the whole model's.
 _PARAMETER_SLACK = 10.0
 _SHAKE = 0.02
+
+
+class _Scenario(NamedTuple):
+    name: str
+    option: UpdateConfig
+    objective: Objective
+    temperature: float
+    off_policy: bool
 
 
 @dataclass(frozen=True)
 class _Outcome:
     loss: float
     logprobs: Tensor  # [N]
-    gradients: dict[str, Tensor | None]
+    gradients: Mapping[str, Tensor | None]
 
 
 def check_update(
@@ -46,104 +57,130 @@ def check_update(
     max_tokens: int,
 ) -> list[Check]:
     """The kernel is `fused` throughout, so that a failure is the update's own."""
-
-    def check(
-        name: str, settings: UpdateConfig, temperature: float, off_policy: bool, **changes: object
-    ) -> list[Check]:
-        varied = copy.copy(objective)
-        varied.config = replace(objective.config, **changes)  # type: ignore[arg-type]
-        batch = make_batch(groups, varied, max_tokens, policy.device)
+    plain = _varied(objective, beta=0.0, mask_truncated=False)
+    full = _varied(objective, beta=BETA, mask_truncated=True, **_CLIPS)
+    # A budget of the prompts alone splits the step even where prefixes are shared.
+    split = replace(option, token_budget=sum(map(len, {group.prompt for group in groups})))
+    scenarios = [
+        _Scenario("on policy, one uniform group", option, plain, temperature, False),
+        _Scenario("new weights, clipping, KL, a masked row, micro-batches", split, full, 0.7 * temperature, True),
+    ]
+    checks: list[Check] = []
+    for scenario in scenarios:
+        batch = make_batch(groups, scenario.objective, max_tokens, policy.device)
         try:
-            update = settings.build(policy, FusedKernel(), varied, settings, temperature)
-            return list(_compare(name, update, batch, config, temperature, off_policy))
+            checks += _run(scenario, policy, batch, config)
         except Exception as error:
-            return [Check.raised(name, precision_name(policy.precision), error)]
+            checks.append(Check.raised(scenario.name, precision_name(policy.precision), error))
         finally:
             policy.model.zero_grad()
-
-    checks = check("on policy, one uniform group", option, temperature, False, beta=0.0, mask_truncated=False)
-    # Small enough to split the step even once its prefixes are shared.
-    distinct = {(*g.prompt, *c.tokens)[:n] for g in groups for c in g.completions for n in range(len(g.prompt) + 1)}
-    split = replace(option, token_budget=len(distinct))
-    with restored_weights(policy) as shake:
-        shake(_SHAKE)
-        name = "new weights, clipping, KL, a masked row, micro-batches"
-        return checks + check(name, split, 0.7 * temperature, True, beta=BETA, mask_truncated=True)
+    return checks
 
 
-def _compare(
-    name: str, update: Update, batch: Batch, config: GateConfig, temperature: float, off_policy: bool
-) -> Iterator[Check]:
-    policy, mask = update.policy, batch.loss.mask
-    precision = precision_name(policy.precision)
-    logprobs = _stock_logprobs(policy, batch, temperature, exact=True)
-    if off_policy:
-        ratios = torch.tensor(_LOG_RATIOS, device=policy.device).repeat(len(logprobs))[: len(logprobs)]
-        old, reference = (
-            torch.full(mask.shape, math.nan, device=policy.device).masked_scatter(mask, logprobs.detach() - shift)
-            for shift in (ratios, ratios.roll(1) - 0.5)
-        )
-        batch = batch.with_logps(old_logps=old, ref_logps=reference)
-    token_loss = TokenLoss(update.objective, batch.loss)
-    terms: Callable[[Tensor], Tensor] = lambda values: token_loss(values, slice(None))  # noqa: E731
-    exact = rounded = _outcome(policy, logprobs, terms(logprobs).sum())
-    if policy.precision != torch.float32:
-        logprobs = _stock_logprobs(policy, batch, temperature, exact=False)
-        rounded = _outcome(policy, logprobs, terms(logprobs).sum())
+def _varied(objective: Objective, **changes: Any) -> Objective:
+    varied = copy.copy(objective)
+    varied.config = replace(objective.config, **changes)
+    return varied
 
-    def measured(tensor: str, error: float, floor: float, own: float, detail: str = "") -> Check:
-        return Check.measured(name, tensor, precision, error, floor + config.reference_factor * own, detail)
 
-    policy.model.zero_grad()
-    output = update.backward(batch)
-    size = float(terms(exact.logprobs).abs().sum()) or 1.0
-    own_loss = float((terms(rounded.logprobs) - terms(exact.logprobs)).abs().sum())
-    yield measured("loss", abs(output.loss - exact.loss) / size, config.model_floor, own_loss / size)
-    if off_policy:
-        error = largest_error(update.logprobs(batch)[mask], exact.logprobs)
-        yield measured("log-probs", error, config.logprob_floor, largest_error(rounded.logprobs, exact.logprobs))
+def _run(scenario: _Scenario, policy: Policy, batch: Batch, config: GateConfig) -> list[Check]:
+    update = scenario.option.build(policy, FusedKernel(), scenario.objective, scenario.option, scenario.temperature)
+    with ExitStack() as stack:
+        if scenario.off_policy:
+            update.logprobs(batch.select(batch.groups()[0]))  # so that whatever it caches goes stale
+            stack.enter_context(restored_weights(policy))(_SHAKE)
+        logprobs = _stock_logprobs(policy, batch, scenario.temperature, torch.float32)
+        batch = _off_policy(batch, logprobs.detach()) if scenario.off_policy else batch
+        token_loss = TokenLoss(scenario.objective, batch.loss)
 
-    actual = {key: parameter.grad for key, parameter in policy.trainable().items()}
-    sizes = _distances(dict.fromkeys(actual), exact.gradients)
-    errors = _distances(actual, exact.gradients)
-    own = _distances(rounded.gradients, exact.gradients) if rounded is not exact else dict.fromkeys(actual, 0.0)
+        def stock(dtype: torch.dtype) -> _Outcome:
+            return _differentiated(policy, token_loss, _stock_logprobs(policy, batch, scenario.temperature, dtype))
+
+        in_fp32 = _differentiated(policy, token_loss, logprobs)
+        policy.model.zero_grad()
+        loss = update.backward(batch).loss
+        gradients = {name: parameter.grad for name, parameter in policy.trainable().items()}
+        scored = update.logprobs(batch)[batch.loss.mask] if scenario.off_policy else None
+
+        def judge(exact: _Outcome, rounded: _Outcome) -> list[Check]:
+            precision, checks = precision_name(policy.precision), []
+            for tensor, error, floor, own, detail in _errors(
+                loss, scored, gradients, exact, rounded, token_loss, config
+            ):
+                bound = floor + config.reference_factor * own
+                checks.append(Check.measured(scenario.name, tensor, precision, error, bound, detail))
+            return checks
+
+        if policy.precision != torch.float32:
+            return judge(in_fp32, stock(policy.precision))
+        # Within the floor of the stock pass, its own error cannot matter. Only beyond it is float64 worth its cost.
+        checks = judge(in_fp32, in_fp32)
+        return checks if all(check.passed for check in checks) else judge(stock(torch.float64), in_fp32)
+
+
+def _errors(
+    loss: float,
+    logprobs: Tensor | None,
+    gradients: Mapping[str, Tensor | None],
+    exact: _Outcome,
+    rounded: _Outcome,
+    token_loss: TokenLoss,
+    config: GateConfig,
+) -> Iterator[tuple[str, float, float, float, str]]:
+    """For each tensor: its name, the update's error, the floor, the stock pass's own error, and a detail."""
+    terms, rounded_terms = (token_loss(side.logprobs, slice(None)) for side in (exact, rounded))
+    size = float(terms.abs().sum()) or 1.0
+    yield (
+        "loss",
+        abs(loss - exact.loss) / size,
+        config.model_floor,
+        float((rounded_terms - terms).abs().sum()) / size,
+        "",
+    )
+    if logprobs is not None:
+        error, own_error = (largest_error(side, exact.logprobs) for side in (logprobs, rounded.logprobs))
+        yield "log-probs", error, config.logprob_floor, own_error, ""
+
+    sides = dict.fromkeys(gradients), gradients, rounded.gradients
+    sizes, errors, own = ({key: _distance(side[key], exact.gradients[key]) for key in side} for side in sides)
     total, total_error, total_own = (math.hypot(*side.values()) for side in (sizes, errors, own))
-    if not total:
-        yield Check(name, "gradient", precision, None, 0.0, False, "The batch has no gradient, so it shows nothing.")
-        return
-    yield measured("gradient", total_error / total, config.model_floor, total_own / total)
+    require(total, "The batch has no gradient, so it shows nothing.")
+    yield "gradient", total_error / total, config.model_floor, total_own / total, ""
 
     # A small parameter can be wholly wrong inside the total. One whose true gradient is 0 holds only rounding.
-    def of_parameter(key: str) -> Check:
-        scale = sizes[key] + total / 1000
-        own_error = max(own[key] / scale, total_own / total)
-        return measured("worst parameter", errors[key] / scale, config.model_floor * _PARAMETER_SLACK, own_error, key)
+    scales = {key: size + total / 1000 for key, size in sizes.items()}
+    own = {key: max(own[key] / scale, total_own / total) for key, scale in scales.items()}
+    worst = max(scales, key=lambda key: errors[key] / scales[key] - config.reference_factor * own[key])
+    yield "worst parameter", errors[worst] / scales[worst], config.model_floor * _PARAMETER_SLACK, own[worst], worst
 
-    yield max(
-        map(of_parameter, actual), key=lambda check: math.inf if check.error is None else check.error - check.bound
+
+def _off_policy(batch: Batch, logprobs: Tensor) -> Batch:
+    """Add old and reference log-probs, with NaN in their padding."""
+    mask = batch.loss.mask
+    ratios = logprobs.new_tensor(_LOG_RATIOS).repeat(len(logprobs))[: len(logprobs)]
+    old, reference = (
+        logprobs.new_full(mask.shape, math.nan).masked_scatter(mask, logprobs - shift)
+        for shift in (ratios, ratios.roll(1) - 0.5)
     )
+    return batch.with_logps(old_logps=old, ref_logps=reference)
 
 
-def _stock_logprobs(policy: Policy, batch: Batch, temperature: float, exact: bool) -> Tensor:
+def _stock_logprobs(policy: Policy, batch: Batch, temperature: float, dtype: torch.dtype) -> Tensor:
     """[N], for the unmasked tokens."""
-    live = batch.loss.mask.any(1).tolist()
-    rows = [
-        row for row, is_live in zip(zip(batch.prompts, batch.completions, strict=True), live, strict=True) if is_live
-    ]
-    return stock_distributions(policy, rows, temperature, exact).gather(1, batch.tokens[batch.loss.mask][:, None])[:, 0]
+    live = batch.loss.mask.any(1).nonzero()[:, 0].tolist()
+    rows = [(batch.prompts[row], batch.completions[row]) for row in live]
+    return stock_distributions(policy, rows, temperature, dtype).gather(1, batch.tokens[batch.loss.mask][:, None])[:, 0]
 
 
-def _outcome(policy: Policy, logprobs: Tensor, loss: Tensor) -> _Outcome:
-    parameters = policy.trainable()
+def _differentiated(policy: Policy, token_loss: TokenLoss, logprobs: Tensor) -> _Outcome:
+    parameters, loss = policy.trainable(), token_loss(logprobs, slice(None)).sum()
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
     return _Outcome(float(loss.detach()), logprobs.detach(), dict(zip(parameters, gradients, strict=True)))
 
 
-def _distances(actual: dict[str, Tensor | None], expected: dict[str, Tensor | None]) -> dict[str, float]:
-    """The L2 distance for each parameter. A missing gradient is zeros."""
-
-    def distance(left: Tensor | None, right: Tensor | None) -> float:
-        present = [side for side in (left, right) if side is not None]
-        return norm(present[0] - present[1]) if len(present) == 2 else sum(map(norm, present))
-
-    return {key: distance(actual[key], expected[key]) for key in expected}
+def _distance(left: Tensor | None, right: Tensor | None) -> float:
+    """A missing gradient is zeros."""
+    if left is right:
+        return 0.0
+    present = [side.to_dense() for side in (left, right) if side is not None]
+    return norm(present[0] - present[1] if len(present) == 2 else present[0])

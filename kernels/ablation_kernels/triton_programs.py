@@ -114,7 +114,7 @@ def softmax_gradient(  # type: ignore[no-untyped-def]
     if ROUND_BY_HAND:
         # The interpreter truncates to bf16, which shrinks every gradient. A GPU rounds to the nearest even.
         bits = gradient.to(tl.uint32, bitcast=True)
-        gradient = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
+        gradient = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
     tl.store(cells, gradient.to(products.dtype.element_ty), mask=inside)
 
 

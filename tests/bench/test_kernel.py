@@ -1,0 +1,56 @@
+import re
+
+import pytest
+import torch
+
+from ablation.bench import kernel
+from ablation.bench.measure import interleaved_seconds, paired_ratio, peak_bytes
+from ablation.errors import UsageError
+
+CPU = torch.device("cpu")
+
+
+def test_every_kernel_stands_beside_the_bare_products(tiny_config, capsys):
+    kernel.run(tiny_config("runtime.device=cpu"), {"tokens": "33"})
+    shown = capsys.readouterr().out
+    assert "33 tokens x 32 x 49," in shown
+    assert re.findall(r"^([a-z ]+?) +\d", shown, re.MULTILINE) == ["bare products", "reference", "fused", "trl"]
+    assert len(re.findall(r"\d \[[\d.]+, [\d.]+\]", shown)) == 5
+    assert re.search(r"triton: runs in Triton's interpreter|Left out: .*triton", shown)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"repeat": "7"}, "Did you mean 'repeats'"),
+        ({"repeats": "2"}, "at least 6"),
+        ({"shape": "8x0x8"}, "TOKENSxHIDDENxVOCABULARY"),
+        ({"shape": "900000000x4096x151936"}, "GiB"),
+        ({"kernels": "fused,fast"}, "has no 'fast'"),
+        ({"precision": "fp8"}, "cannot be 'fp8'"),
+    ],
+)
+def test_bad_settings_are_refused(tiny_config, settings, message):
+    with pytest.raises(UsageError, match=message):
+        kernel.run(tiny_config("runtime.device=cpu"), settings)
+
+
+def test_rounds_are_interleaved_and_rotate():
+    calls = []
+    seconds = interleaved_seconds({name: lambda name=name: calls.append(name) for name in "ab"}, 2, CPU)
+    assert "".join(calls) == "baabba"
+    assert [len(times) for times in seconds.values()] == [2, 2]
+
+
+@pytest.mark.parametrize(("count", "expected"), [(7, (4, 1, 7)), (9, (5, 2, 8)), (20, (10.5, 6, 15))])
+def test_the_interval_is_the_sign_tests(count, expected):
+    assert paired_ratio([2.0] * count, [2.0 * rank for rank in range(count, 0, -1)]) == expected
+
+
+def test_peak_memory_counts_what_is_held_at_once():
+    def work():
+        held = [torch.empty(1000), torch.empty(2000)]
+        held.clear()
+        torch.empty(2500)
+
+    assert peak_bytes(work, CPU) == 12_000
