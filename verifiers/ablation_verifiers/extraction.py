@@ -28,6 +28,7 @@ _LATEX = re.compile(r"\\[a-zA-Z]|\^")
 _UNIT_POWER = re.compile(r"(?:(?<![a-zA-Z\\])(?:[kcm]?m|ft|in|s|units?))\}?\^\{?[23]\}?")
 _OFFERS_ANOTHER = re.compile(rf"(?: [a-z]+)?[\s,$*(]*{_OR}[\s,$*]*(?:[a-z] ?= ?)?", re.IGNORECASE)
 _LISTS_ANOTHER = re.compile(r"\$?\s*[,;]\s*(?:and )?\$?")
+_REMARK = re.compile(r"([^()]+) \(((?=[^()]*[a-z]{4})[^()\\]*)\)\.?")
 _MISSING = re.compile(r"#?N/A|<NA>|NaN|null|#(?:REF|VALUE|NUM|NAME|DIV/0)[!?]", re.IGNORECASE)
 
 
@@ -38,6 +39,8 @@ def final_answer(text: str) -> str:
         return _last_number(text)
     if _LAST_BOX.match(text):
         return marked
+    if (remark := _REMARK.fullmatch(marked)) and not re.search(_OR, remark[2]) and read_number(remark[1]):
+        return remark[1]
     # A sentence after the hashes, or a Markdown heading with the working below it.
     is_prose = re.match(r"[\W_]*(?<!\\)[^\W\d_]{2,}[ :*]", marked + " ")
     return (is_prose and _last_number(text.rpartition("####")[2])) or marked
@@ -48,7 +51,7 @@ def marked_answer(text: str) -> str | None:
     if box := _LAST_BOX.match(text):
         answer = _boxed(text, box)
     elif "####" in text:
-        answer = text.rpartition("####")[2].lstrip(": \t\r\n").partition("\n")[0]
+        answer = text.rpartition("####")[2].lstrip(": \t\r\n").partition("\n")[0].partition("</")[0]
     else:
         return None
     return answer.strip() if len(answer) <= MAX_ANSWER_LENGTH else ""

@@ -38,7 +38,7 @@ _VALUE = re.compile(
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _PERCENT = re.compile(r"\s*(?:\\?%|per ?cent\b)")
 _UNIT_WORDS = re.compile(r"(?:[\s/.-]|[^\W\d_]|\^\{?-?[123]\}?)*")
-_SHORT_UNIT = re.compile("[kcmn]?m|[km]?g|m?[sl]|h|hr|ft|in|yd|mi|lb|oz|sq|kw|hz|of|a|st|nd|rd|th")
+_SHORT_UNIT = re.compile("(?i:[kcmn]?m|[km]?g|m?[sl]|hr?|ft|in|yd|mi|lb|oz|sq|k[wj]|hz|pa|of|an?|st|nd|rd|th)|[NJVWK]")
 # Words that change the value before them, or offer another.
 _NOT_A_UNIT = re.compile(
     r"and|not|maybe|perhaps|plus|minus|times|over|point|squared|cubed|factorial|sqrt|root|sin|cos|tan|log|exp|abc|xyz"
@@ -116,7 +116,9 @@ def _magnitude(found: re.Match[str]) -> Fraction | None:
 
 def _is_unit(text: str) -> bool:
     """Short words are units only if they are known ones: `2x`, `3i` and `2 pi` are not 2 or 3."""
-    words = re.findall(r"[^\W\d_]+", text.lower())
-    if not _UNIT_WORDS.fullmatch(text) or re.match(r"\s*[\^/-]|[a-zA-Z](?![a-zA-Z])", text):
+    words = re.findall(r"[^\W\d_]+", text)
+    if words == ["a"] or not _UNIT_WORDS.fullmatch(text) or re.match(r"\s*[\^/-]|[a-zA-Z](?![a-zA-Z])", text):
         return False
-    return all(_SHORT_UNIT.fullmatch(word) or (len(word) > 2 and not _NOT_A_UNIT.fullmatch(word)) for word in words)
+    return all(
+        _SHORT_UNIT.fullmatch(word) or (len(word) > 2 and not _NOT_A_UNIT.fullmatch(word.lower())) for word in words
+    )
