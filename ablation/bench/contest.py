@@ -49,7 +49,7 @@ def contender_config(config: RunConfig, name: str, shape: str, settings: BenchSe
         lengths = {"max_tokens": forced_shape.new_tokens, "max_prompt_tokens": forced_shape.prompt_tokens}
         config = replace(
             config,
-            decoding=replace(config.decoding, stop=(), **lengths),  # type: ignore[arg-type]
+            decoding=replace(config.decoding, stop=(), **lengths),
             objective=replace(config.objective, mask_truncated=False),
             sampling=replace(config.sampling, prompts_per_step=settings.prompts),
         )

@@ -47,7 +47,7 @@ def run(kind: str, config: RunConfig, settings: BenchSettings) -> None:
         "config": config,
         "shapes": {},
     }
-    console = Console(markup=False, highlight=False)
+    console = Console(markup=False, highlight=False, soft_wrap=True)
     where = f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else torch.cuda.get_device_name(device)
     console.print(f"{where}, {str(precision).removeprefix('torch.')}: matrices multiply at {rate / 1e9:,.0f} GFLOP/s.")
     for shape, results in run_contest(kind, config, settings, lambda line: print(line, file=sys.stderr)):

@@ -6,11 +6,13 @@ import torch
 
 from ablation.config import RunConfig
 from ablation.model.policy import Policy
+from ablation.rollout.vllm import engine_arguments
 from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.support import uses_vllm
 
 LOSS_TYPES = {"completion": "grpo", "max_tokens": "dr_grpo", "token": "dapo"}
-MICRO_BATCH_TOKENS = {"cpu": 1024, "cuda": 8192}
+# On the CPU, TRL was quickest with 1,100 to 1,300 tokens. The GPU's figure has not been tuned.
+MICRO_BATCH_TOKENS = {"cpu": 1400, "cuda": 8192}
 UNTIL_STOPPED = 10**9
 
 
@@ -31,7 +33,8 @@ def grpo_settings(config: RunConfig, policy: Policy, prompt_tokens: int) -> dict
     micro_batches = _rows_per_device(config) // micro_batch
     return {
         **_objective(config),
-        **_generation(config, policy),
+        **_generation(config),
+        **_colocation(engine_settings(config, policy)),
         # One optimizer step covers one whole rollout.
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": micro_batches,
@@ -96,9 +99,8 @@ def _objective(config: RunConfig) -> dict[str, Any]:
     }
 
 
-def _generation(config: RunConfig, policy: Policy) -> dict[str, Any]:
+def _generation(config: RunConfig) -> dict[str, Any]:
     decoding = config.decoding
-    sleeps = uses_vllm(config) and VllmOptions.read(config.rollout.options).sleep and policy.device.type == "cuda"
     return {
         "max_completion_length": decoding.max_tokens,
         "temperature": decoding.temperature,
@@ -108,7 +110,23 @@ def _generation(config: RunConfig, policy: Policy) -> dict[str, Any]:
         "repetition_penalty": 1.0,
         "use_transformers_continuous_batching": False,
         "use_vllm": uses_vllm(config),
+    }
+
+
+def engine_settings(config: RunConfig, policy: Policy) -> dict[str, Any] | None:
+    """The arguments of vLLM, if it is used."""
+    if not uses_vllm(config):
+        return None
+    return engine_arguments(policy, config.decoding, config.seed, VllmOptions.read(config.rollout.options))
+
+
+def _colocation(engine: dict[str, Any] | None) -> dict[str, Any]:
+    if engine is None:
+        return {}
+    return {
         "vllm_mode": "colocate",
         "vllm_tensor_parallel_size": 1,
-        "vllm_enable_sleep_mode": sleeps,
+        "vllm_enable_sleep_mode": engine["enable_sleep_mode"],
+        "vllm_gpu_memory_utilization": engine["gpu_memory_utilization"],
+        "vllm_max_model_length": engine["max_model_len"],
     }

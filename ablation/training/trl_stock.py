@@ -22,9 +22,9 @@ from ablation.config import RunConfig
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
-from ablation.rollout.vllm import engine_arguments, prepare_environment
-from ablation.rollout.vllm_limits import VllmOptions
+from ablation.rollout.vllm import prepare_environment
 from ablation.training.support import uses_vllm
+from ablation.training.trl_settings import engine_settings
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,7 @@ class TimedGRPOTrainer(GRPOTrainer):
         arguments._n_gpu = min(arguments.n_gpu, 1)  # a process holds one device, however many it can see
         tokenizer = copy.deepcopy(policy.tokenizer)
         tokenizer.pad_token = tokenizer.eos_token  # TRL takes a completion that ends on the pad token as finished
-        self.engine_settings = None
-        if uses_vllm(config):
-            options = VllmOptions.read(config.rollout.options)
-            self.engine_settings = engine_arguments(policy, config.decoding, config.seed, options)
+        self.engine_settings = engine_settings(config, policy)
         with _engine_with(self.engine_settings) if self.engine_settings else nullcontext():
             super().__init__(
                 model=_twin(policy.model, tokenizer),

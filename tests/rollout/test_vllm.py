@@ -2,11 +2,13 @@
 
 import os
 from contextlib import closing
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from ablation.bench.arms import time_arms
 from ablation.files import read_json, read_lines
 from ablation.gate.run import check_option
 from ablation.gate.stock import restored_weights
@@ -58,7 +60,7 @@ def real_vllm():
     os.environ.update(LOOPBACK_ONLY | ({} if torch.cuda.is_available() else ON_A_CPU))
     import vllm._custom_ops
 
-    # A CPU build packs fp32 weights for oneDNN and drops the originals, which a sync writes to.
+    # A CPU build packs weights for oneDNN and drops the originals, which a sync writes to.
     vllm._custom_ops._supports_onednn = False
 
 
@@ -152,3 +154,26 @@ def test_trl_trains_with_the_same_engine(configure, tmp_path, monkeypatch):
     assert all(step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4 for step in steps)
     engine = read_json(tmp_path / "trl.json")["engine"]
     assert (engine["seed"], engine["dtype"]) == (7, "float32")
+
+
+WITHOUT_ONEDNN = """
+from ablation.bench.arms import _load_contender
+
+def load(*arguments):
+    import vllm._custom_ops
+
+    vllm._custom_ops._supports_onednn = False
+    return _load_contender(*arguments)
+"""
+
+
+@pytest.mark.vllm
+def test_two_arms_with_an_engine_each_can_be_timed(configure, tmp_path, monkeypatch):
+    # Each engine gets a new process, which needs the set-up of `real_vllm` too.
+    (tmp_path / "without_onednn.py").write_text(WITHOUT_ONEDNN)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("ablation.bench.arms._load_contender", import_module("without_onednn").load)
+    arms = {name: configure("sampling.prompts_per_step=2", f"trainer={name}") for name in ("native", "trl")}
+    for timing in time_arms(arms, tmp_path, repeats=2).values():
+        assert timing.error is None, timing.error
+        assert len(timing.rollout_seconds) == len(timing.update_seconds) == 2

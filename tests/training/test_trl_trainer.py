@@ -1,5 +1,8 @@
 import json
 import math
+import pickle
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -8,10 +11,14 @@ import trl
 
 from ablation.errors import Diverged, Interrupted
 from ablation.files import read_json, read_lines
+from ablation.gate import evidence
+from ablation.gate.stock import stock_distributions
 from ablation.model.policy import load_policy
 from ablation.records import Problem
 from ablation.training.progress import Progress
 from ablation.training.run import train
+from ablation.training.trainer import build_optimizer, build_trainer
+from ablation.training.trl_loop import TrlLoop
 from ablation.training.trl_settings import micro_batch_rows
 
 PROBLEMS = [Problem(str(index), f"min({index}, {index * 7}) =", "1") for index in range(7)]
@@ -124,3 +131,57 @@ def test_a_gradient_that_is_not_finite_is_a_divergence(tiny_config, tmp_path):
 def test_the_micro_batch_divides_the_step_and_fits_the_budget(tiny_config, budget, rows):
     config = tiny_config(*LEARNS, f"update.token_budget={budget}")
     assert micro_batch_rows(config, torch.device("cpu"), prompt_tokens=14) == rows
+
+
+def test_trl_samples_the_configured_distribution(tiny_config):
+    decoding = ("decoding.max_tokens=1", "decoding.temperature=0.6", "decoding.top_k=12", "decoding.top_p=0.9")
+    config = tiny_config("trainer=trl", "sampling.group_size=1000", "sampling.prompts_per_step=1", *decoding)
+    policy, prompt = load_policy(config.model, config.runtime), (0, 5, 9)
+    loop = TrlLoop(config, policy, build_optimizer(config.optimizer, policy), len(prompt))
+    _, (group,) = loop.stock.sample([prompt], seed=0)
+    loop.close()
+    with torch.no_grad():
+        logprobs = stock_distributions(policy, [(prompt, (0,))], 0.6)
+    exact = logprobs.where(evidence.support(logprobs, config.decoding, slack=1e-6).surely, -math.inf).softmax(-1)[0]
+    observed = torch.tensor([row.tokens[0] for row in group]).bincount(minlength=len(exact)) / len(group)
+    assert 1 < (exact > 0).sum() < 12
+    assert ((observed - exact).abs() <= 4 * (exact * (1 - exact) / len(group)).sqrt()).all()
+
+
+TWO_RANKS = """
+import os, pickle, sys, types
+from pathlib import Path
+from ablation.model.policy import load_policy
+from ablation.training.progress import Progress
+from ablation.training.run import train
+
+folder = Path(sys.argv[1])
+config, problems = pickle.loads((folder / "input.pickle").read_bytes())
+policy, steps, record = load_policy(config.model, config.runtime), [], Progress.record
+Progress.record = lambda progress, work: (steps.append(work), record(progress, work))
+clock = types.SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: 1e6, stop_requested=lambda: False)
+train(config, policy, problems, folder, clock)
+weights = [weight.tolist() for weight in policy.trainable().values()]
+(folder / f"rank{os.environ['RANK']}.pickle").write_bytes(pickle.dumps((steps, weights)))
+"""
+
+
+def test_two_ranks_take_the_step_that_one_would(tiny_config, tmp_path, monkeypatch):
+    settings = ("verifier=random", "decoding.stop=[a,b,c,d,e,f]", "objective=dapo", "sampling.prompts_per_step=2")
+    config = tiny_config(*settings, "trainer=trl", "budget.steps=2", "runtime.devices=2", "runtime.device=cpu")
+    (tmp_path / "input.pickle").write_bytes(pickle.dumps((config, PROBLEMS)))
+    (tmp_path / "ranks.py").write_text(TWO_RANKS)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
+    command = [sys.executable, *launch, "--rdzv-endpoint=127.0.0.1:0", tmp_path / "ranks.py", tmp_path]
+    subprocess.run(command, check=True, timeout=240, cwd=tmp_path)
+
+    (steps, first), (_, second) = (pickle.loads((tmp_path / f"rank{rank}.pickle").read_bytes()) for rank in (0, 1))
+    assert first == second
+    assert len(read_lines(tmp_path / "steps.jsonl")) == 2
+    alone = tiny_config(*settings, "runtime.device=cpu")
+    native = build_trainer(alone, load_policy(alone.model, alone.runtime), PROBLEMS)
+    for step in steps:
+        assert [group.problem for group in step.groups] == native.sampler.draw(2)
+        assert 0 < step.grad_norm == pytest.approx(native.learn(step.groups).grad_norm, rel=1e-3)
+    native.close()
