@@ -1,5 +1,6 @@
 """Paired intervals for differences in success and for ratios of cost."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, replace
 from math import ceil, exp, hypot, sqrt
 
@@ -10,7 +11,7 @@ from scipy.special import stdtrit
 from ablation.errors import UsageError, require
 
 POWER = 0.8
-MAX_SEEDS = 1000
+_MAX_SEEDS = 10**9
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ def bonferroni(comparisons: int) -> float:
 
 def spread(baseline: ArrayLike, candidate: ArrayLike) -> Spread:
     """The seed and item components of two seeds x items tables' differences."""
-    differences = _differences(baseline, candidate)
+    return _spread(_differences(baseline, candidate))
+
+
+def _spread(differences: np.ndarray) -> Spread:
     seeds, items = differences.shape
     by_seed, by_item = differences.mean(1), differences.mean(0)
     item_variance = 0.0
@@ -66,20 +70,23 @@ def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.
     A paired Student t over the per-seed means, widened by the item component of the table of differences.
     """
     require(0 < confidence < 1, f"confidence is a share such as 0.95, not {confidence}.")
-    mean = float(_differences(baseline, candidate).mean())
-    half_width = spread(baseline, candidate).half_width(confidence)
+    differences = _differences(baseline, candidate)
+    mean, half_width = float(differences.mean()), _spread(differences).half_width(confidence)
     return Interval(mean, mean - half_width, mean + half_width)
 
 
 def size_to_detect(seen: Spread, difference: float, confidence: float) -> Spread | None:
-    """`seen` with the seeds and items that would detect `difference`; None if that takes over `MAX_SEEDS`."""
-    if difference <= 0:
+    """`seen` with the seeds and items that would detect `difference`; None if none would."""
+    if replace(seen, seeds=_MAX_SEEDS, items=_MAX_SEEDS).detectable(confidence) >= difference / 2:
         return None
     # Seeds do not shrink the item component, so items grow until it takes at most half of the variance allowed.
     item_share = (replace(seen, seed=0.0).detectable(confidence) / difference) ** 2
     items = max(seen.items, ceil(2 * item_share * seen.items))
-    sizes = (replace(seen, seeds=seeds, items=items) for seeds in range(seen.seeds, MAX_SEEDS + 1))
-    return next((size for size in sizes if size.detectable(confidence) <= difference), None)
+
+    def is_enough(seeds: int) -> bool:
+        return replace(seen, seeds=seeds, items=items).detectable(confidence) <= difference
+
+    return replace(seen, seeds=bisect_left(range(_MAX_SEEDS), True, lo=seen.seeds, key=is_enough), items=items)
 
 
 def mean_interval(values: ArrayLike, *, confidence: float = 0.95) -> Interval:

@@ -2,16 +2,18 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from ablation.files import write_json, write_text
 from ablation.report import outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
 from ablation.report.findings import ArmKey, Findings, draw_findings, verdict_record
+from ablation.report.frames import to_csv
 from ablation.report.sentences import arm_sentences, notices, winner_sentence
-from ablation.report.tables import SUMMARIES, Tables, to_csv
+from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
-from ablation.study.plan import STAGE_GROUPS
+from ablation.study.plan import PLAN, STAGE_GROUPS
 from ablation.study.store import read_study
 
 
@@ -30,7 +32,7 @@ def write_report(study_dir: Path) -> Report:
     for name in SUMMARIES:
         write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
     document = _document(findings, tables, sentences)
-    for figure in _figures(block for blocks in document.sections.values() for block in blocks):
+    for figure in _figures(chain.from_iterable(document.sections.values())):
         write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
     write_text(folder / "report.md", render_markdown(document))
     write_text(folder / "report.html", render_html(document))
@@ -41,7 +43,7 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
     study = findings.study
     plan, config = study.plan, study.plan.config
     sections = {
-        "Verdicts": outcome_sections.verdicts(findings, sentences),
+        "Verdicts": chain(outcome_sections.verdicts(findings, sentences), _related(study.folder)),
         "Held-out success": outcome_sections.success(findings, tables),
         "Learning": outcome_sections.learning(findings, tables),
         "Where the time went": outcome_sections.time(findings),
@@ -65,6 +67,14 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
         facts={name: value for name, value in facts.items() if not (plan.single and name == "Matched on")},
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
     )
+
+
+def _related(folder: Path) -> Iterator[Block]:
+    """The verdicts of studies kept under related/, such as the same arms at equal steps."""
+    for path in sorted(folder.glob(f"related/*/{PLAN}")):
+        other = draw_findings(read_study(path.parent))
+        sentences = list(_spoken(other, arm_sentences(other)))
+        yield from outcome_sections.related(other.study.plan, path.parent.name, sentences)
 
 
 def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:

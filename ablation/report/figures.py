@@ -1,11 +1,10 @@
 """The report's figures, as SVG. Each is one small panel, so that it reads on a phone and fits a paper's column."""
 
 import io
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 import matplotlib as mpl
 import numpy as np
@@ -115,11 +114,11 @@ def success_curves(
     axes: Axes, steps: pd.DataFrame, column: str, label: str, finals: pd.DataFrame, colour: dict[str, str]
 ) -> None:
     """`finals` has each run's held-out success, and the device time that it used."""
-    for arm, rows in steps.groupby("arm", sort=False):
-        points = _binned(rows, column)
-        by_seed = np.split(points[["device_seconds", column]].to_numpy(), np.flatnonzero(points.seed.diff())[1:])
-        axes.add_collection(LineCollection(by_seed, colors=colour[str(arm)], lw=0.6, alpha=0.3))
-        _mean_curve(axes, points, column, color=colour[str(arm)], lw=1.8)
+    points = _binned(steps, column)
+    _lines(axes, points, ["arm", "seed"], colour, lw=0.6, alpha=0.3)
+    means = _means(points)
+    _lines(axes, means, ["arm"], colour, lw=1.8)
+    _dots_if_few(axes, means, colour)
     final_colours = list(finals.arm.map(colour))
     axes.scatter(
         finals.allowance_used, finals.held_out_success, 24, final_colours, marker="D", ec="w", lw=0.5, zorder=3
@@ -129,9 +128,10 @@ def success_curves(
 
 @_svg
 def contrast_curves(axes: Axes, steps: pd.DataFrame, colour: dict[str, str]) -> None:
-    for arm, rows in steps.groupby("arm", sort=False):
-        for column, style in ("contrast_rate", {"lw": 1.8}), ("predicted_contrast_rate", {"lw": 1, "ls": "--"}):
-            _mean_curve(axes, _binned(rows, column), column, color=colour[str(arm)], **style)
+    measured = _means(_binned(steps, "contrast_rate"))
+    _lines(axes, measured, ["arm"], colour, lw=1.8)
+    _dots_if_few(axes, measured, colour)
+    _lines(axes, _means(_binned(steps, "predicted_contrast_rate")), ["arm"], colour, lw=1, ls="--")
     _over_time(axes, "Share of groups with contrast", steps, colour)
 
 
@@ -162,18 +162,32 @@ def _seed_dots(axes: Axes, rows: list[tuple[tuple[float, ...], str]], offset: fl
 
 
 def _binned(steps: pd.DataFrame, column: str) -> pd.DataFrame:
-    """Each run's means over stretches of steps, of one length for the whole arm."""
-    known = steps.loc[steps[column].notna(), ["seed", "device_seconds", column]]
-    position = known.groupby("seed").cumcount()
-    stretch = position // (math.ceil((position.max() + 1) / _CURVE_POINTS) if len(known) else 1)
-    return known.assign(stretch=stretch).groupby(["seed", "stretch"], as_index=False).mean()
+    """Each run's means over stretches of steps, of one length for a whole arm."""
+    known = steps.loc[steps[column].notna(), ["arm", "seed", "device_seconds", column]]
+    position = known.groupby(["arm", "seed"]).cumcount()
+    stretch = position // (position.groupby(known.arm).transform("max") // _CURVE_POINTS + 1)
+    points = known.rename(columns={column: "value"}).astype({"value": float}).assign(stretch=stretch)
+    return points.groupby(["arm", "seed", "stretch"], as_index=False, sort=False).mean()
 
 
-def _mean_curve(axes: Axes, points: pd.DataFrame, column: str, **style: object) -> None:
-    """It ends where most of the arm's runs have ended."""
-    stretches = points.groupby("stretch")
-    means = stretches.mean()[2 * stretches.size() > points.seed.nunique()]
-    axes.add_line(Line2D(means.device_seconds, means[column], marker="o" if len(means) < 8 else "", ms=3, **style))
+def _means(points: pd.DataFrame) -> pd.DataFrame:
+    """Over each arm's seeds, until most of its runs have ended."""
+    runs = points.groupby(["arm", "stretch"]).seed.transform("size")
+    going = points[2 * runs > points.groupby("arm").seed.transform("nunique")]
+    return going.groupby(["arm", "stretch"], as_index=False, sort=False).mean()
+
+
+def _lines(axes: Axes, points: pd.DataFrame, by: list[str], colour: dict[str, str], **style: Any) -> None:
+    places, arms = points[["device_seconds", "value"]].to_numpy(), points.arm.to_numpy()
+    lines = points.groupby(by, sort=False).indices.values()
+    shades = [colour[arms[rows[0]]] for rows in lines]
+    axes.add_collection(LineCollection([places[rows] for rows in lines], colors=shades, **style))
+
+
+def _dots_if_few(axes: Axes, means: pd.DataFrame, colour: dict[str, str]) -> None:
+    """A run of one step has no line."""
+    few = means[means.groupby("arm").stretch.transform("size") < 8]
+    axes.scatter(few.device_seconds, few.value, 10, list(few.arm.map(colour)), lw=0)
 
 
 def _over_time(axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, str]) -> None:

@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from ablation.stats import size_to_detect
+from ablation.study.planning import MAX_RUNS
 from ablation.study.store import Study
 from ablation.study.verdict import Comparison
 
@@ -14,7 +15,7 @@ class FollowUp:
     seeds: int
     items: int
     hours: float  # of the whole study that `command` runs
-    command: str
+    command: str | None  # None if one study cannot hold so many runs
 
 
 def plan_follow_up(study: Study, comparison: Comparison) -> FollowUp | None:
@@ -32,13 +33,16 @@ def plan_follow_up(study: Study, comparison: Comparison) -> FollowUp | None:
     hours = _rounded_up(seconds / (1 - plan.config.budget.contingency) / 3600)
     # New seeds, because adding seeds until an interval excludes zero finds effects that are not there.
     first = max(plan.seeds) + 1
-    settings = {"seed": f"range({first},{first + needed.seeds})", "budget.hours": f"{hours:g}"}
+    settings = {"seed": f"range({first},{first + needed.seeds})", "budget.hours": str(hours)}
     if needed.items > seen.items:
         settings["eval.items"] = str(needed.items)
+        generated = plan.config.task.options.get("sizes")
+        if isinstance(generated, dict) and generated.get("held_out", math.inf) < needed.items:
+            settings["task.sizes.held_out"] = str(needed.items)
     replaced = {*settings, "study.seeds"}
     kept = [word for word in shlex.split(plan.command) if word.partition("=")[0].lstrip("+") not in replaced]
     command = shlex.join([*kept, *(f"{key}={value}" for key, value in settings.items())])
-    return FollowUp(needed.seeds, needed.items, hours, command)
+    return FollowUp(needed.seeds, needed.items, hours, command if needed.seeds * len(plan.arms) <= MAX_RUNS else None)
 
 
 def _rounded_up(value: float) -> float:

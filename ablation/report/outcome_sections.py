@@ -10,7 +10,7 @@ from ablation.report.findings import ArmKey, Findings
 from ablation.report.sentences import follow_up_sentence, notices, winner_sentence
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
-from ablation.study.plan import STAGE_GROUPS
+from ablation.study.plan import STAGE_GROUPS, Plan
 
 _STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
@@ -25,17 +25,22 @@ def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block
             yield Heading(_STAGES[stage])
         for arm in arms:
             blocks: list[Block] = [Text(sentences[stage, arm.arm])]
-            badge = "baseline" if len(arms) > 1 else ""
+            badge = "baseline" if len(arms) > 1 and arm.arm != "baseline" else ""
             if found := findings.comparisons.get((stage, arm.arm)):
                 badge = "failed the gate" if found.gate_passed is False else found.verdict or "no verdict"
                 badge = "refused" if found.refused else badge
                 if advice := follow_up_sentence(findings, found):
                     blocks.append(Text(advice, "note"))
-                if follow_up := findings.follow_ups.get((stage, arm.arm)):
+                if (follow_up := findings.follow_ups.get((stage, arm.arm))) and follow_up.command:
                     blocks.append(Code(follow_up.command))
             yield Box("card", blocks, "" if study.plan.single else arm.arm, badge)
         if stage == 1 and (winner := winner_sentence(study)):
             yield Text(winner)
+
+
+def related(plan: Plan, name: str, sentences: list[str]) -> Iterator[Block]:
+    yield Heading(f"A related study, with its own budget: {name}")
+    yield Box("card", [*map(Text, sentences), Code(plan.command)])
 
 
 def success(findings: Findings, tables: Tables) -> Iterator[Block]:
@@ -59,7 +64,7 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
         yield Text(
             "Intervals are paired by seed and item. Within a stage they are widened for the number of arms "
             "(Bonferroni), so that all hold together at 95%; gains over the base model are at 95% each. "
-            "Success per device-hour is the gain over the allowance used, not a rate that would continue.",
+            "Gain per device-hour divides by the allowance used; it is not a rate that would continue.",
             "note",
         )
         yield Text(
@@ -112,7 +117,7 @@ def _by_difficulty(tables: Tables) -> Iterator[Block]:
 
 
 def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
-    runs = tables.runs[(tables.runs.status == "completed") & (tables.runs.differs_in == "")]
+    runs = tables.runs[tables.runs.held_out_success.notna() & (tables.runs.differs_in == "")]
     for stage, _, colour in _stages(findings, lambda arm: not arm.interpreted):
         steps, finals = tables.steps[tables.steps.stage == stage], runs[runs.stage == stage]
         if steps.empty:
@@ -126,7 +131,7 @@ def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
         caption += " Thin lines are seeds, and diamonds each run's final held-out success."
         contrast = (
             "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "
-            "(dashed). The gap comes from problems that are always or never solved."
+            "(dashed). Problems of unequal difficulty give less than predicted."
         )
         panels = [
             Figure(f"stage{stage}-success", caption, figures.success_curves(steps, column, label, finals, colour)),

@@ -68,7 +68,7 @@ def _check_detail(check: Check) -> str:
 def budget(study: Study) -> Iterator[Block]:
     plan, total = study.plan, study.plan.config.budget.device_seconds
     device = "Without a GPU, a worker is one device." if plan.device == "cpu" else "A GPU is one device."
-    yield Text(f"Device time is wall time times the devices held. {device} Time in a queue is free.")
+    yield Text(f"Device time is wall time multiplied by the devices held. {device} Time in a queue is free.")
     if (settled := study.settlement) and not settled.refusal:
         steps = f", and stops after {counted(n, 'step')}" if (n := plan.config.budget.steps) else ""
         yield Text(
@@ -104,7 +104,7 @@ def runs(findings: Findings, tables: Tables) -> Iterator[Block]:
         "Success": lambda run: number(run.result.held_out_success),
         "Note": lambda run: _run_note(findings, run),
     }
-    yield folded_if_long(counted(len(study.runs), "run"), table(study.runs, columns))
+    yield folded_if_long(counted(len(study.runs), "run"), table(study.runs, columns), rows=24)
     if study.attempts:
         attempts = {
             "Job": lambda row: row.job,

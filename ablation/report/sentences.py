@@ -2,13 +2,11 @@
 
 from ablation.report.arms import ArmSummary
 from ablation.report.findings import ArmKey, Findings
-from ablation.report.text import bounds, counted, factor, listed, number, percent, printable, signed
-from ablation.stats import MAX_SEEDS, POWER, Interval
+from ablation.report.text import bounds, counted, listed, number, percent, printable, ratio, signed
+from ablation.stats import POWER, Interval
 from ablation.study.plan import STAGE_GROUPS, Arm
 from ablation.study.store import Study
 from ablation.study.verdict import Comparison, runs_of
-
-_OPTIONS = STAGE_GROUPS[1] + STAGE_GROUPS[2]
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
@@ -46,7 +44,8 @@ def notices(findings: Findings) -> list[str]:
 def winner_sentence(study: Study) -> str | None:
     if not study.settlement or not study.winner or not study.plan.trains(1):
         return None
-    return printable(f"The stage-1 winner is {study.winner}, by cost alone. {study.settlement.reason}")
+    later = ", and stage 2 runs on it" if study.plan.trains(2) else ""
+    return printable(f"The stage-1 winner, chosen by cost alone, is {study.winner}{later}. {study.settlement.reason}")
 
 
 def follow_up_sentence(findings: Findings, comparison: Comparison) -> str | None:
@@ -55,14 +54,15 @@ def follow_up_sentence(findings: Findings, comparison: Comparison) -> str | None
     margin = findings.study.plan.config.study.margin
     needed = findings.follow_ups.get((comparison.stage, comparison.arm))
     if not needed:
-        return f"No study of up to {MAX_SEEDS:,} seeds would resolve a difference of the margin, {margin:g}."
+        return f"No number of seeds would resolve a difference of the margin, {margin:g}. Declare a wider study.margin."
     more_items = needed.items > comparison.spread.items
     return (
         f"To resolve a difference of {margin:g} with {percent(POWER)} power, repeat the study with about "
-        f"{needed.seeds} new seeds{f' and {needed.items:,} held-out items' if more_items else ''}: "
-        f"{needed.hours:g} device-hours. "
+        f"{needed.seeds:,} new seeds{f' and {needed.items:,} held-out items' if more_items else ''}: "
+        f"{needed.hours:,g} device-hours. "
         f"That is a rough figure, from the spread of {counted(comparison.spread.seeds, 'seed')}."
         + (" The task's held-out split must be that large." if more_items else "")
+        + ("" if needed.command else " One study cannot hold so many runs: declare a wider study.margin.")
     )
 
 
@@ -99,14 +99,14 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
 
 def _compared(study: Study, found: Comparison) -> list[str]:
     arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
-    changed = [group for group in _OPTIONS if getattr(arm.config, group) != getattr(baseline.config, group)]
-    fixed = [group for group in STAGE_GROUPS[arm.stage] if group not in changed]
-    fixed += ["objective", "sampling"] if arm.stage == 1 else ["implementation"]
-    change = f"changes the {listed(changed)} of" if changed else "is the same as"
-    gate = {True: "passed the gate and ", False: "", None: ""}[found.gate_passed]
-    if found.refused:
-        return [f"{arm.name} has no verdict against {baseline.name}.", str(found.reason)]
-    opening = f"{arm.name} {gate}{change} {baseline.name}, with {listed([*fixed, 'model', 'task'])} fixed"
+    subject = f"{arm.name} passed the gate and" if found.gate_passed else arm.name
+    if found.refused or not (found.seeds or found.step_cost):
+        return [f"{subject} has no verdict against {baseline.name}.", str(found.reason)]
+    groups = STAGE_GROUPS[arm.stage]
+    changed = [group for group in groups if getattr(arm.config, group) != getattr(baseline.config, group)]
+    fixed = [*(group for group in STAGE_GROUPS[2] if group not in changed), "model", "task", "evaluation"]
+    fixed = fixed if arm.stage == 1 else ["implementation", *fixed]
+    opening = f"{subject} differs from {baseline.name} only in its {listed(changed)}, with the {listed(fixed)} fixed"
     clauses = [*_quantities(found), _success(study, found)]
     return [f"{opening}: {'; '.join(clauses)}.", *filter(None, [found.reason]), *_caveats(study, arm, found)]
 
@@ -116,7 +116,7 @@ def _quantities(found: Comparison) -> list[str]:
     moved, level = [], []
     for name, cost in ("rollout cost", found.rollout_cost), ("update cost", found.update_cost):
         if cost and (way := _way(cost, 1)):
-            moved.append(f"{name} {way} to {factor(cost.mean)} ({factor(cost.low)} to {factor(cost.high)})")
+            moved.append(f"{name} per step {way} to {ratio(cost)}")
         elif cost:
             level.append(name)
     if (contrast := found.contrast_difference) and (way := _way(contrast, 0)):
@@ -157,10 +157,9 @@ def _caveats(study: Study, arm: Arm, found: Comparison) -> list[str]:
         first = next(run for run in runs if run.mismatch)
         caveats.append(f"Runs are not matched on {_seeds(found.unmatched_seeds)}. {first.job.name}: {first.mismatch}")
     if found.arm_collapses or found.baseline_collapses:
-        caveats.append(
-            f"{counted(found.arm_collapses, 'run')} of this arm and {found.baseline_collapses} of its baseline "
-            "collapsed, and intervals from few seeds are unreliable where runs collapse."
-        )
+        counts = {arm.name: found.arm_collapses, found.baseline: found.baseline_collapses}
+        collapsed = listed(f"{counted(count, 'run')} of {name}" for name, count in counts.items() if count)
+        caveats.append(f"{collapsed} collapsed, and with collapses an interval from few seeds is unreliable.")
     return caveats
 
 

@@ -1,7 +1,7 @@
 """A study as pandas frames: what `ablation.load_study` returns, and what the CSV files hold."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property
 from os import PathLike
@@ -15,8 +15,7 @@ from ablation.gate.results import Check
 from ablation.records import Evaluation, ItemOutcome, StepRecord
 from ablation.report.arms import ArmSummary
 from ablation.report.findings import Findings, draw_findings
-from ablation.report.text import spreadsheet_text
-from ablation.stats import Interval
+from ablation.report.frames import frame_of_records, frame_of_rows
 from ablation.study.results import RunResult
 from ablation.study.runs import Run
 from ablation.study.store import read_study
@@ -54,7 +53,7 @@ class Tables(Mapping[str, pd.DataFrame]):
     def runs(self) -> pd.DataFrame:
         runs, arms = self._study.runs, self._findings.arms
         nested = ("traceback", "hardware", "library_versions", "hashes", "config")
-        return _frame(RunResult, (run.result for run in runs), without=nested).assign(
+        return frame_of_records(RunResult, (run.result for run in runs), without=nested).assign(
             attempts=[len(run.attempts) for run in runs],
             matched=[run.matched for run in runs],
             mismatch=[run.mismatch for run in runs],
@@ -66,11 +65,11 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     @cached_property
     def comparisons(self) -> pd.DataFrame:
-        return _frame(Comparison, self._findings.comparisons.values(), without=("spread", "seed_differences"))
+        return frame_of_records(Comparison, self._findings.comparisons.values(), without=("spread", "seed_differences"))
 
     @cached_property
     def arms(self) -> pd.DataFrame:
-        return _frame(ArmSummary, self._findings.arms.values(), without=("seed_success",))
+        return frame_of_records(ArmSummary, self._findings.arms.values(), without=("seed_success",))
 
     @cached_property
     def steps(self) -> pd.DataFrame:
@@ -80,7 +79,7 @@ class Tables(Mapping[str, pd.DataFrame]):
             for run in self._findings.comparable_runs
             for step in run.steps
         ]
-        steps = pd.DataFrame(rows, columns=[*_RUN_KEY, "group_size", *columns])
+        steps = frame_of_rows(rows, [*_RUN_KEY, "group_size", *columns])
         reward: Any = steps.reward.where(steps.reward.between(0, 1))
         return steps.assign(predicted_contrast_rate=1 - no_contrast_chance(reward, steps.group_size))
 
@@ -91,7 +90,7 @@ class Tables(Mapping[str, pd.DataFrame]):
             for key, evaluation in self._evaluations()
             for item in evaluation.items
         ]
-        return pd.DataFrame(rows, columns=[*_RUN_KEY, "id", "difficulty", "samples", "correct", "greedy"])
+        return frame_of_rows(rows, [*_RUN_KEY, "id", "difficulty", "samples", "correct", "greedy"])
 
     @cached_property
     def success(self) -> pd.DataFrame:
@@ -114,7 +113,7 @@ class Tables(Mapping[str, pd.DataFrame]):
         for run in self._findings.comparable_runs:
             rows += [(*_key(run), "train", *count) for step in run.steps for count in step.outcomes.items()]
         keys = [*_RUN_KEY, "split", "outcome"]
-        counts = pd.DataFrame(rows, columns=[*keys, "completions"])
+        counts = frame_of_rows(rows, [*keys, "completions"])
         return counts.groupby(keys, sort=False, dropna=False, as_index=False).sum().astype({"seed": "Int64"})
 
     @cached_property
@@ -124,14 +123,14 @@ class Tables(Mapping[str, pd.DataFrame]):
             for arm, timing in self._study.timings.items()
             for repeat, seconds in enumerate(zip(timing.rollout_seconds, timing.update_seconds, strict=True))
         ]
-        return pd.DataFrame(rows, columns=["arm", "repeat", "rollout_seconds", "update_seconds"])
+        return frame_of_rows(rows, ["arm", "repeat", "rollout_seconds", "update_seconds"])
 
     @cached_property
     def gate(self) -> pd.DataFrame:
         gates = self._study.gates
-        checks = _frame(Check, (check for gate in gates.values() for check in gate.checks))
+        checks = frame_of_records(Check, (check for gate in gates.values() for check in gate.checks))
         checks.insert(0, "option", [option for option, gate in gates.items() for _ in gate.checks])
-        return checks.astype({"error": float, "bound": float})
+        return checks
 
     @cached_property
     def spending(self) -> pd.DataFrame:
@@ -152,7 +151,7 @@ class Tables(Mapping[str, pd.DataFrame]):
             for job in self._study.plan.jobs.values()
             for attempt in self._study.attempts_of(job)
         ]
-        return pd.DataFrame(rows, columns=["job", "attempt", "status", "device_seconds", "cause", "slurm_job", "log"])
+        return frame_of_rows(rows, ["job", "attempt", "status", "device_seconds", "cause", "slurm_job", "log"])
 
     def _evaluations(self) -> Iterator[tuple[tuple, Evaluation]]:
         """The base model's, and each finished run's. A diverged run fails every item."""
@@ -171,34 +170,9 @@ def load_study(folder: str | PathLike[str]) -> Tables:
     return Tables(draw_findings(read_study(Path(folder).expanduser())))
 
 
-def to_csv(frame: pd.DataFrame) -> str:
-    def cell(value: Any) -> Any:
-        if isinstance(value, tuple):
-            value = " ".join(map(str, value))
-        return spreadsheet_text(value) if isinstance(value, str) else value
-
-    texts = {name: frame[name].map(cell) for name in frame if not pd.api.types.is_numeric_dtype(frame[name])}
-    return frame.assign(**texts).to_csv(index=False, lineterminator="\n")
-
-
 def _key(run: Run) -> tuple[int, str, int]:
     return run.job.arm.stage, run.job.arm.name, run.job.seed
 
 
 def _natural_order(label: str) -> list:
     return [(len(part), part) if part.isdigit() else (0, part) for part in re.split(r"(\d+)", label)]
-
-
-def _frame(schema: type, records: Iterable[Any], without: Iterable[str] = ()) -> pd.DataFrame:
-    """A row a record. An interval becomes three columns: NAME, NAME_low and NAME_high."""
-    rows, columns = list(records), {}
-    for field in (field for field in fields(schema) if field.name not in without):
-        values = [getattr(row, field.name) for row in rows]
-        if field.type == Interval | None:
-            for suffix, end in ("", "mean"), ("_low", "low"), ("_high", "high"):
-                columns[field.name + suffix] = pd.Series(
-                    [value and getattr(value, end) for value in values], dtype=float
-                )
-        else:
-            columns[field.name] = pd.Series(values, dtype=float if field.type == float | None else None)
-    return pd.DataFrame(columns)

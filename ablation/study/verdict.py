@@ -83,7 +83,8 @@ def foreign_runs(study: Study) -> dict[str, list[str]]:
     found = {}
     for run in finished:
         result = run.result
-        differing = _differing(study.plan.hashes, result.hashes) + _differing(planned, result.config)
+        differing = [name for name, value in study.plan.hashes.items() if result.hashes.get(name) != value]
+        differing += [group for group, keys in planned.items() if not _agrees(keys, result.config.get(group))]
         if result.status == "completed" and result.model_revision != revisions.most_common(1)[0][0]:
             differing.append("model revision")
         if run.evaluation and [(item.id, len(item.sampled)) for item in run.evaluation.items] != suite:
@@ -93,8 +94,11 @@ def foreign_runs(study: Study) -> dict[str, list[str]]:
     return found
 
 
-def _differing(expected: dict[str, Any], recorded: dict[str, Any]) -> list[str]:
-    return [key for key, value in expected.items() if recorded.get(key) != value]
+def _agrees(planned: Any, recorded: Any) -> bool:
+    """In every key that the run recorded: reading a plan fills in keys that later releases added."""
+    if isinstance(planned, dict) and isinstance(recorded, dict):
+        return all(key in planned and _agrees(planned[key], value) for key, value in recorded.items())
+    return planned == recorded
 
 
 def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Comparison:
@@ -103,11 +107,12 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
     family = max(1, sum(not other.interpreted for other in others))
     comparison = Comparison(stage=arm.stage, arm=arm.name, baseline=baseline.name, confidence=bonferroni(family))
     if arm.stage == 1:
-        comparison = _with_timed_costs(replace(comparison, gate_passed=study.passed(arm)), study)
+        comparison = replace(comparison, gate_passed=study.passed(arm))
         if exclusion := study.exclusion(arm):
             return replace(comparison, reason=exclusion)
         if exclusion := study.exclusion(baseline):
             return replace(comparison, reason=f"Its baseline did not train. {exclusion}")
+        comparison = _with_timed_costs(comparison, study)
     pairs = list(zip(runs_of(study, baseline), runs_of(study, arm), strict=True))
     if strangers := [run.job.name for pair in pairs for run in pair if run.job.name in foreign]:
         differing = ", ".join(dict.fromkeys(key for name in strangers for key in foreign[name]))

@@ -1,0 +1,188 @@
+import shlex
+from dataclasses import replace
+
+import pytest
+
+from ablation.cli.arms import read_request
+from ablation.files import write_json
+from ablation.report.findings import draw_findings
+from ablation.report.sentences import arm_sentences, follow_up_sentence, notices
+from ablation.schema import to_plain
+from ablation.stats import Interval, compare
+from ablation.study.ledger import Ending
+from ablation.study.results import HELD_OUT
+from ablation.study.verdict import judge
+
+BASELINE = [0.5, 0.52, 0.48]
+
+
+@pytest.fixture
+def pair(make_study):
+    """A study of a baseline, which has trained, and one arm, which has not."""
+    return make_study(stage2=["baseline", "arm"]).check().train(baseline=BASELINE)
+
+
+def conclude(made, arm="arm", stage=2):
+    findings = draw_findings(made.read())
+    return findings.comparisons[stage, arm], arm_sentences(findings)[stage, arm]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "verdict"),
+    [
+        (0.01, 0.2, "better"),
+        (-0.2, -0.01, "worse"),
+        (-0.01, 0.015, "equivalent"),
+        (0.005, 0.015, "equivalent"),
+        (0.0, 0.2, "inconclusive"),
+        (-0.03, 0.01, "inconclusive"),
+    ],
+)
+def test_verdict_words(low, high, verdict):
+    assert judge(Interval((low + high) / 2, low, high), margin=0.02) == verdict
+
+
+def test_each_stage_is_corrected_for_the_arms_that_it_trains(whole_study):
+    study = whole_study[0].read()
+    found = draw_findings(study).comparisons
+    assert {arm: c.verdict for (_, arm), c in found.items()} == {
+        "fused": "better",
+        "triton": None,
+        "dr_grpo": "equivalent",
+        "group_16": "worse",
+        "curriculum": "inconclusive",
+    }
+    assert found[1, "fused"].confidence == 0.95
+    tables = [[run.scores("sampled") for run in study.runs if run.result.arm == a] for a in ("baseline", "group_16")]
+    assert found[2, "group_16"].difference == compare(*tables, confidence=1 - 0.05 / 3)
+
+
+def test_a_sentence_says_what_changed_what_was_fixed_and_what_came_of_it(whole_study):
+    found, sentence = conclude(whole_study[0], "fused", stage=1)
+    assert found.cheaper_update
+    assert sentence.startswith("fused passed the gate and differs from reference only in its kernel, with the object")
+    assert "update cost per step fell to 0.50\u00d7" in sentence
+    assert "rollout cost and reward contrast did not change measurably" in sentence
+    assert "at equal device time was better, 0.710 against 0.510, a difference of +0.200 (95% interval +" in sentence
+
+
+@pytest.mark.parametrize("checks", [{"failing": ["fused"]}, {"fused_update": 1.0}])
+def test_a_kernel_claim_needs_the_gate_and_a_lower_cost(make_study, checks):
+    found, sentence = conclude(make_study().check(**checks), "fused", stage=1)
+    assert not found.cheaper_update
+    assert "fell" not in sentence
+    assert ("kernel=fused failed the gate" in sentence) == ("failing" in checks)
+
+
+def test_the_declared_metric_decides(make_study):
+    made = make_study(stage2=["baseline", "arm"], study={"metric": "greedy"}).check()
+    made.train(baseline=BASELINE, arm=BASELINE)
+    for run in made.read().runs[1::2]:
+        items = tuple(replace(item, greedy=True) for item in run.evaluation.items)
+        write_json(run.folder / HELD_OUT, replace(run.evaluation, items=items))
+    found, sentence = conclude(made)
+    assert (found.verdict, found.arm_success) == ("better", 1.0)
+    assert "held-out greedy success" in sentence
+
+
+def test_under_three_pairs_there_is_no_verdict(pair):
+    found, sentence = conclude(pair.train(arm=[0.9, 0.92]))
+    assert (found.verdict, found.difference, found.missing_seeds) == (None, None, (2,))
+    assert "A verdict needs 3 paired seeds, and it has 2. The pair is missing for seed 2." in sentence
+
+
+def test_a_lost_run_leaves_its_pair_out_and_says_so(make_study):
+    made = make_study(stage2=["baseline", "arm"], seeds=4).check().train(baseline=[0.5, 0.1, 0.52, 0.48])
+    made.attempt(made.job("arm", 1), 5.0, Ending(status="failed", cause="The node was lost."))
+    for seed, success in (0, 0.8), (2, 0.82), (3, 0.78):
+        made.run("arm", seed, success)
+    found, sentence = conclude(made)
+    assert (found.verdict, found.seeds) == ("better", (0, 2, 3))
+    assert found.difference.mean == pytest.approx(0.3)
+    assert "The pair is missing for seed 1." in sentence
+    assert "1 of 8, of which 1 failed" in notices(draw_findings(made.read()))[0]
+
+
+@pytest.mark.parametrize("success", [None, 0.05])
+def test_a_collapse_stays_in_the_comparison_and_is_counted(pair, success):
+    found, sentence = conclude(pair.train(arm=[0.8, success, 0.78]))
+    assert found.seed_differences == pytest.approx((0.3, (success or 0) - 0.52, 0.3))
+    assert (found.verdict, found.arm_collapses, found.baseline_collapses) == ("inconclusive", 1, 0)
+    assert "1 run of arm collapsed" in sentence
+
+
+def test_arms_that_solve_nothing_are_not_called_equivalent(make_study):
+    made = make_study(stage2=["baseline", "arm"]).check().train(baseline=[0.0] * 3, arm=[0.0] * 3)
+    assert conclude(made)[0].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("fields", [{"allowance_used": 90.0}, {"hardware": {"device": "Other GPU"}}])
+def test_an_unmatched_run_is_marked(pair, fields):
+    pair.train(arm=[0.8, 0.82]).run("arm", 2, 0.78, **fields)
+    found, sentence = conclude(pair)
+    assert found.unmatched_seeds == (2,)
+    assert "at unmatched budgets" in sentence
+    assert "not matched on seed 2" in sentence
+
+
+def test_equal_steps_are_not_called_equal_time(make_study):
+    made = make_study(stage2=["baseline", "arm"], budget={"steps": 12}).check()
+    assert "at an equal 12 steps was" in conclude(made.train(baseline=BASELINE, arm=BASELINE))[1]
+
+
+@pytest.mark.parametrize(
+    ("group", "key", "value"),
+    [
+        ("model", "name", "other/model"),
+        ("task", "template", "Solve {problem}"),
+        ("verifier", "random_reward", 0.5),
+        ("decoding", "temperature", 0.7),
+        ("eval", "seed", 1),
+        ("held_out", "hash", "cccc"),
+        ("model_files", "hash", "cccc"),
+        ("model revision", None, "def"),
+        ("evaluated items", None, None),
+    ],
+)
+def test_runs_that_differ_in_what_is_frozen_are_not_compared(pair, group, key, value):
+    pair.train(arm=[0.8, 0.82])
+    config, fields = to_plain(pair.plan.config), {}
+    if key == "hash":
+        fields["hashes"] = pair.plan.hashes | {group: value}
+    elif key:
+        fields["config"] = config | {group: config[group] | {key: value}}
+    elif value:
+        fields["model_revision"] = value
+    else:
+        pair.items -= 1
+    pair.run("arm", 2, 0.78, **fields)
+    found, sentence = conclude(pair)
+    assert (found.refused, found.verdict, found.difference, found.arm_success) == (True, None, None, None)
+    assert sentence.endswith(f"stage2-arm-seed2 differs from the study in what must be frozen: {group}.")
+    assert draw_findings(pair.read()).arms[2, "arm"].seeds == (0, 1)
+
+
+def test_a_key_that_a_later_release_added_refuses_nothing(pair):
+    config = to_plain(pair.plan.config)
+    del config["model"]["lora"]["alpha"]
+    pair.train(arm=[0.8, 0.82]).run("arm", 2, 0.78, config=config)
+    assert conclude(pair)[0].verdict == "better"
+
+
+def test_the_follow_up_command_plans_the_study_that_was_advised(whole_study):
+    findings = draw_findings(whole_study[0].read())
+    assert list(findings.follow_ups) == [(2, "curriculum")]
+    needed = findings.follow_ups[2, "curriculum"]
+    request = read_request(shlex.split(needed.command)[2:], None)
+    assert request.seeds == tuple(range(3, 3 + needed.seeds))
+    assert request.arms[0].config.budget.hours == needed.hours
+    usable_seconds = needed.hours * 3600 * (1 - request.arms[0].config.budget.contingency)
+    assert usable_seconds == pytest.approx(50 + 6 * needed.seeds * 65, rel=0.01)
+    assert f"{needed.seeds} new seeds" in follow_up_sentence(findings, findings.comparisons[2, "curriculum"])
+
+
+def test_where_items_limit_the_interval_the_follow_up_has_more(make_study):
+    made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.5] * 3, arm=[0.6] * 3)
+    needed = draw_findings(made.read()).follow_ups[2, "arm"]
+    config = read_request(shlex.split(needed.command)[2:], None).arms[0].config
+    assert config.eval.items == config.task.options["sizes"]["held_out"] == needed.items > 512
