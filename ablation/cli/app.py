@@ -6,8 +6,10 @@ from contextlib import chdir
 from pathlib import Path
 
 import hydra
+from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
@@ -23,7 +25,7 @@ from ablation.cli.compose import (
     with_hydra_defaults,
 )
 from ablation.cli.driving import finish
-from ablation.cli.main import COMMANDS
+from ablation.cli.main import COMMANDS, complain
 from ablation.cli.sweeper import StudySweeper, register_sweeper
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
@@ -53,7 +55,7 @@ def main(argv: list[str]) -> int:
     composed = compose_with_hydra(baseline, config_dir)
     if showing:
         return _start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
-    if not multirun and str(composed.hydra.mode) != "RunMode.MULTIRUN":
+    if not multirun and composed.hydra.mode != RunMode.MULTIRUN:
         _check_single(composed, config_dir)
     elif not composed.hydra.sweeper._target_.endswith(StudySweeper.__name__):
         _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
@@ -63,6 +65,17 @@ def main(argv: list[str]) -> int:
 def run_one(composed: DictConfig) -> float | None:
     """Hydra's task function. Returns held-out success, for sweepers that optimise."""
     own = HydraConfig.get()
+    if own.mode == RunMode.MULTIRUN:
+        return _run(composed, own)
+    try:  # to an exception, Hydra would add a line of its own
+        return _run(composed, own)
+    except UsageError as error:
+        sys.exit(complain(str(error), status=2))
+    except RunUnfinished:
+        sys.exit(1)
+
+
+def _run(composed: DictConfig, own: HydraConf) -> float | None:
     config_dir, overrides = config_dir_of(own), own_overrides(own)
     with chdir(own.runtime.cwd):
         config = freeze_plain(resolve(composed), dict(own.runtime.choices), [Path(config_dir)] if config_dir else [])
@@ -83,7 +96,8 @@ def run_one(composed: DictConfig) -> float | None:
 
 def _take_showing_flags(argv: list[str]) -> tuple[list[str], list[str]]:
     """Splits off Hydra's flags that print something in place of running, with their values."""
-    showing, rest = [], []
+    showing: list[str] = []
+    rest: list[str] = []
     for previous, word in zip(["", *argv], argv, strict=False):
         is_value = previous in ("--package", "-p") or (previous in _SHOWING_FLAGS and word in _SHOWING_VALUES)
         (showing if is_value or word.partition("=")[0] in _SHOWING_FLAGS else rest).append(word)

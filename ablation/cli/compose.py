@@ -1,10 +1,11 @@
 """Turns command-line overrides into a frozen `RunConfig`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
 from difflib import get_close_matches
+from importlib.resources import files
 from pathlib import Path
 from typing import Any, cast
 
@@ -65,9 +66,12 @@ def compose_with_hydra(overrides: Sequence[str], config_dir: str | None = None) 
         search = [f"hydra.searchpath=[{quoted}]"]
     with _own_hydra():
         try:
-            return compose("config", [*with_hydra_defaults(overrides), *search], return_hydra_config=True)
+            composed = compose("config", [*with_hydra_defaults(overrides), *search], return_hydra_config=True)
         except (HydraException, OmegaConfBaseException, YAMLError, ValueError, RecursionError) as error:
             raise UsageError(_explain(error, overrides, search)) from error
+    if config_dir:
+        _require_unshadowed(composed.hydra.runtime.choices, Path(config_dir))
+    return composed
 
 
 def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
@@ -131,6 +135,16 @@ def _own_hydra() -> Iterator[None]:
             yield
     finally:
         GlobalHydra.instance().hydra = running
+
+
+def _require_unshadowed(choices: Mapping[str, str], config_dir: Path) -> None:
+    """Hydra prefers a shipped option to a user's of the same name, and says nothing."""
+    for name in (f"{group}/{option}.yaml" for group, option in choices.items()):
+        own, shipped = config_dir / name, files("ablation.conf") / name
+        require(
+            not (own.is_file() and shipped.is_file()) or own.read_bytes() == shipped.read_bytes(),
+            f"{own} has the name of a shipped option, which Hydra would use in its place. Rename it.",
+        )
 
 
 def _explain(error: Exception, overrides: Sequence[str], search: list[str]) -> str:

@@ -48,7 +48,7 @@ def main() -> None:
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except UsageError as error:
-        sys.exit(_complain(str(error), status=2))
+        sys.exit(complain(str(error), status=2))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:
@@ -57,7 +57,7 @@ def main() -> None:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR):
             raise
-        sys.exit(_complain(f"{error}. Put that right, then repeat the command or `ablate resume` the study.", status=1))
+        sys.exit(complain(f"{error}. Put that right, then repeat the command or `ablate resume` the study.", status=1))
 
 
 def dispatch(argv: list[str]) -> int:
@@ -96,7 +96,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
-def _complain(message: str, status: int) -> int:
+def complain(message: str, status: int) -> int:
     print(f"ablate: {printable(message)}", file=sys.stderr)
     return status
 

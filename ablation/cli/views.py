@@ -25,7 +25,7 @@ def say(text: str, screen: Console | None = None) -> None:
 def show_plan(plan: Plan) -> None:
     config, price = plan.config, price_plan(plan)
     where = "Slurm" if plan.slurm is not None else f"{plan.workers} worker(s) here"
-    say(f"{config.model.name} ({plan.parameters / 1e6:,.1f}M parameters), task {config.task.name}")
+    say(f"{config.model.name} ({plan.parameters:,} parameters), task {config.task.name}")
     say(f"{plan.device.upper()}, {where}, {config.runtime.world_size} device(s) a run; seeds {_listed(plan.seeds)}\n")
     rows = [("stage", "arm", "runs", "options")]
     for arm in plan.arms:
@@ -88,7 +88,7 @@ def show_problems(study: Study) -> None:
 def show_single_result(study: Study) -> None:
     result = study.runs[0].result
     show_problems(study)
-    for warning in study.plan.warnings:
+    for warning in filter(None, (*study.plan.warnings, study.runs[0].mismatch)):
         say(f"Warning: {warning}")
     if result.status == "completed":
         say(

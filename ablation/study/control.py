@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ablation import machine
 from ablation.errors import require
-from ablation.files import digest, digest_file, write_json
+from ablation.files import digest, digest_file, read_json, write_json
 from ablation.study import local, slurm
 from ablation.study.model_files import find_model, fingerprint
 from ablation.study.plan import PLAN, SPLITS, group_hashes
@@ -54,10 +54,10 @@ def reopen(study: Study, *, retry_failed: bool) -> Study:
 def check_unchanged(study: Study) -> list[str]:
     """Refuse if the data, the model or the plan changed since planning. Returns what else is worth knowing."""
     plan, notes = study.plan, []
-    for group, found in group_hashes(plan.config).items():
-        what = "The gate's tolerances" if group == "gate" else f"The {group} settings"
+    arms = read_json(study.folder / PLAN)["arms"]  # as stored, so that a key which a later release adds changes no hash
+    for group, found in (group_hashes(arms[0]["config"]) | {"arms": digest(arms)}).items():
+        what = {"gate": "The gate's tolerances", "arms": "The arms"}.get(group, f"The {group} settings")
         require(found == plan.hashes[group], f"{what} in {study.folder / PLAN} have changed. {_START_ANEW}")
-    require(digest(plan.arms) == plan.hashes["arms"], f"The arms in {study.folder / PLAN} have changed. {_START_ANEW}")
     require(
         split_files_hash(study.folder) == plan.hashes["split_files"],
         f"The data in {study.folder / SPLITS} has changed. {_START_ANEW}",

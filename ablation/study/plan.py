@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ablation.config import RunConfig
 from ablation.errors import require
 from ablation.files import digest, read_json
-from ablation.schema import from_plain
+from ablation.schema import from_plain, to_plain
 
 PLAN = "plan.json"
 SPLITS = "splits"
@@ -119,8 +119,9 @@ def with_implementation(config: RunConfig, winner: RunConfig) -> RunConfig:
     return replace(config, **{group: getattr(winner, group) for group in STAGE_GROUPS[1]})
 
 
-def group_hashes(config: RunConfig) -> dict[str, str]:
-    return {group: digest(getattr(config, group)) for group in FROZEN_GROUPS}
+def group_hashes(config: RunConfig | dict[str, Any]) -> dict[str, str]:
+    plain = to_plain(config)
+    return {group: digest(plain[group]) for group in FROZEN_GROUPS}
 
 
 def read_plan(folder: Path) -> Plan:

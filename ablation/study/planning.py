@@ -3,12 +3,13 @@
 import shutil
 from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from ablation import machine
-from ablation.config import RunConfig
+from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, write_json
 from ablation.study import slurm_options
@@ -57,8 +58,8 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     model = find_model(first.model, fetch_weights=False)
     workers, threads = _workers(request, device, model.parameters)
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
-    shared = {"model": model.config, "runtime": replace(first.runtime, threads=threads, save_model=save_model)}
-    arms = [replace(arm, config=replace(arm.config, **shared)) for arm in request.arms]
+    runtime = replace(first.runtime, threads=threads, save_model=save_model)
+    arms = [replace(arm, config=replace(arm.config, model=model.config, runtime=runtime)) for arm in request.arms]
     if not request.single:
         arms = _with_gates(arms, device)
     config = arms[0].config
@@ -133,6 +134,10 @@ def _check_arms(request: Request) -> None:
                 f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
                 f"{', '.join(STAGE_GROUPS[arm.stage])}. For a plain grid, add hydra/sweeper=basic.",
             )
+        for part in (part for part in vars(arm.config).values() if isinstance(part, Component)):
+            module = part.target.partition(":")[0].partition(".")[0]
+            if not (part.import_path or (module.isidentifier() and find_spec(module))):
+                part.resolve()  # explains; what is missing inside a module that exists is found by the first job
         if arm.stage == 1 or request.single:
             check_supported(arm.config)
     require(

@@ -16,7 +16,7 @@ from ablation.files import write_text
 from ablation.study.ledger import Attempt, Ending
 from ablation.study.processes import python_command
 from ablation.study.reserving import reserve_jobs
-from ablation.study.schedule import advance, close, close_unstarted, due_jobs
+from ablation.study.schedule import advance, close, close_unstarted, due_jobs, is_alive
 from ablation.study.slurm_options import call, job_options, step_options
 from ablation.study.store import Study
 
@@ -44,17 +44,19 @@ def move_on(study: Study) -> bool:
         after = [f"--dependency=afterany:{':'.join(work)}"] if work else []
         command = shlex.join(python_command(_STEP_MODULE, study.folder))
         _submit(study, "step", [*step_options(study.plan), *after], [f"exec {command}"])
-    return bool(attempts or work)
+    # Read in this order, a job that another process is submitting shows in one of the two.
+    return bool(attempts or work or _is_being_submitted(study.reread()) or own_queue(study))
 
 
 def follow(study: Study) -> Iterator[Study]:
     """Yield pictures of the study until none of its jobs is in the queue."""
     started = time.monotonic()
     while True:
+        study = study.reread()
         with suppress(UsageError):  # a controller that does not answer for a while is no reason to leave
-            if not own_queue(study):
+            if not (_is_being_submitted(study) or own_queue(study)):
                 return
-        yield study.reread()
+        yield study
         time.sleep(min(30.0, 1 + (time.monotonic() - started) / 60))
 
 
@@ -92,6 +94,11 @@ def attempt_after_requeue(study: Study, first: Attempt) -> Attempt | None:
         attempt.note_queued(_own_id())
         return attempt
     return None
+
+
+def _is_being_submitted(study: Study) -> bool:
+    """Whether another process, such as a second `resume`, is between reserving a job and its `sbatch`."""
+    return any(not attempt.slurm_job and is_alive(attempt) for attempt in study.open_attempts)
 
 
 def _own_id() -> str:

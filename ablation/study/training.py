@@ -94,10 +94,10 @@ def _dev_success(study: Study, config: RunConfig, policy: Policy) -> float:
 
 
 def _evaluate(study: Study, job: Job, config: RunConfig, policy: Policy) -> dict[str, Any]:
+    if config.runtime.save_model:  # first, so that an evaluation that fails does not cost the weights
+        save_model(policy, study.job_folder(job) / MODEL)
     evaluation = evaluate_held_out(config, policy, study.folder / SPLITS)
     write_json(study.job_folder(job) / HELD_OUT, evaluation)
-    if config.runtime.save_model:
-        save_model(policy, study.job_folder(job) / MODEL)
     return _successes("held_out", evaluation, config)
 
 

@@ -36,6 +36,7 @@ def ablate(monkeypatch, tmp_path, capsys, tiny_model):
         ("-m model.name=.", "has no config.json"),
         ("-m decoding.max_tokens=4,8", "hydra/sweeper=basic"),
         ("-m +study.stage2.long=[decoding.max_tokens\\=9] +study.stage2.short=[]", "changes decoding"),
+        ("-m TINY kernel._target_=no_such.Kernel", "Cannot import _target_"),
         ("-m seed=1,1", "repeated"),
         ("-m optimizer.lr=interval(0,1)", "lists no values"),
         ("-m seed=range(1000000000)", "at most 10000"),
@@ -61,11 +62,22 @@ def test_bad_input_gets_one_message_and_leaves_nothing_behind(ablate, tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_single_run_refuses_in_one_message_too(ablate):
+    status, printed = ablate("model.name=./no/such/folder")
+    assert status == 2 and "Cannot find the model" in printed and printed.count("\n") == 1
+
+
 def test_the_smallest_budget_that_a_refusal_names_is_accepted(ablate):
     _, refusal = ablate("plan TINY seed=0,1,2 budget.hours=0.001")
     smallest = float(refusal.partition("would do is budget.hours=")[2].partition(". ")[0])
     assert ablate(f"plan TINY seed=0,1,2 budget.hours={smallest}")[0] == 0
     assert ablate(f"plan TINY seed=0,1,2 budget.hours={0.85 * smallest}")[0] == 2
+
+
+def test_an_own_option_that_a_shipped_one_would_hide_is_refused(ablate, tmp_path):
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study" / "quick.yaml").write_text("seeds: [7]\n")
+    assert "Rename it" in ablate("plan study=quick --config-dir .")[1]
 
 
 def test_help_shows_every_command_and_option(ablate):

@@ -171,7 +171,7 @@ def test_a_run_on_two_devices_is_charged_for_both_and_outlives_a_killed_rank(abl
     )
     wait_for((folder / "checkpoint.safetensors").exists)
     started = psutil.Process(driver.pid).children(recursive=True)
-    [rank for rank in started if rank.environ().get("RANK") == "1"][0].kill()
+    next(rank for rank in started if rank.environ().get("RANK") == "1").kill()
     assert driver.wait(300) == 0, driver.output()
     (run,) = read_study(folder).runs
     assert [attempt.ending.status for attempt in run.attempts] == ["interrupted", "completed"]

@@ -22,7 +22,7 @@ class ScriptedSampler(UniformSampler):
         groups = super().collect(roll_out)
         if is_first or not self._fault or (self._mended and Path(self._mended).exists()):
             return groups
-        if self._fault == "nan":
+        if self._fault == "not_a_number":
             return [replace(group, rewards=(float("nan"), *group.rewards[1:])) for group in groups]
         if self._fault == "memory":
             torch.empty(2**60, dtype=torch.uint8)

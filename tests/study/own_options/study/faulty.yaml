@@ -3,7 +3,7 @@ stage1:
   fused: [kernel=fused]
 stage2:
   baseline: []
-  diverges: [sampling.fault=nan]
+  diverges: [sampling.fault=not_a_number]
   runs_out: [sampling.fault=memory]
 seeds: []
 timing_repeats: 2
