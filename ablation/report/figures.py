@@ -4,7 +4,7 @@ import io
 import warnings
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec, cast
 
 import matplotlib as mpl
 import numpy as np
@@ -26,7 +26,7 @@ _COLOURS = ("#444e5e", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#
 _PHASES = {"rollout": "#0072b2", "verify": "#009e73", "update": "#e69f00", "other": "#c5ccd6"}
 _WIDTH, _CURVE_HEIGHT = 5.0, 3.2  # inches
 _CURVE_POINTS, _LABEL_LENGTH = 40, 28
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 9.5,
     "font.sans-serif": ["Liberation Sans", "Arial", "Helvetica", "DejaVu Sans"],
     "axes.spines.top": False,
@@ -79,7 +79,7 @@ def differences(axes: Axes, comparisons: list[Comparison], colour: dict[str, str
 def seeds(axes: Axes, arms: list[ArmSummary], colour: dict[str, str], base: float | None) -> None:
     _rows(axes, [arm.arm for arm in arms], "Held-out success")
     _seed_dots(axes, [(arm.seed_success, colour[arm.arm]) for arm in arms])
-    axes.scatter([arm.success for arm in arms], range(len(arms)), 220, _INK, marker="|")
+    axes.scatter([arm.success or 0.0 for arm in arms], range(len(arms)), 220, _INK, marker="|")
     if base is not None:
         axes.axvline(base, color=_GREY, ls="--", lw=1)
 
@@ -142,7 +142,7 @@ def _label(name: str) -> str:
 
 
 def _rows(axes: Axes, names: list[str], label: str) -> None:
-    axes.get_figure(root=True).set_figheight(1.1 + len(names) * (0.36 if len(names) <= 20 else 0.18))
+    cast(Figure, axes.figure).set_figheight(1.1 + len(names) * (0.36 if len(names) <= 20 else 0.18))
     axes.set_yticks(range(len(names)), list(map(_label, names)))
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=label)
     axes.tick_params(axis="y", length=0)

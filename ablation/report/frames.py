@@ -22,7 +22,9 @@ def frame_of_rows(rows: Sequence[Sequence[Any]], columns: list[str]) -> pd.DataF
 
 def frame_of_records(schema: type, records: Iterable[Any], without: Iterable[str] = ()) -> pd.DataFrame:
     """A row a dataclass. An interval becomes three columns: NAME, NAME_low and NAME_high."""
-    kept, columns, numbers = list(records), {}, []
+    kept = list(records)
+    columns: dict[str, list] = {}
+    numbers: list[str] = []
     for field in (field for field in fields(schema) if field.name not in without):
         values = [getattr(record, field.name) for record in kept]
         parts = {field.name: values}

@@ -107,7 +107,7 @@ def _by_difficulty(tables: Tables) -> Iterator[Block]:
     scores = {name.capitalize() if "@" not in name else name: name for name in rows.columns[4:]}
     columns: dict[str, Callable[[Any], object]] = {"Stage": lambda r: r["stage"] or ABSENT, "Arm": lambda r: r["arm"]}
     columns |= {"Items": lambda row: row["items"]}
-    columns |= {title: lambda row, name=name: number(row[name]) for title, name in scores.items()}  # type: ignore[misc]
+    columns |= {title: lambda row, name=name: number(row[name]) for title, name in scores.items()}
     whole = ~rows.duplicated(["stage", "arm"])
     yield Heading("Sampled, greedy and pass@k")
     yield folded_if_long("Every arm", table(rows[whole].to_dict("records"), columns))
