@@ -18,7 +18,7 @@ SHIPPED = {
     "triton": "ablation_kernels.TritonKernel",
     "trl": "ablation.trl_kernel.TrlKernel",
 }
-_DEFAULTS = {"shape": "model", "tokens": "", "kernels": "", "precision": "", "repeats": "7"}
+_DEFAULTS = {"shapes": "model", "tokens": "", "kernels": "", "precision": "", "repeats": "7"}
 # With fewer pairs, no interval for a median reaches 95%.
 _FEWEST_REPEATS = 6
 _LEGEND = (
@@ -40,7 +40,7 @@ def run(config: RunConfig, settings: dict[str, str]) -> None:
     chosen = _listed(settings["kernels"])
     for name in chosen:
         require(name in options, f"bench.kernels has no '{name}'. {suggest(name, options)}")
-    shapes = [_shape(name, config, device) for name in _listed(settings["shape"]) or ["model"]]
+    shapes = [_shape(name, config, device) for name in _listed(settings["shapes"]) or ["model"]]
     if settings["tokens"]:
         counts = [_count("tokens", text, 1) for text in _listed(settings["tokens"])]
         shapes = [shape._replace(tokens=count) for shape in shapes for count in counts]
@@ -79,7 +79,7 @@ def _shape(name: str, config: RunConfig, device: torch.device) -> Shape:
         return Shape(*map(int, name.split("x")))
     if name != "model":
         hint = suggest(name, ["model", *SHAPES])
-        require(name in SHAPES, f"bench.shape is a name or TOKENSxHIDDENxVOCABULARY, not '{name}'. {hint}")
+        require(name in SHAPES, f"bench.shapes takes names or TOKENSxHIDDENxVOCABULARY, not '{name}'. {hint}")
         return SHAPES[name]
     from transformers import AutoConfig
 
@@ -88,7 +88,7 @@ def _shape(name: str, config: RunConfig, device: torch.device) -> Shape:
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot read the shapes of model.name={config.model.name}: {str(error).splitlines()[0]} "
-            "Name a model, or a shape such as bench.shape=2048x576x49152."
+            "Name a model, or a shape such as bench.shapes=2048x576x49152."
         ) from error
     text = model.get_text_config()
     return Shape(8192 if device.type == "cuda" else 2048, text.hidden_size, text.vocab_size)

@@ -13,6 +13,7 @@ from ablation.bench.measure import interleaved_seconds, paired_ratio, peak_bytes
 from ablation.head_loss import head_loss
 from ablation.objective import Objective
 from ablation_kernels import Head, Kernel
+from ablation_kernels.products import onednn_linear, suits_onednn
 
 BARE, REFERENCE = "bare products", "reference"
 GROUP_SIZE = 8
@@ -91,19 +92,23 @@ def measure_costs(
 
 
 def _bare_products(hidden: Tensor, weight: Tensor) -> Callable[[], object]:
-    """Each product in its fastest layout, into memory that is already there."""
+    """Each product by its fastest route: either layout of the logits, or oneDNN where a kernel could use it."""
     storage = hidden.new_zeros(len(hidden) * len(weight))
     layouts = storage.view(len(hidden), -1), storage.view(len(weight), -1).T
     hidden_grad, weight_grad = torch.zeros_like(hidden), torch.zeros_like(weight)
-    candidates = [
+    candidates: list[list[Callable[[], object]]] = [
         [partial(torch.mm, hidden, weight.T, out=logits) for logits in layouts],
         [partial(torch.mm, logits, weight, out=hidden_grad) for logits in layouts],
         [partial(torch.mm, logits.T, hidden, out=weight_grad) for logits in layouts],
     ]
+    if suits_onednn(hidden, weight):
+        candidates[0].append(partial(onednn_linear, hidden, weight))
+        candidates[1].append(partial(onednn_linear, layouts[0], weight.T))
     fastest = []
-    for by_rows, by_columns in candidates:
-        seconds = interleaved_seconds({"rows": by_rows, "columns": by_columns}, 2, hidden.device, warmups=0)
-        fastest.append(by_rows if min(seconds["rows"]) <= min(seconds["columns"]) else by_columns)
+    for routes in candidates:
+        seconds = interleaved_seconds(dict(zip("abc", routes, strict=False)), 2, hidden.device, warmups=0)
+        best = [min(times) for times in seconds.values()]
+        fastest.append(routes[best.index(min(best))])
     return lambda: [product() for product in fastest]
 
 

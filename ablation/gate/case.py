@@ -1,6 +1,8 @@
 """One batch for the kernel gate: everything that the reference and the candidate are both given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,8 +42,14 @@ class Case:
     chunk_rows: int | None = None  # for kernels that work in chunks of rows
     steps: int = 0  # optimizer steps on this batch; the weights after them are compared
 
+    def tensors(self) -> dict[str, Tensor]:
+        return {key: value for key, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def changed(self, changes: Mapping[str, Any]) -> "Case":
+        return replace(self, **changes)
+
     def to(self, device: torch.device) -> "Case":
-        return replace(self, **{key: value.to(device) for key, value in vars(self).items() if torch.is_tensor(value)})
+        return self.changed({key: tensor.to(device) for key, tensor in self.tensors().items()})
 
     def head(self, weight: Tensor, bias: Tensor | None) -> Head:
         return Head(weight, bias, self.temperature, self.logit_scale, self.softcap)

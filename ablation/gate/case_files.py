@@ -52,7 +52,7 @@ class _Settings:
 
 
 def write_case(case: Case, path: Path) -> None:
-    tensors = {key: value.cpu().contiguous().clone() for key, value in vars(case).items() if torch.is_tensor(value)}
+    tensors = {key: tensor.cpu().contiguous().clone() for key, tensor in case.tensors().items()}
     metadata = {field.name: json.dumps(getattr(case, field.name)) for field in fields(_Settings)}
     with replacing(path) as scratch:
         save_file(tensors, scratch, metadata | {"format_version": str(FORMAT_VERSION)})

@@ -134,7 +134,7 @@ class KernelGate:
             return case
         for key in sorted(absent.keys() - kernel.takes):
             self.note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
-            case = replace(case, **{key: absent[key]})
+            case = case.changed({key: absent[key]})
         return replace(case, beta=0.0) if case.ref_logps is None else case
 
     def note(self, text: str) -> None:

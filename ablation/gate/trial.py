@@ -26,7 +26,8 @@ class Trial:
             self._kernel = copy.copy(kernel)
             self._kernel.chunk_rows = case.chunk_rows
         # Its own copy of everything, because a candidate may write to its inputs.
-        self._case = replace(case, **{key: value.clone() for key, value in _small_tensors(case).items()})
+        small = {key: tensor for key, tensor in case.tensors().items() if key not in ("hidden", "weight")}
+        self._case = case.changed({key: tensor.clone() for key, tensor in small.items()})
         self._dtype, self._wide = dtype, torch.promote_types(dtype, torch.float32)
         hidden, self._states = self._case.inputs()
         head_dtype = self._wide if case.master else dtype
@@ -112,9 +113,3 @@ class Trial:
             embeddings = weight[torch.arange(len(hidden), device=hidden.device) % len(weight)]
             hidden = hidden + (embeddings - embeddings.detach())  # a second path to the head, with the same values
         return hidden.to(self._dtype)
-
-
-def _small_tensors(case: Case) -> dict[str, Tensor]:
-    return {
-        key: value for key, value in vars(case).items() if torch.is_tensor(value) and key not in ("hidden", "weight")
-    }

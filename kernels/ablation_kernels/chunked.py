@@ -1,4 +1,4 @@
-"""The one-pass head: each chunk's logits become gradients before the next chunk overwrites them.
+"""The one-pass head: each chunk's logits become gradients before the next chunk's are computed.
 
 A training call makes three head-sized products (logits, hidden gradient, weight gradient) and recomputes nothing.
 That works because a token's loss depends on its own log-prob alone, so its derivative is known as soon as its
@@ -17,12 +17,11 @@ from torch.autograd.function import once_differentiable
 
 from ablation_kernels.chunks import Chunk, split
 from ablation_kernels.interface import Head, HeadOutput, Kernel, TokenLossFunction, check_inputs
+from ablation_kernels.products import add_product, head_products, write_hidden_gradient
 
 # Logits in a chunk. Each chunk reads and writes the whole weight gradient, which only a tall chunk hides on a GPU.
 _GPU_CHUNK_LOGITS = 2**29
 _CPU_CHUNK_LOGITS = 2**25
-# Rows of logits start at multiples of this, so that products and loads are aligned for any vocabulary.
-_ROW_ALIGNMENT = 16
 # fp16 gradients are scaled until the largest is about this, far from both underflow and overflow.
 _FP16_GRADIENT_PEAK = 256
 
@@ -93,7 +92,6 @@ class ChunkedKernel(Kernel):
         weight = head.weight.to(hidden.dtype)
         bias = None if head.bias is None else head.bias.to(hidden.dtype)
         vocabulary, chunk_rows = len(weight), self._rows_in_chunk(hidden, len(weight))
-        buffer = hidden.new_empty(chunk_rows, math.ceil(vocabulary / _ROW_ALIGNMENT) * _ROW_ALIGNMENT)
         logprobs, entropy = (hidden.new_empty(len(targets), dtype=wide) for _ in range(2))
         # The first chunk overwrites the weight gradient, which saves a pass over it.
         allocate = hidden.new_empty if len(hidden) else hidden.new_zeros
@@ -101,30 +99,29 @@ class ChunkedKernel(Kernel):
         weight_grad = allocate(weight.shape, dtype=wide) if needed[1] else None
         bias_grad = hidden.new_zeros(vocabulary, dtype=wide) if needed[2] else None
 
-        for chunk in split(len(hidden), targets, states, vocabulary, chunk_rows):
+        def pass_over(chunk: Chunk) -> None:  # a function, so that a chunk's logits are freed before the next's exist
             own = hidden[chunk.states]
-            products = buffer[: len(own), :vocabulary]
-            if bias is None:
-                torch.mm(own, weight.T, out=products)
-            else:
-                torch.addmm(bias, own, weight.T, out=products)
+            products = head_products(own, weight, bias)
             rows = self.row_statistics(products, head)
             cell_logits = head.transform(products[chunk.cell_rows, chunk.cell_targets])
             cell_logprobs = cell_logits - rows.maximum[chunk.cell_rows] - rows.log_sum[chunk.cell_rows]
             logprobs[chunk.tokens] = own_logprobs = cell_logprobs[chunk.token_cells]
             entropy[chunk.tokens] = rows.entropy[chunk.cell_rows[chunk.token_cells]]
             if upstream is None or not any(needed):
-                continue
+                return
 
             cell_grads = _sum_by(chunk.token_cells, upstream(own_logprobs, chunk.tokens), len(cell_logits))
             gain = _fp16_gain(cell_grads) if hidden.dtype == torch.float16 else 1.0
             self._write_gradient(products, head, chunk, rows, cell_logits, cell_logprobs, cell_grads * gain)
             if hidden_grad is not None:
-                _add_product(hidden_grad[chunk.states], products, weight, keep=False, scale=1 / gain)
+                write_hidden_gradient(hidden_grad[chunk.states], products, weight, scale=1 / gain)
             if weight_grad is not None:
-                _add_product(weight_grad, products.T, own, keep=chunk.states.start > 0, scale=1 / gain)
+                add_product(weight_grad, products.T, own, keep=chunk.states.start > 0, scale=1 / gain)
             if bias_grad is not None:
                 bias_grad.add_(products.sum(0, dtype=wide), alpha=1 / gain)
+
+        for chunk in split(len(hidden), targets, states, vocabulary, chunk_rows):
+            pass_over(chunk)
         return _Sweep(logprobs, entropy, [hidden_grad, weight_grad, bias_grad])
 
     def _write_gradient(
@@ -218,11 +215,3 @@ def _fp16_gain(gradients: Tensor) -> float:
     """A power of two, so that scaling by it and back is exact."""
     exponent = math.frexp(float(gradients.abs().max()))[1]
     return _FP16_GRADIENT_PEAK / 2.0 ** max(exponent, -100)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, *, keep: bool, scale: float) -> None:
-    """`total = keep * total + scale * left @ right`, never rounded to the precision of the operands."""
-    if left.dtype != total.dtype and total.is_cuda:
-        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(keep), alpha=scale, out=total)
-    else:
-        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=int(keep), alpha=scale)

@@ -24,8 +24,8 @@ def test_every_kernel_stands_beside_the_bare_products(tiny_config, capsys):
     [
         ({"repeat": "7"}, "Did you mean 'repeats'"),
         ({"repeats": "2"}, "at least 6"),
-        ({"shape": "8x0x8"}, "TOKENSxHIDDENxVOCABULARY"),
-        ({"shape": "900000000x4096x151936"}, "GiB"),
+        ({"shapes": "8x0x8"}, "TOKENSxHIDDENxVOCABULARY"),
+        ({"shapes": "900000000x4096x151936"}, "GiB"),
         ({"kernels": "fused,fast"}, "has no 'fast'"),
         ({"precision": "fp8"}, "cannot be 'fp8'"),
     ],

@@ -178,13 +178,13 @@ def test_a_planted_fault_is_rejected(judge, fault):
 
 
 def test_a_bf16_accumulator_is_rejected_in_bf16(judge, monkeypatch):
-    add_product = chunked._add_product
+    add_product = chunked.add_product
 
     def rounding(total, *operands, **settings):
         add_product(total, *operands, **settings)
         total.copy_(total.bfloat16())
 
-    monkeypatch.setattr(chunked, "_add_product", rounding)
+    monkeypatch.setattr(chunked, "add_product", rounding)
     assert ("long batch in 256 chunks", "weight gradient") in failures(judge(FusedKernel(), ("bf16",)))
 
 

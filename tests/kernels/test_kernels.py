@@ -80,6 +80,14 @@ def test_a_nan_anywhere_in_a_row_shows(make):
     assert make().logprobs(hidden, Head(weight, bias), targets.clamp(max=35)).isnan().all()
 
 
+@pytest.mark.parametrize("make", CHUNKED)
+def test_a_head_large_enough_for_onednn(make):
+    hidden, weight, targets = inputs(tokens=101, features=65, vocabulary=4099)
+    bias = torch.linspace(-1, 1, 2 * 4099)[::2].requires_grad_()
+    losses = [kernel.loss(hidden, Head(weight, bias), targets, total).loss for kernel in (make(50), ReferenceKernel())]
+    torch.testing.assert_close(*((loss, *torch.autograd.grad(loss, (hidden, weight, bias))) for loss in losses))
+
+
 def flops(work):
     in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
     with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
