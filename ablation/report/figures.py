@@ -25,6 +25,7 @@ _INK, _GREY, _BAND = "#1c2430", "#9aa4b2", "#e9edf2"
 _COLOURS = ("#444e5e", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
 _PHASES = {"rollout": "#0072b2", "verify": "#009e73", "update": "#e69f00", "other": "#c5ccd6"}
 _WIDTH, _CURVE_HEIGHT = 5.0, 3.2  # inches
+_LEAST_RANGE = 0.05  # of an axis of rates, which would otherwise go negative when all are 0
 _CURVE_POINTS, _LABEL_LENGTH = 40, 28
 _STYLE: dict[Any, Any] = {
     "font.size": 9.5,
@@ -82,6 +83,8 @@ def seeds(axes: Axes, arms: list[ArmSummary], colour: dict[str, str], base: floa
     axes.scatter([arm.success or 0.0 for arm in arms], range(len(arms)), 220, _INK, marker="|")
     if base is not None:
         axes.axvline(base, color=_GREY, ls="--", lw=1)
+    if max(max(arm.seed_success) for arm in arms) < _LEAST_RANGE:
+        axes.update_datalim([(0, 0), (_LEAST_RANGE, 0)])
 
 
 @_svg
@@ -191,6 +194,7 @@ def _dots_if_few(axes: Axes, means: pd.DataFrame, colour: dict[str, str]) -> Non
 
 
 def _over_time(axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, str]) -> None:
+    axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
     axes.autoscale_view()
     axes.set(xlabel="Device-seconds, start-up included", ylabel=label, xlim=(0, None))
     axes.grid()

@@ -51,10 +51,9 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
         caption = "Each dot is a seed, and the tick their mean. The dashed line is the base model."
         panels = [Figure(f"stage{stage}-seeds", caption, figures.seeds(arms, colour, base))]
         if compared:
-            caption = (
-                f"The mean difference with its {percent(compared[0].confidence)} interval, and under it each seed's. "
-                f"The band is the margin, \N{PLUS-MINUS SIGN}{settings.margin:g}."
-            )
+            caption = f"Each dot is a seed, and the band is the margin, \N{PLUS-MINUS SIGN}{settings.margin:g}."
+            if any(found.difference for found in compared):
+                caption = f"The mean difference with its {percent(compared[0].confidence)} interval. {caption}"
             svg = figures.differences(compared, colour, settings.margin)
             panels.insert(0, Figure(f"stage{stage}-differences", caption, svg))
         yield from _headed(findings, stage, Box("grid", panels))

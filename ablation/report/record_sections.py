@@ -38,15 +38,18 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
         yield Figure("gate", caption, figures.gate_errors(tables.gate))
     headings = ["Option", "Result", "Checks passed", "Worst check", "Error", "Bound"]
     yield Table(headings, [[option, *_gate_cells(study.gates.get(option))] for option in options])
-    checks = [(option, check) for option, result in study.gates.items() for check in result.checks]
-    failed = [(option, check) for option, check in checks if not check.passed]
-    for title, shown in ("Failed checks", failed), ("Every check", checks):
-        rows = [
-            [option, *_check_cells(check), "passed" if check.passed else "failed", _check_detail(check)]
-            for option, check in shown
-        ]
-        if rows:
-            yield Box("fold", [Table(["Option", "Check", "Error", "Bound", "Result", "Detail"], rows)], title)
+    failed = [
+        [option, *_check_cells(check), _check_detail(check)]
+        for option, result in study.gates.items()
+        for check in result.checks
+        if not check.passed
+    ]
+    if failed:
+        yield Heading("Failed checks")
+        yield folded_if_long(
+            counted(len(failed), "check"), Table(["Option", "Check", *headings[-2:], "Detail"], failed)
+        )
+    yield Text("Every check is in tables/gate.csv.", "note")
 
 
 def _gate_cells(result: GateResult | None) -> list[str]:

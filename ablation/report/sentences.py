@@ -88,7 +88,8 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     if summary.mean_gain is not None:
         interval = f"95% interval {bounds(summary.gain)}, " if summary.gain else ""
         sentence += (
-            f": {signed(summary.mean_gain)} against the base model's {number(summary.success - summary.mean_gain)} "
+            f", a change of {signed(summary.mean_gain)} "
+            f"from the base model's {number(summary.success - summary.mean_gain)} "
             f"({interval}{counted(len(summary.seeds), 'seed')}{'' if summary.gain else ', too few for an interval'})"
         )
     caveats = ["It ran in Triton's interpreter, so its times say nothing of speed."] if summary.interpreted else []
@@ -150,6 +151,8 @@ def _success(study: Study, found: Comparison) -> str:
 
 def _caveats(study: Study, arm: Arm, found: Comparison) -> list[str]:
     caveats = []
+    if found.difference and found.difference.low == found.difference.high and not found.reason:
+        caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
     if found.missing_seeds and found.seeds:
         caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
     if found.unmatched_seeds:

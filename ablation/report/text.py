@@ -11,7 +11,8 @@ _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets read the
 
 
 def printable(text: str, keep: str = "") -> str:
-    """Control characters, direction marks and lone surrogates become their escapes."""
+    """Control characters, direction marks and lone surrogates become their escapes, and line breaks spaces."""
+    text = text if "\n" in keep else re.sub(r"\r?\n\s*", " ", text)
     return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 

@@ -13,7 +13,7 @@ from ablation.gate.results import Check, GateResult
 from ablation.records import Evaluation, Example, ItemOutcome, StepRecord
 from ablation.schema import to_plain
 from ablation.study.ledger import Charge, Ending, Reservation, reserve
-from ablation.study.plan import PLAN, Estimate, Plan, config_hashes
+from ablation.study.plan import PLAN, Estimate, Plan
 from ablation.study.processes import Process
 from ablation.study.results import (
     BASE,
@@ -73,7 +73,7 @@ class MadeStudy:
             parameters=1000,
             estimate=Estimate(startup=STARTUP, step=1, evaluation=1, gate=1, saving=0),
             library_versions={"torch": "2.13.0"},
-            hashes=config_hashes(to_plain(arms)) | {"held_out": "aaaa", "model_files": "bbbb"},
+            hashes={"held_out": "aaaa", "model_files": "bbbb"},
         )
         write_json(folder / PLAN, self.plan)
 

@@ -116,6 +116,11 @@ def test_arms_that_solve_nothing_are_not_called_equivalent(make_study):
     assert conclude(made)[0].verdict == "inconclusive"
 
 
+def test_an_interval_without_width_is_not_passed_off_as_certainty(make_study):
+    made = make_study(stage2=["baseline", "arm"]).check().train(baseline=[1.0] * 3, arm=[1.0] * 3)
+    assert "the interval has no width" in conclude(made)[1]
+
+
 @pytest.mark.parametrize("fields", [{"allowance_used": 90.0}, {"hardware": {"device": "Other GPU"}}])
 def test_an_unmatched_run_is_marked(pair, fields):
     pair.train(arm=[0.8, 0.82]).run("arm", 2, 0.78, **fields)
