@@ -10,7 +10,7 @@ from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ablation.cli.arms import command_line, first_values
@@ -59,6 +59,10 @@ def main(argv: list[str]) -> int:
         _check_single(composed, config_dir)
     elif not composed.hydra.sweeper._target_.endswith(StudySweeper.__name__):
         _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
+        # Hydra would write its own files over an earlier grid's before any job could refuse.
+        if folder := OmegaConf.select(composed, "hydra.sweep.dir", throw_on_resolution_failure=False):
+            require_unused(Path(folder))
+            require_unused(Path(folder, "0"))
     return _start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
 
 

@@ -37,7 +37,7 @@ def watch(pictures: Iterator[Study]) -> None:
 
 def _ending_line(study: Study, attempt: Attempt) -> str:
     job, ending = study.plan.jobs[attempt.reservation.job], attempt.ending
-    outcome = ending.status if ending else ""
+    outcome: str = ending.status if ending else ""
     if job.kind == "gate" and job.option in study.gates:
         outcome = "passed" if study.gates[job.option].passed else "FAILED the gate"
     elif job.kind == "base" and study.base:

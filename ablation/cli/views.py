@@ -36,7 +36,7 @@ def show_plan(plan: Plan) -> None:
     say(_table(rows))
     steps = max(0, int((price.allowance / config.runtime.world_size - plan.estimate.startup) / plan.estimate.step))
     fits = f"at most {config.budget.steps}" if config.budget.steps else f"about {steps * config.runtime.world_size:,}"
-    rows = [
+    prices = [
         ("estimated price", "hours", ""),
         ("base evaluation, gate, timing", _hours(price.checks), ""),
         ("training", _hours(price.runs * price.allowance), f"{price.runs} runs x {price.allowance:,.0f} s allowance"),
@@ -44,7 +44,7 @@ def show_plan(plan: Plan) -> None:
         ("contingency", _hours(price.contingency), "for restarts"),
         ("total", f"{config.budget.hours:.3f}", f"device-hours; {fits} steps a run"),
     ]
-    say(f"\n{_table(rows)}\nThe allowance is settled from measured costs before the first run.")
+    say(f"\n{_table(prices)}\nThe allowance is settled from measured costs before the first run.")
     for warning in plan.warnings:
         say(f"Warning: {warning}")
 

@@ -149,7 +149,7 @@ def _check_arms(request: Request) -> None:
 def _device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:
     runtime = config.runtime
     if slurm is not None:
-        offered = slurm_options.offers_gpus(slurm)
+        offered = slurm_options.offers_gpus(slurm, runtime.devices)
         return ("cuda" if offered else "cpu") if runtime.device == "auto" else runtime.device
     gpus = machine.gpu_count()
     if runtime.device == "cpu" or (runtime.device == "auto" and not gpus):

@@ -12,6 +12,7 @@ from ablation.study.plan import Plan
 _PLACEMENT = ("partition", "account", "qos", "comment")
 _RESOURCES = ("constraint", "exclude", "gres", "gpus_per_node", "gpus_per_task", "cpus_per_gpu", "cpus_per_task")
 _MEMORY = ("mem_per_gpu", "mem_per_cpu")
+_GPU_GRES = re.compile(r"(?P<kind>\bgpu(?::(?!\d+(?:,|$))[^:,]+)?)(?::(?P<count>\d+))?")
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send a signal this much earlier than asked
 _STEP_MINUTES = 15
 
@@ -32,11 +33,18 @@ def call(*command: str) -> str:
     return done.stdout
 
 
-def offers_gpus(launcher: dict[str, Any]) -> bool:
+def offers_gpus(launcher: dict[str, Any], devices: int) -> bool:
     """Whether the jobs ask for GPUs, or their partition has some. The login node's own say nothing."""
     require(
         launcher["tasks_per_node"] == 1 and launcher["nodes"] == 1,
         "Size a run with runtime.devices and runtime.nodes, not hydra.launcher.tasks_per_node or hydra.launcher.nodes.",
+    )
+    named = _GPU_GRES.search(launcher["gres"] or "")
+    asked = launcher["gpus_per_node"] or launcher["gpus_per_task"] or int((named and named["count"]) or devices)
+    require(
+        asked == devices,
+        f"The launcher asks for {asked} GPU(s) a job, and a run would use and be charged for "
+        f"runtime.devices={devices}. Make them equal.",
     )
     if _asks_for_gpus(launcher) or launcher["gpus_per_node"] == 0:
         return _asks_for_gpus(launcher)
@@ -57,12 +65,9 @@ def job_options(plan: Plan, devices: int, wall_seconds: float) -> list[str]:
         "requeue": True,
         "mem": f"{launcher['mem_gb']}G" if launcher["mem_gb"] else None,
     }
-    if plan.device == "cuda" and not _asks_for_gpus(launcher):
-        options |= {
-            "gpus_per_node": None,
-            "gres": ",".join(filter(None, (launcher["gres"], f"gpu:{devices // nodes}"))),
-        }
-    elif plan.device == "cpu":
+    if plan.device == "cuda":
+        options |= _gpu_options(launcher, devices // nodes)
+    else:
         options |= {"gpus_per_node": None, "cpus_per_task": (plan.config.runtime.threads or 1) * devices // nodes}
     return _flags(options | launcher["additional_parameters"])
 
@@ -85,6 +90,15 @@ def check_accepted(plan: Plan) -> None:
             call("sbatch", "--test-only", *options, "--wrap=true")
         except UsageError as error:
             raise UsageError(f"{error}. Check {keys}.") from error
+
+
+def _gpu_options(launcher: dict[str, Any], count: int) -> dict[str, Any]:
+    """In the form that the user chose, with this job's own count: a check holds one GPU, however large a run is."""
+    options = {key: count if launcher[key] else None for key in ("gpus_per_node", "gpus_per_task")}
+    gres = launcher["gres"] or ""
+    if _asks_for_gpus(launcher):
+        return options | {"gres": _GPU_GRES.sub(rf"\g<kind>:{count}", gres) or None}
+    return options | {"gres": f"{gres},gpu:{count}".lstrip(",")}
 
 
 def _asks_for_gpus(launcher: dict[str, Any]) -> bool:

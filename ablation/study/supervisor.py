@@ -69,7 +69,7 @@ class Supervisor:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)
             worker.wait()
-        return verdict or read_record(Ending, self._attempt.worker_ending) or self._explain_exit(worker.returncode)
+        return verdict or self._explain_exit(worker.returncode)
 
     def _watch(self, worker: subprocess.Popen[bytes]) -> Ending | None:
         """Returns when the worker exits, or with the reason to end it."""
@@ -116,22 +116,23 @@ class Supervisor:
         steps = self._study.job_folder(self._job) / STEPS
         # Both times are the file system's, whose clock may not be this node's.
         quiet = self._attempt.charged_at() - steps.stat().st_mtime if steps.exists() else self._age()
-        return (
-            _watchdog(f"it finished no step for {patience:.0f} s (budget.watchdog_seconds)")
-            if quiet > patience
-            else None
-        )
+        if quiet <= patience:
+            return None
+        return _watchdog(f"it finished no step for {patience:.0f} s (budget.watchdog_seconds)")
 
     def _explain_exit(self, code: int) -> Ending:
-        """For a worker that left no account of its own."""
+        tail = "\n".join(self._attempt.log.read_text(errors="replace").splitlines()[-40:])
+        # torchrun names a killed rank. The others then fail with errors of their own, which are not the cause.
+        rank_killed = "Signal 9 (SIGKILL)" in tail.partition("Root Cause")[2]
+        if not rank_killed and (account := read_record(Ending, self._attempt.worker_ending)):
+            return account
         if code == 0:
             return Ending(status="completed")
         if code == os.EX_IOERR:
             return Ending(status="interrupted", cause="It could not write. Is the disk full?", needs_user=True)
         if self._stop_asked_at is not None or self.signals or -code in STOP_SIGNALS:
             return Ending(status="interrupted", cause="It was asked to stop.")
-        tail = "\n".join(self._attempt.log.read_text(errors="replace").splitlines()[-40:])
-        if code == -signal.SIGKILL or "Signal 9 (SIGKILL)" in tail:  # the second is torchrun's word for a rank
+        if code == -signal.SIGKILL or rank_killed:
             return Ending(status="interrupted", cause="It was killed (SIGKILL), by someone or for lack of memory.")
         how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
         return Ending(status="failed", cause=f"Its process {how}.", traceback=tail)

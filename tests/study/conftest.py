@@ -116,7 +116,10 @@ class Rehearsal:
         job, terms = self._study.plan.jobs[attempt.reservation.job], attempt.reservation
         result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=9)
         result = replace(result, allowance=terms.allowance, allowance_used=terms.allowance, evaluation_seconds=5.0)
-        result = replace(result, **{"held_out_success": 0.5, "hardware": {"device": "A"}} | changes)
+        result = replace(
+            result,
+            **{"held_out_success": 0.5, "hashes": self._study.plan.hashes, "hardware": {"device": "A"}} | changes,
+        )
         write_json(self._study.job_folder(job) / "held_out.json", self.EVALUATION)
         write_json(self._study.job_folder(job) / "result.json", result)
         self.end(attempt, result.allowance_used - terms.kept + 5.0 + (4.0 if terms.kept else 0.0))

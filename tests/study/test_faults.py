@@ -54,7 +54,9 @@ def assert_complete_report(folder):
     with (folder / "runs.csv").open(encoding="utf-8-sig") as file:
         assert [row["status"] for row in csv.DictReader(file)] == [run.result.status for run in study.runs]
     assert not study.open_attempts
-    assert len(verdict["attempts"]) == len(study.attempts) == len(list((folder / "ledger").glob("[!.]*")))
+    with (folder / "tables/attempts.csv").open(encoding="utf-8-sig") as file:
+        listed = list(csv.DictReader(file))
+    assert len(listed) == len(study.attempts) == len(list((folder / "ledger").glob("[!.]*")))
     assert verdict["spent_hours"] == pytest.approx(study.spent_hours)
     assert study.spent_hours <= 1.02 * verdict["budget_hours"]
     assert sum(study.spending.values()) == pytest.approx(3600 * study.spent_hours)
