@@ -148,6 +148,7 @@ def _rows(axes: Axes, names: list[str], label: str) -> None:
     cast(Figure, axes.figure).set_figheight(1.1 + len(names) * (0.36 if len(names) <= 20 else 0.18))
     axes.set_yticks(range(len(names)), list(map(_label, names)))
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=label)
+    axes.locator_params(axis="x", nbins=6)
     axes.tick_params(axis="y", length=0)
     axes.spines.left.set_visible(False)
     axes.grid(axis="x")

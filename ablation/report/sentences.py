@@ -88,8 +88,8 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     if summary.mean_gain is not None:
         interval = f"95% interval {bounds(summary.gain)}, " if summary.gain else ""
         sentence += (
-            f", a change of {signed(summary.mean_gain)} "
-            f"from the base model's {number(summary.success - summary.mean_gain)} "
+            f" against the base model's {number(summary.success - summary.mean_gain)}, "
+            f"a change of {signed(summary.mean_gain)} "
             f"({interval}{counted(len(summary.seeds), 'seed')}{'' if summary.gain else ', too few for an interval'})"
         )
     caveats = ["It ran in Triton's interpreter, so its times say nothing of speed."] if summary.interpreted else []
