@@ -22,6 +22,7 @@ from ablation_kernels.products import add_product, head_products, write_hidden_g
 # Logits in a chunk. Each chunk reads and writes the whole weight gradient, which only a tall chunk hides on a GPU.
 _GPU_CHUNK_LOGITS = 2**29
 _CPU_CHUNK_LOGITS = 2**25
+_TILE_ROWS = 256  # a chunk is whole tiles of a matrix product
 # fp16 gradients are scaled until the largest is about this, far from both underflow and overflow.
 _FP16_GRADIENT_PEAK = 256
 
@@ -141,13 +142,8 @@ class ChunkedKernel(Kernel):
         products[chunk.cell_rows, chunk.cell_targets] = at_targets.to(products.dtype)
 
     def _rows_in_chunk(self, hidden: Tensor, vocabulary: int) -> int:
-        count = max(1, len(hidden))
-        if self.chunk_rows:
-            return min(count, self.chunk_rows)
-        # Whole tiles of a product; and chunks of one size, because a short last one costs a full pass over the head.
-        budget, tile = (_GPU_CHUNK_LOGITS, 128) if hidden.is_cuda else (_CPU_CHUNK_LOGITS, 16)
-        chunks = math.ceil(count / max(tile, budget // vocabulary // tile * tile))
-        return min(count, math.ceil(count / chunks / tile) * tile)
+        budget = _GPU_CHUNK_LOGITS if hidden.is_cuda else _CPU_CHUNK_LOGITS
+        return self.chunk_rows or max(1, budget // vocabulary // _TILE_ROWS) * _TILE_ROWS
 
 
 class _KnownGradients(torch.autograd.Function):
