@@ -7,6 +7,10 @@ from typing import Protocol
 
 Tokens = tuple[int, ...]
 
+# The files that training keeps in a run's folder.
+STEPS = "steps.jsonl"
+CHECKPOINT = "checkpoint.safetensors"
+
 
 @dataclass(frozen=True)
 class Message:

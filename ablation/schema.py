@@ -10,7 +10,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from ablation.errors import UsageError, require, suggest
+from ablation.errors import UsageError, suggest
 
 T = TypeVar("T")
 
@@ -41,9 +41,9 @@ def _key(field: dataclasses.Field) -> str:
 
 
 def _convert(kind: Any, value: Any, where: str) -> Any:
-    origin, arguments = get_origin(kind), get_args(kind)
-    if kind is Any:
+    if type(value) is kind or kind is Any:
         return value
+    origin, arguments = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):
         return _convert_union(arguments, value, where)
     if origin is Literal:
@@ -51,18 +51,18 @@ def _convert(kind: Any, value: Any, where: str) -> Any:
             raise UsageError(f"{where} cannot be {value!r}. {suggest(str(value), map(str, arguments))}")
         return value
     if origin is tuple:
-        require(isinstance(value, list | tuple), f"{where} must be a list such as [a,b], not {value!r}.")
+        if not isinstance(value, list | tuple):
+            raise UsageError(f"{where} must be a list such as [a,b], not {value!r}.")
         return tuple(_convert(arguments[0], item, where) for item in value)
     if origin in (dict, Mapping) or dataclasses.is_dataclass(kind):
-        require(isinstance(value, Mapping), f"{where} must be a mapping of keys to values, not {value!r}.")
+        if not isinstance(value, Mapping):
+            raise UsageError(f"{where} must be a mapping of keys to values, not {value!r}.")
         if origin is None:
             return _convert_fields(kind, value, f"{where}." if where else "")
         return {str(key): _convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
     if kind is float and isinstance(value, int | float) and not isinstance(value, bool):
         return float(value)
-    if type(value) is not kind:
-        raise UsageError(f"{where} must be {_KINDS[kind]}, not {value!r}.")
-    return value
+    raise UsageError(f"{where} must be {_KINDS[kind]}, not {value!r}.")
 
 
 def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
@@ -77,9 +77,13 @@ def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
     return _convert(last, value, where)
 
 
+@cache
+def _named_fields(schema: Any) -> dict[str, dataclasses.Field]:
+    return {_key(field): field for field in dataclasses.fields(schema) if field.name != "options"}
+
+
 def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
-    fields = {_key(field): field for field in dataclasses.fields(schema)}
-    is_open = fields.pop("options", None) is not None
+    fields, is_open = _named_fields(schema), "options" in _hints(schema)
     values: dict[str, Any] = {}
     for key, field in fields.items():
         if key in data:

@@ -17,7 +17,10 @@ ablate bench step|update|rollout [bench.KEY=VALUE ...] [run settings ...]
   bench.json=PATH                                 also write every time to a file
 
 ablate bench kernel [bench.KEY=VALUE ...] [run settings ...]
-  Times the loss kernels on the model's head.
+  Times the loss kernels beside the three bare matrix products.
+  bench.shapes=model,qwen3_8b,2048x576x49152      default: the configured model's head
+  bench.kernels=reference,fused                   default: all
+  bench.tokens=N  bench.precision=bf16  bench.repeats=7
 """
 
 

@@ -8,8 +8,8 @@ from rich.text import Text
 
 from ablation.cli.views import console, say
 from ablation.files import read_lines
+from ablation.records import STEPS
 from ablation.study.ledger import Attempt
-from ablation.study.results import STEPS
 from ablation.study.store import Study
 
 _TERMINAL_SECONDS = 1.0

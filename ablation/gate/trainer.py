@@ -24,7 +24,6 @@ from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl
 from ablation.training.trainer import build_trainer
 from ablation.training.update import build_update
 
-BOUND = 1e-4  # relative L2 error, in fp32
 CASES = ("on policy", "off policy")
 LOG_RATIO = 0.3  # the mean change of a log-prob in one move: past the usual clip range for about half the tokens
 TRIAL_MOVE = 0.003
@@ -41,7 +40,7 @@ def check_trainer(config: RunConfig, policy: Policy, groups: Sequence[Group]) ->
     expected = gradients(plain, policy, groups, move)
     found = gradients(config, policy, groups, move)
     return [
-        Check.measured(case, "parameter gradients", "fp32", error, BOUND)
+        Check.measured(case, "parameter gradients", "fp32", error, config.gate.model_floor)
         for case, error in zip(CASES, map(gradient_error, found, expected), strict=True)
     ]
 

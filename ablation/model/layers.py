@@ -12,8 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ablation.errors import require
 from ablation.model.policy import Policy
+from ablation_kernels.products import onednn_linear, onednn_takes
 
-_HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 # Up to this many rows, torch's own matrix-vector code is the fastest.
 _VECTOR_ROWS = 2
 # Up to this many, oneDNN is faster when it streams the weights and packs the rows than the other way round.
@@ -42,7 +42,7 @@ def recomputed_layers(policy: Policy) -> AbstractContextManager:
 
 def fast_layers(policy: Policy) -> AbstractContextManager:
     """On a CPU in fp32, run linear layers through oneDNN, which torch's own fp32 products do not use."""
-    if not _suits_onednn(next(policy.model.parameters())) or policy.precision != torch.float32:
+    if not onednn_takes(next(policy.model.parameters())) or policy.precision != torch.float32:
         return nullcontext()
     forwards: dict[nn.Module, Callable] = {
         layer: partial(_linear, weight=layer.weight, bias=layer.bias)
@@ -60,21 +60,13 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T` for two matrices, by the fastest route. Not differentiable."""
-    if not _suits_onednn(rows):
+    if not onednn_takes(rows):
         return rows @ weight.T
     if len(rows) <= _VECTOR_ROWS:
         return (weight @ rows.T).T.contiguous()
     if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        return _onednn_product(weight, rows).T.contiguous()
-    return _onednn_product(rows, weight)
-
-
-def _suits_onednn(tensor: Tensor) -> bool:
-    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
-
-
-def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(left, right, None, "none", [], "")
+        return onednn_linear(weight, rows).T.contiguous()
+    return onednn_linear(rows, weight)
 
 
 def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

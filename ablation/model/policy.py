@@ -21,10 +21,13 @@ from ablation_kernels import Head
 class Policy:
     """The model stays in evaluation mode: with dropout, a batch scored twice would not have ratio 1."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, precision: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any = None, precision: torch.dtype = torch.float32, revision: str | None = None
+    ) -> None:
         self.model = model.eval()
         self.tokenizer = tokenizer
         self.precision = precision
+        self.revision = revision  # of a hub model; a plan pins it to a commit
         self.version = 0  # counts changes to the weights, for engines that keep a copy of them
         self.has_adapter = hasattr(model, "peft_config")
         self.causal_lm = model.get_base_model() if self.has_adapter else model
@@ -35,16 +38,11 @@ class Policy:
     def device(self) -> torch.device:
         return self.model.device
 
-    @property
-    def revision(self) -> str | None:
-        """The hub commit that the weights came from; None for a folder."""
-        return getattr(self.causal_lm.config, "_commit_hash", None)
-
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def frozen_copy(self) -> "Policy":
-        return Policy(copy.deepcopy(self.model).requires_grad_(False), self.tokenizer, self.precision)
+        return Policy(copy.deepcopy(self.model).requires_grad_(False), self.tokenizer, self.precision, self.revision)
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.precision, enabled=self.precision.itemsize < 4)
@@ -123,7 +121,7 @@ def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> P
         ) from error
     if config.lora.rank:
         model = _with_adapter(model, config.lora, seed)
-    return Policy(model.to(device), tokenizer, pick_precision(runtime, device))
+    return Policy(model.to(device), tokenizer, pick_precision(runtime, device), config.revision)
 
 
 def _with_adapter(model: Any, lora: LoraConfig, seed: int) -> Any:

@@ -9,6 +9,7 @@ from ablation.study.plan import Arm
 from ablation.study.runs import Run
 from ablation.study.store import Study
 from ablation.study.verdict import MIN_SEEDS, collapsed_runs, runs_of
+from ablation.training.support import runs_interpreted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,7 @@ def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary
 
 def _is_interpreted(study: Study, arm: Arm) -> bool:
     if study.plan.single:  # it has no gate to say so
-        return study.plan.device == "cpu" and arm.config.kernel.target.endswith(".TritonKernel")
+        return runs_interpreted(arm.config, study.plan.device)
     return study.is_interpreted(arm)
 
 

@@ -49,6 +49,9 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
         yield folded_if_long(
             counted(len(failed), "check"), Table(["Option", "Check", *headings[-2:], "Detail"], failed)
         )
+    unchecked = [[option, note] for option, result in study.gates.items() for note in result.notes]
+    if unchecked:
+        yield Table(["Option", "Not checked"], unchecked)
     yield Text("Every check is in tables/gate.csv.", "note")
 
 

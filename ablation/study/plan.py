@@ -81,6 +81,10 @@ class Plan:
     def arm(self, stage: int, name: str) -> Arm:
         return next(arm for arm in self.stage(stage) if arm.name == name)
 
+    def comparisons(self, stage: int) -> int:
+        """The stage's family for Bonferroni. The plan fixes it, so an arm that drops out narrows no interval."""
+        return max(1, sum(not arm.interpreted for arm in self.stage(stage)[1:]))
+
     def trains(self, stage: int) -> bool:
         """Stage 1 with one arm is the gate alone."""
         return len(self.stage(stage)) > (1 if stage == 1 else 0)

@@ -12,16 +12,17 @@ from ablation import machine
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, write_json
+from ablation.records import STEPS
 from ablation.study import slurm_options
 from ablation.study.ledger import LEDGER
 from ablation.study.model_files import FoundModel, find_model, fingerprint
 from ablation.study.plan import PLAN, SPLITS, STAGE_GROUPS, Arm, Plan, group_hashes, with_implementation
 from ablation.study.pricing import estimate_costs, price_plan, shortfall, worker_bytes
-from ablation.study.results import MODEL, RESULT, STEPS
+from ablation.study.results import MODEL, RESULT
 from ablation.study.settle import unsupported
 from ablation.study.store import Study, read_study
 from ablation.tasks.prepare import Splits, prepare_splits, write_splits
-from ablation.training.support import check_supported, uses_trl, uses_vllm
+from ablation.training.support import check_supported, runs_interpreted, uses_trl, uses_vllm
 
 MAX_RUNS = 10_000
 
@@ -193,7 +194,7 @@ def _with_gates(arms: list[Arm], device: str) -> list[Arm]:
     gated, later = [], [arm for arm in arms if arm.stage == 2]
     for arm in (arm for arm in arms if arm.stage == 1):
         groups = _gated_groups(arm.config)
-        interpreted = device == "cpu" and "kernel" in groups and arm.config.kernel.target.endswith(".TritonKernel")
+        interpreted = runs_interpreted(arm.config, device)
         gated.append(replace(arm, gates=tuple(option(arm.config, group) for group in groups), interpreted=interpreted))
     trainable = [arm for arm in gated if not arm.interpreted]
     require(

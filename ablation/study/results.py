@@ -13,9 +13,7 @@ T = TypeVar("T")
 Status = Literal["completed", "failed", "interrupted", "skipped"]
 
 RESULT = "result.json"
-STEPS = "steps.jsonl"
 HELD_OUT = "held_out.json"
-CHECKPOINT = "checkpoint.safetensors"
 MODEL = "model"
 BASE = "base.json"
 SETTLEMENT = "settlement.json"

@@ -12,8 +12,6 @@ from ablation.study.results import BaseResult, Settlement
 from ablation.study.store import Study
 from ablation.training.support import check_supported
 
-_ALPHA = 0.05
-
 
 def settle(study: Study, base: BaseResult) -> Settlement:
     plan, devices = study.plan, study.plan.config.runtime.world_size
@@ -53,7 +51,7 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
     seconds = {arm.name: times for arm in able if (times := _step_seconds(study, arm))}
     if not seconds:
         return able[0].name, f"The timing failed, so {able[0].name} stays.{note}"
-    name, reason = _cheapest(seconds)
+    name, reason = _cheapest(seconds, study.plan.comparisons(1))
     return name, reason + note
 
 
@@ -71,13 +69,13 @@ def _step_seconds(study: Study, arm: Arm) -> list[float]:
     return list(map(sum, zip(timing.rollout_seconds, timing.update_seconds, strict=True))) if timing else []
 
 
-def _cheapest(seconds: dict[str, list[float]]) -> tuple[str, str]:
-    from ablation.stats import cost_ratio  # here, because scipy would slow the start of every job
+def _cheapest(seconds: dict[str, list[float]], comparisons: int) -> tuple[str, str]:
+    from ablation.stats import bonferroni, cost_ratio  # here, because scipy would slow the start of every job
 
     baseline, *others = seconds
     if not others:
         return baseline, f"{baseline} is the only arm whose timing finished."
-    confidence = 1 - _ALPHA / len(others)
+    confidence = bonferroni(comparisons)
     ratios = {name: cost_ratio(seconds[baseline], seconds[name], confidence=confidence) for name in others}
     cheaper = [name for name, ratio in ratios.items() if ratio.high < 1]
     if not cheaper:

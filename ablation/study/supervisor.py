@@ -14,12 +14,13 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from ablation.records import STEPS
 from ablation.study import slurm
 from ablation.study.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
 from ablation.study.plan import read_plan
 from ablation.study.processes import STARTED_AT, STOP_SIGNALS, Process, kill_descendants, own_age, python_command
 from ablation.study.reserving import OVERDRAFT, uncommitted
-from ablation.study.results import STEPS, read_record
+from ablation.study.results import read_record
 from ablation.study.schedule import close
 from ablation.study.store import Study
 

@@ -13,13 +13,13 @@ from ablation.evaluate import evaluate_dev, evaluate_held_out
 from ablation.files import write_json
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy, load_policy
-from ablation.records import Evaluation
+from ablation.records import CHECKPOINT, Evaluation
 from ablation.schema import to_plain
 from ablation.study.checks import build_components, describe_hardware, evaluate_base
 from ablation.study.clock import AllowanceClock
 from ablation.study.ledger import Ending, Reservation
 from ablation.study.plan import SPLITS, Job
-from ablation.study.results import CHECKPOINT, HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResult
+from ablation.study.results import HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResult
 from ablation.study.runs import summarise_steps
 from ablation.study.settle import settle
 from ablation.study.store import Study
@@ -64,7 +64,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
         allowance=allowance,
         allowance_used=used,
         peak_memory_mb=peak_memory_mb(policy.device),
-        model_revision=policy.revision or config.model.revision,
+        model_revision=policy.revision,
         hardware=describe_hardware(config),
         library_versions=machine.library_versions(),
         hashes=study.plan.hashes,

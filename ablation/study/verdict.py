@@ -102,9 +102,7 @@ def _agrees(planned: Any, recorded: Any) -> bool:
 
 
 def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Comparison:
-    baseline, *others = study.plan.stage(arm.stage)
-    # The family is fixed by the plan, so that an arm which drops out does not narrow the others' intervals.
-    family = max(1, sum(not other.interpreted for other in others))
+    baseline, family = study.plan.stage(arm.stage)[0], study.plan.comparisons(arm.stage)
     comparison = Comparison(stage=arm.stage, arm=arm.name, baseline=baseline.name, confidence=bonferroni(family))
     if arm.stage == 1:
         comparison = replace(comparison, gate_passed=study.passed(arm))

@@ -13,8 +13,6 @@ from ablation.errors import UsageError, require
 from ablation.files import FORMAT_VERSION, replacing
 from ablation.training.trainer import Trainer
 
-CHECKPOINT = "checkpoint.safetensors"
-
 
 def save_checkpoint(path: Path, trainer: Trainer, step: int, device_seconds: float) -> None:
     tensors = {f"weights/{name}": weight.detach() for name, weight in trainer.policy.trainable().items()}

@@ -13,11 +13,9 @@ import torch
 from ablation.config import RunConfig
 from ablation.errors import Interrupted
 from ablation.files import append_line
-from ablation.records import Clock, Group, StepRecord
+from ablation.records import STEPS, Clock, Group, StepRecord
 from ablation.seeds import stream_seed
 from ablation.training.ranks import Ranks
-
-STEPS = "steps.jsonl"
 
 
 class StepWork(NamedTuple):
@@ -45,7 +43,7 @@ class Progress:
         mirror: Callable[[StepRecord], None] | None = None,
     ) -> None:
         self.step, self._mirror = step, mirror
-        self._config, self._folder, self._clock, self._save = config, folder, clock, save
+        self._config, self.folder, self._clock, self._save = config, folder, clock, save
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
         self._recent_seconds: deque[float] = deque(maxlen=5)
@@ -84,7 +82,7 @@ class Progress:
             start = time.perf_counter()
             record = replace(record, dev_success=self._dev_success())
             self._dev_points_passed, self._dev_seconds = due, time.perf_counter() - start
-        append_line(self._folder / STEPS, record)
+        append_line(self.folder / STEPS, record)
         if self._mirror:
             self._mirror(record)
         return finished or self._is_finished()

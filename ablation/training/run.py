@@ -8,9 +8,9 @@ from pathlib import Path
 from ablation.config import RunConfig
 from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy
-from ablation.records import Clock, Problem
-from ablation.training.checkpoint import CHECKPOINT, load_checkpoint, save_checkpoint
-from ablation.training.progress import STEPS, Progress
+from ablation.records import CHECKPOINT, STEPS, Clock, Problem
+from ablation.training.checkpoint import load_checkpoint, save_checkpoint
+from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer

@@ -11,6 +11,10 @@ VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
 STOCK_OBJECTIVE = "ablation.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
 PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
+_TRACKER_PACKAGES = {
+    "ablation.training.trackers.TensorBoard": "tensorboard",
+    "ablation.training.trackers.WeightsAndBiases": "wandb",
+}
 
 
 def uses_trl(config: RunConfig) -> bool:
@@ -21,8 +25,18 @@ def uses_vllm(config: RunConfig) -> bool:
     return config.rollout.target == VLLM_ROLLOUT
 
 
+def runs_interpreted(config: RunConfig, device: str) -> bool:
+    """Whether the shipped Triton kernel would run in the interpreter. For a user's kernel, only the gate can tell."""
+    return device == "cpu" and not uses_trl(config) and config.kernel.target.endswith(".TritonKernel")
+
+
 def check_supported(config: RunConfig) -> None:
     """Raise UsageError if this installation cannot run `config` as it is written."""
+    tracker = _TRACKER_PACKAGES.get(config.tracker.target)
+    require(
+        tracker is None or find_spec(tracker),
+        f"tracker={config.tracker.name} is not installed. Run `pip install {tracker}`, or use tracker=none.",
+    )
     if uses_vllm(config):
         VllmOptions.read(config.rollout.options)
         if not uses_trl(config):

@@ -45,7 +45,7 @@ class TrlTrainer(Trainer):
                 "optimizer": self.config.optimizer,
                 "engine": stock.engine_settings,
             }
-            write_json(progress._folder / TRL_RECORD, record)
+            write_json(progress.folder / TRL_RECORD, record)
         self._loop.run(self._jobs(progress), progress.record)
 
     def state(self) -> dict[str, Any]:

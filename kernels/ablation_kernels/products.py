@@ -13,9 +13,13 @@ _HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(torch
 _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 48, 2**18
 
 
+def onednn_takes(tensor: Tensor) -> bool:
+    return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
+
+
 def suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     large = len(rows) >= _ONEDNN_ROWS and weight.numel() >= _ONEDNN_WEIGHTS
-    return _HAS_ONEDNN and large and rows.is_cpu and rows.dtype == torch.float32 and weight.is_contiguous()
+    return large and onednn_takes(rows) and weight.is_contiguous()
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -10,9 +10,8 @@ import torch
 
 from ablation.errors import Diverged, Interrupted
 from ablation.files import read_lines
-from ablation.records import Problem
+from ablation.records import CHECKPOINT, Problem
 from ablation.training.batch import make_batch
-from ablation.training.checkpoint import CHECKPOINT
 from ablation.training.native import NativeTrainer
 from ablation.training.run import train
 from ablation.training.update import build_update

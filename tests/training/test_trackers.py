@@ -3,9 +3,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from ablation.errors import UsageError
 from ablation.files import read_lines
 from ablation.records import Problem
 from ablation.training.run import train
+from ablation.training.support import check_supported
 
 CLOCK = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: math.inf, stop_requested=lambda: False)
 
@@ -42,3 +44,9 @@ def test_a_failing_tracker_does_not_cost_the_run(run, monkeypatch, caplog):
     monkeypatch.setattr("ablation.training.trackers.TensorBoard.log", lambda *_: 1 / 0)
     assert len(run("tracker=tensorboard")) == 3
     assert caplog.text.count("goes on without it") == 1
+
+
+def test_a_missing_tracker_is_refused_at_planning(tiny_config, monkeypatch):
+    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: None)
+    with pytest.raises(UsageError, match="pip install wandb"):
+        check_supported(tiny_config("tracker=wandb"))
