@@ -1,15 +1,18 @@
 # @package _global_
-# Qwen2.5 1.5B on GSM8K on Slurm: 50 runs of one GPU each, with stock TRL as the outside baseline.
+# Qwen2.5 1.5B on GSM8K with vLLM, on Slurm: 50 runs of one GPU each, with stock TRL as the outside baseline.
 defaults:
   - default
   - override /model: qwen2_5_1_5b
   - override /task: gsm8k
+  - override /rollout: vllm
+  - override /objective: dr_grpo
   - override /budget: cluster
   - override /hydra/launcher: submitit_slurm
   - _self_
 
+# The Dr. GRPO recipe. Its group size of 8, clip of 0.2 and lack of KL are the defaults.
 optimizer:
-  lr: 2.0e-6
+  lr: 1.0e-6
 
 study:
   seeds: [0, 1, 2, 3, 4]
@@ -20,7 +23,7 @@ study:
     triton: [kernel=triton]
   stage2:
     baseline: []
-    dr_grpo: [objective=dr_grpo]
+    grpo: [objective=grpo]
     dapo: [objective=dapo]
     refill: [sampling=refill]
     group_16: [sampling.group_size=16]

@@ -1,14 +1,17 @@
 # @package _global_
-# Qwen2.5 1.5B on GSM8K: 18 runs in a day on one 80 GB GPU.
+# Qwen2.5 1.5B on GSM8K with vLLM: 18 runs in a day on one 80 GB GPU.
 defaults:
   - default
   - override /model: qwen2_5_1_5b
   - override /task: gsm8k
+  - override /rollout: vllm
+  - override /objective: dr_grpo
   - override /budget: gpu_day
   - _self_
 
+# The Dr. GRPO recipe. Its group size of 8, clip of 0.2 and lack of KL are the defaults.
 optimizer:
-  lr: 2.0e-6
+  lr: 1.0e-6
 
 study:
   seeds: [0, 1, 2]
@@ -17,6 +20,6 @@ study:
     triton: [kernel=triton]
   stage2:
     baseline: []
-    dr_grpo: [objective=dr_grpo]
+    grpo: [objective=grpo]
     group_16: [sampling.group_size=16]
     curriculum: [sampling=curriculum]

@@ -55,6 +55,10 @@ def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
     shipped = request(f"study={preset}")
     assert {(arm.config.task.name, arm.config.model.name[:4]) for arm in shipped.arms} == {("gsm8k", "Qwen")}
     assert (shipped.slurm is not None) == on_slurm
+    first = shipped.arms[0].config
+    assert (first.rollout.name, first.objective.name, first.optimizer.lr) == ("vllm", "dr_grpo", 1e-6)
+    assert (first.sampling.group_size, first.objective.epsilon, first.objective.beta) == (8, 0.2, 0)
+    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
     monkeypatch.setattr("ablation.machine.gpu_count", lambda: 1)
     local = request(f"study={preset} model.name={tiny_model} task=minimum")
     assert price_plan(draft_plan(replace(local, slurm=None), fetch_weights=False).plan).runs == runs

@@ -10,7 +10,7 @@ from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
 from ablation.files import append_line, write_json
 from ablation.gate.results import Check, GateResult
-from ablation.records import Evaluation, Example, ItemOutcome, StepRecord
+from ablation.records import STEPS, Evaluation, Example, ItemOutcome, StepRecord
 from ablation.schema import to_plain
 from ablation.study.ledger import Charge, Ending, Reservation, reserve
 from ablation.study.plan import PLAN, Estimate, Plan
@@ -20,7 +20,6 @@ from ablation.study.results import (
     HELD_OUT,
     RESULT,
     SETTLEMENT,
-    STEPS,
     BaseResult,
     RunResult,
     Settlement,
