@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ablation.errors import require
 from ablation.model.policy import Policy
-from ablation_kernels.products import onednn_linear, onednn_takes
-
-# Up to this many rows, torch's own matrix-vector code is the fastest.
-_VECTOR_ROWS = 2
-# Up to this many, oneDNN is faster when it streams the weights and packs the rows than the other way round.
-_FEW_ROWS = 48
+from ablation.model.products import decoding_linear, linear
+from ablation_kernels.products import onednn_takes
 
 
 @contextmanager
@@ -41,11 +36,11 @@ def recomputed_layers(policy: Policy) -> AbstractContextManager:
 
 
 def fast_layers(policy: Policy) -> AbstractContextManager:
-    """On a CPU in fp32, run linear layers through oneDNN, which torch's own fp32 products do not use."""
-    if not onednn_takes(next(policy.model.parameters())) or policy.precision != torch.float32:
+    """For an update: on a CPU in fp32, run linear layers by their fastest route."""
+    if not _suits_onednn(policy):
         return nullcontext()
     forwards: dict[nn.Module, Callable] = {
-        layer: partial(_linear, weight=layer.weight, bias=layer.bias)
+        layer: partial(linear, weight=layer.weight, bias=layer.bias)
         for layer in policy.model.modules()
         if type(layer) is nn.Linear
     }
@@ -58,35 +53,19 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
     return _forwarding(forwards)
 
 
-def product(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T` for two matrices, by the fastest route. Not differentiable."""
-    if not onednn_takes(rows):
-        return rows @ weight.T
-    if len(rows) <= _VECTOR_ROWS:
-        return (weight @ rows.T).T.contiguous()
-    if len(rows) <= _FEW_ROWS and weight.is_contiguous():
-        return onednn_linear(weight, rows).T.contiguous()
-    return onednn_linear(rows, weight)
+def decoding_layers(policy: Policy) -> AbstractContextManager:
+    """The backbone's linear layers, made ready for a rollout."""
+    layers = [layer for layer in policy.causal_lm.base_model.modules() if type(layer) is nn.Linear]
+    return _forwarding({layer: decoding_layer(policy, layer.weight, layer.bias) for layer in layers})
 
 
-def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    output = _Product.apply(rows, weight) if torch.is_grad_enabled() else product(rows, weight)
-    output = output.view(*inputs.shape[:-1], -1)
-    return output if bias is None else output + bias
+def decoding_layer(policy: Policy, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if _suits_onednn(policy):
+        return decoding_linear(weight, bias)
+    # Autocast keeps its casts only of weights that train. Under LoRA it would cast the rest again for each token.
+    cast, device = weight.to(policy.precision), weight.device.type
+    return lambda inputs: nn.functional.linear(inputs, cast if torch.is_autocast_enabled(device) else weight, bias)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return product(rows, weight)
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        rows, weight = ctx.saved_tensors
-        upstream = upstream.contiguous()
-        return (
-            product(upstream, weight.T) if ctx.needs_input_grad[0] else None,
-            product(upstream.T.contiguous(), rows.T) if ctx.needs_input_grad[1] else None,
-        )
+def _suits_onednn(policy: Policy) -> bool:
+    return onednn_takes(next(policy.model.parameters())) and policy.precision == torch.float32

@@ -84,13 +84,19 @@ class Policy:
             for source in (self.tokenizer, self.architecture, self.causal_lm.generation_config):
                 ids = getattr(source, "eos_token_id", None)
                 stops.update([ids] if isinstance(ids, int) else ids or ())
-            texts = self.tokenizer.batch_decode([[i] for i in range(len(self.tokenizer))]) if decoding.stop else []
+            texts = self._token_texts() if decoding.stop else []
             for stop in decoding.stop:
                 holders = [token for token, text in enumerate(texts) if stop in text]
                 require(holders, f"No single token holds {stop!r}, so it would stop nothing. Change decoding.stop.")
                 stops.update(holders)
             self._stop_tokens[decoding.stop] = frozenset(stops)
         return self._stop_tokens[decoding.stop]
+
+    def _token_texts(self) -> list[str]:
+        singles = [[token] for token in range(len(self.tokenizer))]
+        if backend := getattr(self.tokenizer, "backend_tokenizer", None):  # a second faster, in every run
+            return backend.decode_batch(singles, skip_special_tokens=False)
+        return self.tokenizer.batch_decode(singles)
 
     def decode(self, tokens: Tokens) -> str:
         return self.tokenizer.decode(list(tokens), skip_special_tokens=True)

@@ -16,7 +16,7 @@ from torch import Tensor
 from ablation.config import DecodingConfig
 from ablation.errors import require
 from ablation.model.attention import own_attention
-from ablation.model.layers import fast_layers, product
+from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree
 from ablation.model.tree_attention import shares_prefixes, tree_hidden
@@ -24,7 +24,6 @@ from ablation.records import Completion, Tokens
 from ablation.rollout.cache import SlotCache
 from ablation.rollout.draw import draw
 from ablation.rollout.engine import Rollout
-from ablation_kernels import Head
 
 _CPU_CACHE_GB = 2.0
 
@@ -84,8 +83,8 @@ class ForkedRollout(Rollout):
                 uniforms[:, -1] = -1
             return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [])
 
-        with torch.no_grad(), policy.autocast(), own_attention(policy), fast_layers(policy):
-            head = replace(self._head, weight=self._head.weight.to(policy.precision))
+        with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy):
+            project = decoding_layer(policy, self._head.weight, self._head.bias)
             while waiting or branches:
                 hidden = [self._decode(branches, cache)] if branches else []
                 room = min(len(waiting), (rows - sum(len(branch.samples) for branch in branches)) // samples)
@@ -94,7 +93,7 @@ class ForkedRollout(Rollout):
                     new = [start(waiting.popleft(), len(branches) + index) for index in range(room)]
                     hidden.append(self._prefill([prompts[branch.prompt] for branch in new], len(branches), cache))
                     branches += new
-                branches = self._advance(branches, self._logits(torch.cat(hidden), head), finished)
+                branches = self._advance(branches, self._head.transform(project(torch.cat(hidden))), finished)
                 _seat(branches, cache)
         return [[group[sample] for sample in range(samples)] for group in finished]
 
@@ -106,10 +105,6 @@ class ForkedRollout(Rollout):
         tokens, positions = [branch.tokens[-1] for branch in branches], [branch.position for branch in branches]
         inputs = torch.tensor([tokens, positions], device=self.policy.device)[:, :, None]
         return self.policy.hidden(inputs[0], position_ids=inputs[1], attention=cache.decode(positions))[:, 0]
-
-    def _logits(self, hidden: Tensor, head: Head) -> Tensor:
-        products = product(hidden.to(head.weight.dtype), head.weight)
-        return head.transform(products if head.bias is None else products + head.bias)
 
     def _advance(self, branches: list[_Branch], logits: Tensor, finished: list[dict[int, Completion]]) -> list[_Branch]:
         """Draw a token for every sample. Returns the branches that go on, each still naming its parent's slot."""

@@ -58,7 +58,7 @@ class Scorer:
         self._arguments = _arguments(self._verifier)
         self._name, self._seed = config.target, seed
         self._random_reward = config.random_reward if training else None
-        self._recent_errors: deque[bool] = deque(maxlen=ERROR_WINDOW)
+        self._recent_errors: deque[str | None] = deque(maxlen=ERROR_WINDOW)  # the problem's id, or None
         self._lock = threading.Lock()
 
     def score(self, problem: Problem, texts: Sequence[str | None]) -> tuple[tuple[float, ...], tuple[str, ...]]:
@@ -83,13 +83,14 @@ class Scorer:
             reward, verdict, cause = 0.0, Verdict(Outcome.ERROR, repr(error)), error
         failed = verdict.outcome == Outcome.ERROR
         with self._lock:
-            self._recent_errors.append(failed)
-            errors = sum(self._recent_errors) if failed else 0
+            self._recent_errors.append(problem.id if failed else None)
+            errors = [id_ for id_ in self._recent_errors if id_ is not None] if failed else []
         if failed:
             message = f"The verifier {self._name} failed on {problem.source or problem.id}: {verdict.detail}"
-            if errors >= MAX_ERRORS:
+            # One bad reference fails a whole group, and says nothing of the verifier.
+            if len(errors) >= MAX_ERRORS and len(set(errors)) > 1:
                 raise VerifierFailed(
-                    f"{message}. That makes {errors} errors in its last {len(self._recent_errors)} verdicts, "
+                    f"{message}. That makes {len(errors)} errors in its last {len(self._recent_errors)} verdicts, "
                     "so the run stops. Fix the verifier or the reference answers."
                 ) from cause
             _log.warning("%s", message)

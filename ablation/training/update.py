@@ -55,8 +55,11 @@ class Update(ABC):
             for rows, part in self._parts(batch, training=True):
                 with self.running(part):
                     hidden, states = self._hidden(part)
-                    output = head_loss(self.kernel, self.objective, part.loss, hidden, self.head, part.tokens, states)
+                    # In two passes, a tied embedding's gradient is added to the head's in place, not to a copy.
+                    leaf = hidden.detach().requires_grad_()
+                    output = head_loss(self.kernel, self.objective, part.loss, leaf, self.head, part.tokens, states)
                     output.loss.backward()
+                    hidden.backward(leaf.grad)
                 logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, output.logprobs.to(logprobs.dtype))
                 computed[rows] = part.loss.mask
                 losses.append(output.loss.detach())

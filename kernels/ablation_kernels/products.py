@@ -9,6 +9,8 @@ from torch import Tensor
 _ROW_ALIGNMENT = 16
 # torch's own fp32 products go to MKL, which leaves part of an AMD core's vector width unused. oneDNN does not.
 _HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+# On Intel's cores MKL is as fast, and faster where an operand is transposed.
+MKL_IS_AT_HOME = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 # Below these, oneDNN's set-up costs more than it saves.
 _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 48, 2**18
 
@@ -17,9 +19,9 @@ def onednn_takes(tensor: Tensor) -> bool:
     return _HAS_ONEDNN and tensor.is_cpu and tensor.dtype == torch.float32
 
 
-def suits_onednn(rows: Tensor, weight: Tensor) -> bool:
+def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
     large = len(rows) >= _ONEDNN_ROWS and weight.numel() >= _ONEDNN_WEIGHTS
-    return large and onednn_takes(rows) and weight.is_contiguous()
+    return large and onednn_takes(rows) and not MKL_IS_AT_HOME and weight.is_contiguous()
 
 
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -29,7 +31,7 @@ def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> T
 
 def head_products(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`hidden @ weight.T + bias`. Its rows may be padded, and the padding may be overwritten."""
-    if suits_onednn(hidden, weight):
+    if _suits_onednn(hidden, weight):
         return onednn_linear(hidden, weight, bias)
     stride = math.ceil(len(weight) / _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     products = hidden.new_empty(len(hidden), stride)[:, : len(weight)]
@@ -40,7 +42,7 @@ def head_products(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 def write_hidden_gradient(total: Tensor, gradients: Tensor, weight: Tensor, scale: float) -> None:
     """`total = scale * gradients @ weight`."""
-    if suits_onednn(gradients, weight):
+    if _suits_onednn(gradients, weight):
         torch.mul(onednn_linear(gradients, weight.T), scale, out=total)
     else:
         add_product(total, gradients, weight, keep=False, scale=scale)

@@ -81,7 +81,8 @@ def test_a_nan_anywhere_in_a_row_shows(make):
 
 
 @pytest.mark.parametrize("make", CHUNKED)
-def test_a_head_large_enough_for_onednn(make):
+def test_a_head_large_enough_for_onednn(make, monkeypatch):
+    monkeypatch.setattr("ablation_kernels.products.MKL_IS_AT_HOME", False)
     hidden, weight, targets = inputs(tokens=101, features=65, vocabulary=4099)
     bias = torch.linspace(-1, 1, 2 * 4099)[::2].requires_grad_()
     losses = [kernel.loss(hidden, Head(weight, bias), targets, total).loss for kernel in (make(50), ReferenceKernel())]

@@ -111,8 +111,24 @@ def test_forked_draws_do_not_depend_on_scheduling(load_tiny):
     assert tokens() == tokens("rollout.max_rows=9") == tokens("rollout.cache_gb=1e-9")
 
 
-def test_forked_in_bf16_stays_near_the_model(load_tiny):
-    config, policy = load_tiny("runtime.precision=bf16")
+@pytest.mark.parametrize("lora", [0, 2])
+@pytest.mark.parametrize("intel", [False, True])
+def test_forked_samples_the_weights_as_they_are_now(load_tiny, make_tiny_model, monkeypatch, lora, intel):
+    monkeypatch.setattr("ablation.model.products.MKL_IS_AT_HOME", intel)
+    config, policy = load_tiny(f"model.name={make_tiny_model('qwen2')}", f"model.lora.rank={lora}")
+    rollout = build_rollout(config, policy)
+    for samples in (1, 8):
+        for weight in policy.trainable().values():
+            weight.data += 0.05 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(samples))
+        for completion in rollout.sample(PROMPTS[:1], samples, seed=0)[0]:
+            expected = stock_logprobs(policy, PROMPTS[0], completion.tokens, 1.0)
+            chosen = expected[range(len(expected)), completion.tokens].tolist()
+            assert completion.logprobs == pytest.approx(chosen, abs=1e-4)
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_forked_in_bf16_stays_near_the_model(load_tiny, lora):
+    config, policy = load_tiny("runtime.precision=bf16", f"model.lora.rank={lora}")
     for completion in build_rollout(config, policy).sample(PROMPTS[:1], 8, seed=0)[0]:
         expected = stock_logprobs(policy, PROMPTS[0], completion.tokens, 1.0)
         assert completion.logprobs == pytest.approx(expected[range(len(expected)), completion.tokens].tolist(), abs=0.2)

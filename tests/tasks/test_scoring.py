@@ -27,8 +27,9 @@ def test_an_error_is_counted_and_logged_and_many_stop_the_run(verifier, monkeypa
     scorer = scorer_of(verifier, monkeypatch)
     assert scorer.score(PROBLEM, ["7"]) == ((0,), ("error",))
     assert "sums.csv, row 2" in caplog.text
+    assert scorer.score(PROBLEM, ["7"] * MAX_ERRORS)[1] == ("error",) * MAX_ERRORS  # one bad row stops nothing
     with pytest.raises(VerifierFailed):
-        scorer.score(PROBLEM, ["7"] * MAX_ERRORS)
+        scorer.score(Problem("train-1", "4 + 4 =", "8"), ["8"])
 
 
 def test_rare_errors_do_not_stop_a_long_run(monkeypatch):

@@ -75,6 +75,12 @@ def test_one_gradient_however_it_is_computed(load_tiny, make_groups, update, ove
     assert_matches_stock(*load_tiny(f"update={update}", *overrides), make_groups(REWARDS))
 
 
+@pytest.mark.parametrize("intel", [False, True])
+def test_either_vendors_products_give_the_gradient(load_tiny, make_tiny_model, make_groups, monkeypatch, intel):
+    monkeypatch.setattr("ablation.model.products.MKL_IS_AT_HOME", intel)
+    assert_matches_stock(*load_tiny(f"model.name={make_tiny_model('qwen2')}"), make_groups(REWARDS))
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gemma2"])
 def test_trees_of_many_blocks(load_tiny, make_tiny_model, make_groups, architecture):
     config, policy = load_tiny(f"model.name={make_tiny_model(architecture)}")
