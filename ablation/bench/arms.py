@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ablation.bench.apart import Apart
 from ablation.bench.contender import Contender, build_contender, for_timing
 from ablation.bench.timing import ArmTiming
@@ -63,6 +65,7 @@ def _measure(
         except Exception:
             phase.error = traceback.format_exc()
             optimizer.zero_grad()
+        torch.cuda.empty_cache()  # an engine's process needs the room, and TRL starts each turn without a cache anyway
 
     with ExitStack() as stack:
         scorer = stack.enter_context(closing(Scorer(base.verifier, base.seed, training=True)))

@@ -1,8 +1,8 @@
 """One face on the native loop and on TRL, for timing their phases on given prompts and batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -43,6 +43,22 @@ class Contender(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Contenders share a GPU, so each holds its optimizer's state there, and spare memory, only in its turn.
+
+        All of them then start from an empty allocator, as TRL does in any case.
+        """
+        if self.policy.device.type != "cuda":
+            yield
+            return
+        _move_moments(self.optimizer, self.policy.device)
+        try:
+            yield
+        finally:
+            _move_moments(self.optimizer, torch.device("cpu"))
+            torch.cuda.empty_cache()
 
     def warm_up(self, prompts: Sequence[Tokens], rollout: bool, update: bool) -> None:
         """Pay for imports, compilation and the optimizer's state before the clock runs."""
@@ -120,8 +136,7 @@ class TrlContender(Contender):
         self._loop = TrlLoop(self.config, self.policy, self.optimizer, self.prompt_tokens)
 
     def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sequence[Sequence[Completion]]]:
-        with self.policy.autocast():
-            return self._loop.stock.sample(prompts, seed)
+        return self._loop.stock.sample(prompts, seed)
 
     def learn(self, groups: Sequence[Group]) -> float:
         return self._loop.learn(groups).update_seconds
@@ -131,6 +146,13 @@ class TrlContender(Contender):
 
     def close(self) -> None:
         self._loop.close()
+
+
+def _move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim and value.shape == parameter.shape:
+                state[key] = value.to(device)
 
 
 def build_contender(

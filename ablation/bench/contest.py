@@ -19,7 +19,7 @@ from ablation.records import Completion, Group
 from ablation.rollout.engine import build_rollout
 from ablation.tasks.prepare import prepare_splits
 from ablation.tasks.scoring import Scorer
-from ablation.training.support import PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_vllm
+from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_vllm
 
 
 @dataclass
@@ -57,7 +57,7 @@ def contender_config(config: RunConfig, name: str, shape: str, settings: BenchSe
         options = {"micro_batch": settings.trl_micro_batch}
         config = replace(config, trainer=Component(target=TRL_TRAINER, name="trl", options=options))
     elif name == "dense":
-        update = replace(config.update, target="ablation.training.dense.DenseUpdate", name="dense", options={})
+        update = replace(config.update, target=DENSE_UPDATE, name="dense", options={})
         config = replace(config, update=update, rollout=PLAIN_ROLLOUT)
     elif name == SCALED:
         prompts = SCALE * config.sampling.prompts_per_step

@@ -24,7 +24,7 @@ from ablation.gate.describe import describe
 from ablation.gate.kernel import KernelGate
 from ablation.gate.results import GateResult
 from ablation.gate.update import check_update
-from ablation.model.device import pick_device, pick_precision
+from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.model.policy import Policy
 from ablation.objective import Objective
 from ablation.records import Completion, Group, Problem
@@ -52,6 +52,7 @@ def main(argv: list[str]) -> int:
     device, small = pick_device(RuntimeConfig()), arguments.small
     if device.type != "cuda" and not small:
         parser.error("torch sees no GPU. To try the script on the CPU, add --small.")
+    prepare_process(RuntimeConfig())
     print(torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", "with torch", torch.__version__)
     config, objective, dtype = _gate_config(), Objective.named("grpo"), pick_precision(RuntimeConfig(), device)
     kernels: dict[str, Kernel] = {REFERENCE: ReferenceKernel(), "fused": FusedKernel(), "triton": TritonKernel()}

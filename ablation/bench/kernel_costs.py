@@ -13,7 +13,7 @@ from ablation.bench.measure import interleaved_seconds, paired_ratio, peak_bytes
 from ablation.head_loss import head_loss
 from ablation.objective import Objective
 from ablation_kernels import Head, Kernel
-from ablation_kernels.products import onednn_linear, suits_onednn
+from ablation_kernels.products import onednn_linear, onednn_takes
 
 BARE, REFERENCE = "bare products", "reference"
 GROUP_SIZE = 8
@@ -92,7 +92,7 @@ def measure_costs(
 
 
 def _bare_products(hidden: Tensor, weight: Tensor) -> Callable[[], object]:
-    """Each product by its fastest route: either layout of the logits, or oneDNN where a kernel could use it."""
+    """Each product by its fastest route: either layout of the logits, or oneDNN where there is one."""
     storage = hidden.new_zeros(len(hidden) * len(weight))
     layouts = storage.view(len(hidden), -1), storage.view(len(weight), -1).T
     hidden_grad, weight_grad = torch.zeros_like(hidden), torch.zeros_like(weight)
@@ -101,7 +101,7 @@ def _bare_products(hidden: Tensor, weight: Tensor) -> Callable[[], object]:
         [partial(torch.mm, logits, weight, out=hidden_grad) for logits in layouts],
         [partial(torch.mm, logits.T, hidden, out=weight_grad) for logits in layouts],
     ]
-    if suits_onednn(hidden, weight):
+    if onednn_takes(hidden):
         candidates[0].append(partial(onednn_linear, hidden, weight))
         candidates[1].append(partial(onednn_linear, layouts[0], weight.T))
     fastest = []

@@ -30,22 +30,26 @@ class Runner:
         self._contender = build_contender(config, self._policy, build_optimizer(config.optimizer, policy), longest)
 
     def warm_up(self, kind: str) -> None:
-        self._contender.warm_up(self._workloads[0].prompts, rollout=kind != "update", update=kind != "rollout")
+        with self._contender.turn():
+            self._contender.warm_up(self._workloads[0].prompts, rollout=kind != "update", update=kind != "rollout")
 
     def step(self, repeat: int) -> Turn:
         workload = self._workloads[repeat]
         score = partial(verified, self._scorer, self._policy, workload) if self._scorer else partial(forced, workload)
-        work = self._contender.step(workload.prompts, score, workload.seed)
+        with self._contender.turn():
+            work = self._contender.step(workload.prompts, score, workload.seed)
         seconds = {"rollout": work.rollout_seconds, "verify": work.verify_seconds, "update": work.update_seconds}
         return Turn(seconds | {"step": sum(seconds.values())}, work.groups)
 
     def rollout(self, repeat: int) -> Turn:
         workload = self._workloads[repeat]
-        seconds, sampled = self._contender.sample(workload.prompts, workload.seed)
+        with self._contender.turn():
+            seconds, sampled = self._contender.sample(workload.prompts, workload.seed)
         return Turn({"rollout": seconds}, [forced(workload, index, rows) for index, rows in enumerate(sampled)])
 
     def update(self, groups: Sequence[Group]) -> Turn:
-        return Turn({"update": self._contender.learn(groups)}, groups)
+        with self._contender.turn():
+            return Turn({"update": self._contender.learn(groups)}, groups)
 
     def peak_memory_mb(self) -> float:
         return peak_memory_mb(self._policy.device)

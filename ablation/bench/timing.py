@@ -10,3 +10,7 @@ class ArmTiming:
     rollout_seconds: tuple[float, ...] = ()
     update_seconds: tuple[float, ...] = ()
     error: str | None = None  # the traceback of an arm that raised; it then has no times
+
+    @property
+    def step_seconds(self) -> list[float]:
+        return list(map(sum, zip(self.rollout_seconds, self.update_seconds, strict=True)))

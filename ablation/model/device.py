@@ -15,7 +15,7 @@ import torch
 from ablation.config import RuntimeConfig
 from ablation.errors import require
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _MADV_HUGEPAGE = -1, -4, 14  # from glibc's headers
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14  # from glibc's headers
 
 
 def pick_device(runtime: RuntimeConfig) -> torch.device:
@@ -42,6 +42,8 @@ def prepare_process(runtime: RuntimeConfig) -> None:
     device = pick_device(runtime)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # cuDNN's attention builds a plan for every new shape, and nearly every decoding step and pack has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     elif platform.libc_ver()[0] == "glibc":
         _avoid_page_faults()
 
@@ -52,6 +54,7 @@ def _avoid_page_faults() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    libc.mallopt(_M_ARENA_MAX, 1)  # or the threads that load the weights would put them in heaps of their own
     # Grow the heap once, untouched, and ask for huge pages there. It takes no memory until a tensor uses it.
     size = ctypes.c_size_t(os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
     libc.valloc.restype = ctypes.c_void_p

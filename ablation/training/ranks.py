@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar
 
 import torch
@@ -9,6 +10,9 @@ import torch.distributed as distributed
 from torch import Tensor
 
 T = TypeVar("T")
+
+# The other ranks wait while the main one evaluates or checkpoints. Ending a hang is the watchdog's job.
+_PATIENCE = timedelta(days=1)
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Ranks:
             return cls()
         from accelerate import PartialState
 
-        state = PartialState(cpu=not torch.cuda.is_available())
+        state = PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
         return cls(state.process_index, state.num_processes)
 
     @property

@@ -56,7 +56,7 @@ def grpo_settings(config: RunConfig, policy: Policy, prompt_tokens: int) -> dict
         "gradient_checkpointing": config.update.checkpointing,
         "use_liger_kernel": False,
         "torch_compile": False,
-        "pad_to_multiple_of": "auto",
+        "pad_to_multiple_of": None,  # it pads only for cuDNN's attention, which every arm has switched off
         "ddp_find_unused_parameters": False,
         "dataloader_pin_memory": False,
         "logging_steps": 1,

@@ -45,6 +45,8 @@ class TimedGRPOTrainer(GRPOTrainer):
     ) -> None:
         self.stops = sorted(policy.stop_tokens(config.decoding))
         self.device = policy.device
+        # One autocast around a whole rollout casts each weight once, as in the native engines.
+        self._generating = nullcontext if uses_vllm(config) else policy.autocast
         revision = config.model.revision
         arguments = GRPOConfig(
             output_dir=folder,
@@ -97,7 +99,8 @@ class TimedGRPOTrainer(GRPOTrainer):
         set_seed(seed % 2**32)  # so that a resumed run samples what an unbroken one would
         self._last_loaded_step = -1  # each rollout follows an update, whatever TRL's step counter says
         start = now(self.device)
-        sampled = super()._generate_single_turn(*arguments)
+        with self._generating():
+            sampled = super()._generate_single_turn(*arguments)
         self.rollout_seconds = now(self.device) - start
         return sampled
 
