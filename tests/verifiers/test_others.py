@@ -37,6 +37,12 @@ def test_exact_ignores_only_case_spacing_and_unicode_form(completion, outcome):
     assert ExactVerifier()(completion=completion, answer="São Paulo").outcome == outcome
 
 
+@pytest.mark.parametrize("completion", [r"\boxed{\text{Paris}}", r"\text{Paris}", "Paris"])
+def test_exact_reads_a_reference_in_a_font(completion):
+    verifier = ExactVerifier()
+    assert verifier(completion=completion, answer=verifier.read_reference(r"\boxed{\text{Paris}}")).correct
+
+
 def test_exact_can_mind_case():
     assert not ExactVerifier(ignore_case=False)(completion="co", answer="Co").correct
 

@@ -24,7 +24,7 @@ class ExactVerifier:
 
     def _normalise(self, text: str) -> str:
         marked = marked_answer(text)
-        text = text if marked is None else without_fonts(marked)
+        text = without_fonts(text if marked is None else marked)
         text = " ".join(unicodedata.normalize("NFC", text).split())
         text = text.removesuffix(".") or text
         return text.casefold() if self._ignore_case else text
