@@ -114,17 +114,6 @@ class Evaluation:
     def success(self, metric: str = "sampled") -> float:
         return fmean(self.scores(metric))
 
-    def pass_at(self, k: int) -> float:
-        return fmean(item.pass_at(k) for item in self.items)
-
-    def by_difficulty(self) -> dict[str, "Evaluation"]:
-        """The items of each difficulty, without the counts and examples of the whole."""
-        labels = sorted({item.difficulty for item in self.items})
-        return {
-            label: Evaluation(tuple(item for item in self.items if item.difficulty == label), {}, (), 0.0)
-            for label in labels
-        }
-
 
 class Clock(Protocol):
     """What the training loop knows of its budget."""

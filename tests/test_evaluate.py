@@ -12,10 +12,9 @@ def test_success_and_unbiased_pass_at_k():
     )
     evaluation = Evaluation(items, {}, (), 0.0)
     assert (evaluation.success(), evaluation.success("greedy")) == (0.125, 0.5)
-    assert [evaluation.pass_at(k) for k in (1, 2, 4)] == [0.125, 0.25, 0.5]
-    assert evaluation.by_difficulty()["easy"].success() == 0.25
+    assert [[item.pass_at(k) for k in (1, 2, 4)] for item in items] == [[0.25, 0.5, 1], [0, 0, 0]]
     with pytest.raises(ValueError, match="pass@5"):
-        evaluation.pass_at(5)
+        items[0].pass_at(5)
 
 
 def test_evaluation_is_the_same_for_every_arm(load_tiny, tmp_path):

@@ -14,11 +14,12 @@ from hydra.core.override_parser.types import Glob, Override
 from omegaconf import DictConfig, OmegaConf
 
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
-from ablation.config import RunConfig
+from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.files import digest
-from ablation.study.plan import STAGE_GROUPS, Arm
+from ablation.study.plan import Arm
 from ablation.study.planning import MAX_RUNS, Request
+from ablation.training.support import as_run
 
 _STAGES = {group: stage for stage, groups in STAGE_GROUPS.items() for group in groups}
 _OUTPUT_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
@@ -112,7 +113,7 @@ def _compose_arms(composer: _Composer, stages: dict[int, Arms], seed: int) -> tu
         seen: dict[str, str] = {}
         for name, overrides in (named or {"baseline": ()}).items():
             config = replace(composer.config([*baselines[3 - stage], *overrides]), seed=seed)
-            if (twin := seen.setdefault(digest(config), name)) == name:
+            if (twin := seen.setdefault(digest(as_run(config)), name)) == name:
                 arms.append(Arm(stage=stage, name=name, overrides=overrides, config=config))
             else:
                 warnings.append(f"The stage-{stage} arm '{name}' is the same as '{twin}' here, so it is left out.")

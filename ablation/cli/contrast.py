@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from ablation.contrast import Trial, advise, all_fail_chance, no_contrast_chance, pooled_spread, wilson_interval
 from ablation.errors import UsageError, require
+from ablation.training.support import NATIVE_TRAINER
 
 HELP = """\
 ablate contrast p=0.05 group_size=8,16      the chance that a group has no contrast, at these pass rates
@@ -79,7 +80,8 @@ def _measure(settings: list[str], sizes: list[int], count: int) -> None:
 
     config = compose_config(*split_arguments(settings))
     require(
-        config.trainer.name == "native", "ablate contrast times the parts of the native trainer. Leave out trainer."
+        config.trainer.target == NATIVE_TRAINER,
+        "ablate contrast times the parts of the native trainer. Leave out trainer.",
     )
     require(config.runtime.world_size == 1, "ablate contrast uses one device. Leave out runtime.devices and nodes.")
     own_size = config.sampling.group_size

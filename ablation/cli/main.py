@@ -6,6 +6,7 @@ import sys
 from importlib import import_module
 
 from ablation.errors import UsageError, suggest
+from ablation.printable import printable
 
 COMMANDS = ("plan", "check", "bench", "contrast", "status", "resume", "cancel", "report")
 
@@ -77,9 +78,8 @@ def dispatch(argv: list[str]) -> int:
 
 def _group_options() -> str:
     conf = import_module("importlib.resources").files("ablation.conf")
-    roles = {
-        "Stage 1": ("kernel", "update", "rollout", "trainer"),
-        "Stage 2": ("objective", "sampling", "optimizer"),
+    stages = import_module("ablation.config").STAGE_GROUPS
+    roles = {f"Stage {stage}": groups for stage, groups in stages.items()} | {
         "Frozen": ("model", "task", "verifier"),
         "Study": ("study", "budget"),
     }
@@ -91,13 +91,8 @@ def _group_options() -> str:
     return "\n".join(lines)
 
 
-def printable(text: str) -> str:
-    """Text may quote a user's data, whose control characters must not drive the terminal."""
-    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-
-
 def complain(message: str, status: int) -> int:
-    print(f"ablate: {printable(message)}", file=sys.stderr)
+    print("ablate:", printable(message, keep="\n"), file=sys.stderr)
     return status
 
 

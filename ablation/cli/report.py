@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from ablation.printable import printable
+
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
@@ -14,7 +16,6 @@ def main(argv: list[str]) -> int:
     folder = parser.parse_args(argv).folder
 
     from ablation.report.build import write_report  # here, so that --help answers at once
-    from ablation.report.text import printable
 
     report = write_report(folder)
     print(*report.sentences, f"Report: {printable(str(report.html))}", sep="\n\n")

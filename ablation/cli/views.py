@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from rich.console import Console
 
-from ablation.cli.main import printable
+from ablation.printable import printable
 from ablation.study.ledger import Attempt
 from ablation.study.plan import Job, Plan
 from ablation.study.pricing import price_plan
@@ -19,7 +19,7 @@ def console() -> Console:
 
 
 def say(text: str, screen: Console | None = None) -> None:
-    (screen or console()).print(printable(text))
+    (screen or console()).print(printable(text, keep="\n"))
 
 
 def show_plan(plan: Plan) -> None:
@@ -34,8 +34,10 @@ def show_plan(plan: Plan) -> None:
         options = " ".join(arm.gates or arm.overrides) or "the baseline"
         rows.append((str(arm.stage), arm.name, str(runs), options + note))
     say(_table(rows))
-    steps = max(0, int((price.allowance / config.runtime.world_size - plan.estimate.startup) / plan.estimate.step))
-    fits = f"at most {config.budget.steps}" if config.budget.steps else f"about {steps * config.runtime.world_size:,}"
+    training = max(0.0, price.allowance - config.runtime.world_size * plan.estimate.startup)
+    counts = sorted(int(training / step) for step in plan.estimate.steps.values())
+    spread = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
+    fits = f"at most {config.budget.steps}" if config.budget.steps else f"about {spread}"
     prices = [
         ("estimated price", "hours", ""),
         ("base evaluation, gate, timing", _hours(price.checks), ""),

@@ -3,6 +3,8 @@
 from ablation.config.component import Component
 from ablation.config.gate import GateConfig
 from ablation.config.run import (
+    FROZEN_GROUPS,
+    STAGE_GROUPS,
     DecodingConfig,
     EvalConfig,
     LoraConfig,
@@ -18,6 +20,8 @@ from ablation.config.study import BudgetConfig, StudyConfig
 from ablation.config.task import TaskConfig, VerifierConfig
 
 __all__ = [
+    "FROZEN_GROUPS",
+    "STAGE_GROUPS",
     "BudgetConfig",
     "Component",
     "DecodingConfig",

@@ -22,6 +22,10 @@ def _positive(**values: float) -> None:
         require(0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")
 
 
+STAGE_GROUPS = {1: ("kernel", "update", "rollout", "trainer"), 2: ("objective", "sampling", "optimizer")}
+FROZEN_GROUPS = ("model", "task", "verifier", "decoding", "eval", "gate")
+
+
 @dataclass(frozen=True, kw_only=True)
 class LoraConfig:
     rank: int = 0  # 0 trains every weight

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 
 from ablation.gate.results import GateResult
+from ablation.printable import printable
 
 _FAILURES_SHOWN = 8
 
 
 def describe(label: str, result: GateResult) -> str:
-    return "\n".join(map(_printable, _lines(label, result)))
+    return "\n".join(map(printable, _lines(label, result)))
 
 
 def _lines(label: str, result: GateResult) -> Iterator[str]:
@@ -29,8 +30,3 @@ def _lines(label: str, result: GateResult) -> Iterator[str]:
         again = {"kernel": f"gate.batches=[{kept}]", "rollout": ""}.get(result.group, f"gate.groups={kept}")
         yield f"  To replay the first, add '{again}'" if again else f"  The samples are in {kept}"
     yield from (f"  Note: {note}" for note in result.notes)
-
-
-def _printable(text: str) -> str:
-    """A candidate's exception may hold anything."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -5,9 +5,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from ablation.config import STAGE_GROUPS
 from ablation.errors import UsageError
 
-GROUPS = ("kernel", "update", "rollout", "trainer")
+GROUPS = STAGE_GROUPS[1]
 
 
 @dataclass(frozen=True)

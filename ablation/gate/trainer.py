@@ -20,7 +20,7 @@ from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group
 from ablation.training.batch import make_batch
-from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl
+from ablation.training.support import DENSE_UPDATE, NATIVE_TRAINER, PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl
 from ablation.training.trainer import build_trainer
 from ablation.training.update import build_update
 
@@ -48,9 +48,9 @@ def check_trainer(config: RunConfig, policy: Policy, groups: Sequence[Group]) ->
 def plain_config(config: RunConfig) -> RunConfig:
     return replace(
         config,
-        trainer=Component(target="ablation.training.native.NativeTrainer", name="native"),
+        trainer=Component(target=NATIVE_TRAINER, name="native"),
         kernel=Component(target="ablation_kernels.ReferenceKernel", name="reference"),
-        update=replace(config.update, target="ablation.training.dense.DenseUpdate", name="dense", options={}),
+        update=replace(config.update, target=DENSE_UPDATE, name="dense", options={}),
     )
 
 

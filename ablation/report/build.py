@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from ablation.config import STAGE_GROUPS
 from ablation.files import write_json, write_text
 from ablation.report import outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
@@ -13,7 +14,7 @@ from ablation.report.frames import to_csv
 from ablation.report.sentences import arm_sentences, notices, winner_sentence
 from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
-from ablation.study.plan import PLAN, STAGE_GROUPS
+from ablation.study.plan import PLAN
 from ablation.study.store import read_study
 
 

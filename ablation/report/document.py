@@ -11,7 +11,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ablation.report.text import ABSENT, markdown_text, printable
+from ablation.printable import printable
+from ablation.report.text import ABSENT, markdown_text
 
 MAX_TEXT = 6000  # characters shown of a completion or a traceback; the stored files keep the rest
 

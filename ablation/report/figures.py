@@ -14,8 +14,8 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ablation.printable import printable
 from ablation.report.arms import ArmSummary
-from ablation.report.text import printable
 from ablation.study.verdict import Comparison
 
 P = ParamSpec("P")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ablation.config import STAGE_GROUPS
 from ablation.report import figures
 from ablation.report.arms import ArmSummary
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
@@ -10,7 +11,7 @@ from ablation.report.findings import ArmKey, Findings
 from ablation.report.sentences import follow_up_sentence, notices, winner_sentence
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
-from ablation.study.plan import STAGE_GROUPS, Plan
+from ablation.study.plan import Plan
 
 _STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.gate.results import Check, GateResult
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Table, Text, clipped, folded_if_long, table
@@ -12,9 +13,10 @@ from ablation.report.findings import Findings
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.schema import to_plain
-from ablation.study.plan import FROZEN_GROUPS, STAGE_GROUPS, Arm
+from ablation.study.plan import Arm
 from ablation.study.runs import Run
 from ablation.study.store import Study
+from ablation.training.support import as_run
 
 _EXAMPLE_PROBLEMS, _EXAMPLE_ARMS = 3, 12
 _SPENT_ON = {
@@ -211,7 +213,8 @@ def _changes(study: Study, arm: Arm) -> str:
     """All of a baseline's settings in its stage's groups, and of another arm those that differ."""
     baseline = study.plan.stage(arm.stage)[0]
     groups = STAGE_GROUPS[1] + STAGE_GROUPS[2] if study.plan.single else STAGE_GROUPS[arm.stage]
-    own, usual = (_flat({group: to_plain(getattr(side.config, group)) for group in groups}) for side in (arm, baseline))
+    configs = (as_run(side.config) for side in (arm, baseline))
+    own, usual = (_flat({group: to_plain(getattr(config, group)) for group in groups}) for config in configs)
     changed = {key: value for key, value in own.items() if arm is baseline or usual.get(key) != value}
     return _settings(changed)
 

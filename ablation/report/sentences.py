@@ -1,12 +1,19 @@
 """The verdicts in words: for each arm, what changed, what stayed fixed, and whether the final model improved."""
 
+from statistics import fmean
+
+from ablation.config import STAGE_GROUPS
+from ablation.printable import printable
 from ablation.report.arms import ArmSummary
 from ablation.report.findings import ArmKey, Findings
-from ablation.report.text import bounds, counted, listed, number, percent, printable, ratio, signed
+from ablation.report.text import bounds, counted, listed, number, percent, ratio, signed
 from ablation.stats import POWER, Interval
-from ablation.study.plan import STAGE_GROUPS, Arm
+from ablation.study.plan import Arm
 from ablation.study.store import Study
 from ablation.study.verdict import Comparison, runs_of
+from ablation.training.support import as_run
+
+_MOSTLY_USED = 0.9  # of the allowance
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
@@ -103,13 +110,13 @@ def _compared(study: Study, found: Comparison) -> list[str]:
     subject = f"{arm.name} passed the gate and" if found.gate_passed else arm.name
     if found.refused or not (found.seeds or found.step_cost):
         return [f"{subject} has no verdict against {baseline.name}.", str(found.reason)]
-    groups = STAGE_GROUPS[arm.stage]
-    changed = [group for group in groups if getattr(arm.config, group) != getattr(baseline.config, group)]
+    own, usual = as_run(arm.config), as_run(baseline.config)
+    changed = [group for group in STAGE_GROUPS[arm.stage] if getattr(own, group) != getattr(usual, group)]
     fixed = [*(group for group in STAGE_GROUPS[2] if group not in changed), "model", "task", "evaluation"]
     fixed = fixed if arm.stage == 1 else ["implementation", *fixed]
     opening = f"{subject} differs from {baseline.name} only in its {listed(changed)}, with the {listed(fixed)} fixed"
     clauses = [*_quantities(found), _success(study, found)]
-    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, [found.reason]), *_caveats(study, arm, found)]
+    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, [found.reason]), *_caveats(study, arm, baseline, found)]
 
 
 def _quantities(found: Comparison) -> list[str]:
@@ -149,21 +156,31 @@ def _success(study: Study, found: Comparison) -> str:
     )
 
 
-def _caveats(study: Study, arm: Arm, found: Comparison) -> list[str]:
+def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[str]:
     caveats = []
     if found.difference and found.difference.low == found.difference.high and not found.reason:
         caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
     if found.missing_seeds and found.seeds:
         caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
     if found.unmatched_seeds:
-        runs = runs_of(study, study.plan.arm(found.stage, found.baseline)) + runs_of(study, arm)
+        runs = runs_of(study, baseline) + runs_of(study, arm)
         first = next(run for run in runs if run.mismatch)
         caveats.append(f"Runs are not matched on {_seeds(found.unmatched_seeds)}. {first.job.name}: {first.mismatch}")
+    if found.difference and not study.plan.config.budget.steps:
+        caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
     if found.arm_collapses or found.baseline_collapses:
         counts = {arm.name: found.arm_collapses, found.baseline: found.baseline_collapses}
         collapsed = listed(f"{counted(count, 'run')} of {name}" for name, count in counts.items() if count)
         caveats.append(f"{collapsed} collapsed, and with collapses an interval from few seeds is unreliable.")
     return caveats
+
+
+def _unused_time(study: Study, arm: Arm) -> str | None:
+    runs = [run for run in runs_of(study, arm) if run.result.status == "completed" and run.matched]
+    if not runs or (share := fmean(run.share or 0.0 for run in runs)) >= _MOSTLY_USED:
+        return None
+    steps = fmean(run.result.steps for run in runs)
+    return f"Only whole steps count, so {arm.name} used {share:.0%} of its allowance, for {steps:.1f} steps on average."
 
 
 def _seeds(seeds: tuple[int, ...]) -> str:

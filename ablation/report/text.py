@@ -3,17 +3,12 @@
 import re
 from collections.abc import Iterable
 
+from ablation.printable import printable
 from ablation.stats import Interval
 
 ABSENT = "\N{EN DASH}"
 _MINUS, _TIMES = "\N{MINUS SIGN}", "\N{MULTIPLICATION SIGN}"
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # spreadsheets read the full-width forms too
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Control characters, direction marks and lone surrogates become their escapes, and line breaks spaces."""
-    text = text if "\n" in keep else re.sub(r"\r?\n\s*", " ", text)
-    return text if text.isprintable() else "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def spreadsheet_text(text: str) -> str:
@@ -63,6 +58,6 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(words: Iterable[object], last: str = "and") -> str:
+def listed(words: Iterable[object]) -> str:
     names = list(map(str, words))
-    return f"{', '.join(names[:-1])} {last} {names[-1]}" if len(names) > 1 else "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)

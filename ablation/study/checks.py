@@ -64,6 +64,7 @@ def build_components(study: Study, policy: Policy) -> None:
     problems = read_train(study.folder / SPLITS)
     builders = {
         ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
+        ("objective",): lambda config: config.objective.build(config.objective),
         ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
         ("optimizer",): lambda config: build_optimizer(config.optimizer, policy),
         # An engine or a trainer can take minutes to start, so only their keys are tried.

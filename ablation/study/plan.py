@@ -6,16 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from ablation.config import RunConfig
+from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.files import digest, read_json
 from ablation.schema import from_plain, to_plain
 
 PLAN = "plan.json"
 SPLITS = "splits"
-
-STAGE_GROUPS = {1: ("kernel", "update", "rollout", "trainer"), 2: ("objective", "sampling", "optimizer")}
-FROZEN_GROUPS = ("model", "task", "verifier", "decoding", "eval", "gate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +30,7 @@ class Estimate:
     """Wall seconds on one worker, guessed from the model's size before anything runs."""
 
     startup: float
-    step: float
+    steps: dict[str, float]  # by the name of each stage-1 arm that can train, or of a single run's arm
     evaluation: float
     gate: float
     saving: float

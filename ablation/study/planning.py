@@ -9,24 +9,23 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ablation import machine
-from ablation.config import Component, RunConfig
+from ablation.config import STAGE_GROUPS, Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, write_json
 from ablation.records import STEPS
 from ablation.study import slurm_options
 from ablation.study.ledger import LEDGER
 from ablation.study.model_files import FoundModel, find_model, fingerprint
-from ablation.study.plan import PLAN, SPLITS, STAGE_GROUPS, Arm, Plan, group_hashes, with_implementation
-from ablation.study.pricing import estimate_costs, price_plan, shortfall, worker_bytes
+from ablation.study.plan import PLAN, SPLITS, Arm, Plan, group_hashes, with_implementation
+from ablation.study.pricing import estimate_costs, price_plan, shortfall, steps_warning, worker_bytes
 from ablation.study.results import MODEL, RESULT
 from ablation.study.settle import unsupported
 from ablation.study.store import Study, read_study
 from ablation.tasks.prepare import Splits, prepare_splits, write_splits
-from ablation.training.support import check_supported, runs_interpreted, uses_trl, uses_vllm
+from ablation.training.support import NATIVE_TRAINER, check_supported, runs_interpreted, uses_trl, uses_vllm
 
 MAX_RUNS = 10_000
 
-_NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
 _CHARACTERS_A_TOKEN = 3
 
 
@@ -80,14 +79,17 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
         workers=workers,
         slurm=request.slurm,
         parameters=model.parameters,
-        estimate=estimate_costs(config, model.parameters, device, prompt_tokens, items),
+        estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items),
         library_versions=machine.library_versions(),
         warnings=(*request.warnings, *splits.warnings, *_warnings(request, config)),
         hashes=group_hashes(config) | {"arms": digest(arms)},
         sources=splits.sources,
     )
-    if refusal := shortfall(config, price_plan(plan)):
+    price = price_plan(plan)
+    if refusal := shortfall(config, price):
         raise UsageError(refusal)
+    if warning := steps_warning(config, price):
+        plan = replace(plan, warnings=(*plan.warnings, warning))
     if fetch_weights:
         model = find_model(model.config, fetch_weights=True)
     return Draft(plan, splits, model)
@@ -210,7 +212,7 @@ def _with_gates(arms: list[Arm], device: str) -> list[Arm]:
 def _gated_groups(config: RunConfig) -> tuple[str, ...]:
     if uses_trl(config):  # it has its own kernel and update
         return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
-    return ("kernel", "update", "rollout") + (() if config.trainer.target == _NATIVE_TRAINER else ("trainer",))
+    return ("kernel", "update", "rollout") + (() if config.trainer.target == NATIVE_TRAINER else ("trainer",))
 
 
 def _warnings(request: Request, config: RunConfig) -> list[str]:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
-from ablation.study.plan import Arm, with_implementation
+from ablation.study.plan import with_implementation
 from ablation.study.pricing import divide_budget, shortfall
 from ablation.study.results import BaseResult, Settlement
 from ablation.study.store import Study
@@ -22,7 +22,8 @@ def settle(study: Study, base: BaseResult) -> Settlement:
     else:
         winner, reason = choose_winner(study)
         runs = sum(not study.exclusion(job.arm) for job in plan.jobs_of("run"))
-    costs = replace(plan.estimate, startup=base.startup_seconds, evaluation=base.evaluation.seconds)
+    steps = {name: fmean(study.timed_steps(name) or [guess]) for name, guess in plan.estimate.steps.items()}
+    costs = replace(plan.estimate, startup=base.startup_seconds, evaluation=base.evaluation.seconds, steps=steps)
     price = divide_budget(plan.config, costs, checks, runs)
     # Budget is spent by now, and the first start-up is the slowest, so only a hopeless allowance is refused.
     hopeless = price.allowance < devices * min(costs.startup, plan.estimate.startup)
@@ -42,13 +43,13 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
     barred = {
         arm.name: unsupported([with_implementation(config, arm.config) for config in later]) for arm in study.contenders
     }
-    note = "".join(f" {name} cannot run stage 2: {why}" for name, why in barred.items() if why)
+    note = "".join(f" {name} does not compete: it cannot run all of stage 2." for name, why in barred.items() if why)
     able = [arm for arm in study.contenders if not barred[arm.name]]
     if not able:
-        return None, f"No arm that passed the gate can run stage 2.{note}"
+        return None, " ".join(["No arm that passed the gate can run stage 2.", *map(str, barred.values())])
     if len(able) == 1:
         return able[0].name, f"{able[0].name} is the only arm that passed the gate and can train stage 2 here.{note}"
-    seconds = {arm.name: times for arm in able if (times := _step_seconds(study, arm))}
+    seconds = {arm.name: times for arm in able if (times := study.timed_steps(arm.name))}
     if not seconds:
         return able[0].name, f"The timing failed, so {able[0].name} stays.{note}"
     name, reason = _cheapest(seconds, study.plan.comparisons(1))
@@ -62,11 +63,6 @@ def unsupported(configs: Sequence[RunConfig]) -> str | None:
     except UsageError as error:
         return str(error)
     return None
-
-
-def _step_seconds(study: Study, arm: Arm) -> list[float]:
-    timing = study.timings.get(arm.name)
-    return list(map(sum, zip(timing.rollout_seconds, timing.update_seconds, strict=True))) if timing else []
 
 
 def _cheapest(seconds: dict[str, list[float]], comparisons: int) -> tuple[str, str]:

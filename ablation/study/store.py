@@ -113,6 +113,10 @@ class Study:
         """By stage-1 arm. Only arms that can train are timed, and only if there are two or more."""
         return self.timing.arms if self.timing else {}
 
+    def timed_steps(self, arm: str | None) -> list[float]:
+        """The wall seconds of a stage-1 arm's timed steps, if it has any."""
+        return self.timings[arm].step_seconds if arm in self.timings else []
+
     @cached_property
     def settlement(self) -> Settlement | None:
         return read_record(Settlement, self.folder / SETTLEMENT)

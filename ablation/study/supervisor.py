@@ -161,7 +161,9 @@ class Supervisor:
         added = {STARTED_AT: repr(time.time() - self._age()), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
         if threads := self._study.plan.config.runtime.threads:
             added["OMP_NUM_THREADS"] = str(threads)
-        if gpus := self._attempt.reservation.gpus:
+        if self._study.plan.config.runtime.device == "cpu":
+            added["CUDA_VISIBLE_DEVICES"] = ""  # or several ranks would meet over NCCL
+        elif gpus := self._attempt.reservation.gpus:
             added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         return os.environ | added
 

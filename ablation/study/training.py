@@ -23,7 +23,8 @@ from ablation.study.results import HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResul
 from ablation.study.runs import summarise_steps
 from ablation.study.settle import settle
 from ablation.study.store import Study
-from ablation.tasks.store import read_train
+from ablation.tasks.store import read_dev, read_train
+from ablation.training.progress import Expected
 from ablation.training.ranks import Ranks
 from ablation.training.run import save_model, train
 
@@ -43,7 +44,8 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
     clock.catch_stop_signals()
     outcome: dict[str, Any] = {"status": "completed"}
     try:
-        train(config, policy, read_train(data), folder, clock, partial(_dev_success, study, config, policy))
+        dev_success = partial(_dev_success, study, config, policy)
+        train(config, policy, read_train(data), folder, clock, dev_success, _expected(study.reread_job(job), job))
         used, evaluating = clock.spent(), time.monotonic()
         if ranks.is_main:
             outcome |= _evaluate(study, job, config, policy)
@@ -87,6 +89,15 @@ def _settle_single(study: Study, config: RunConfig, policy: Policy, startup_seco
         raise UsageError(settlement.refusal)
     write_json(study.folder / SETTLEMENT, settlement)
     return settlement.allowance
+
+
+def _expected(study: Study, job: Job) -> Expected:
+    config, base = study.plan.config, study.base
+    timed = study.timed_steps(job.arm.name if job.arm.stage == 1 else study.winner)
+    # Every arm evaluates with one engine, so an arm's own rollouts say nothing of this cost.
+    item = base.evaluation.seconds / len(base.evaluation.items) if base else 0.0
+    dev_items = len(read_dev(study.folder / SPLITS)[: config.eval.dev_items]) if config.eval.dev_points else 0
+    return Expected(step=min(timed, default=0.0) / config.runtime.world_size, dev_evaluation=item * dev_items)
 
 
 def _dev_success(study: Study, config: RunConfig, policy: Policy) -> float:

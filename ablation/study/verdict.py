@@ -1,13 +1,15 @@
 """Each arm against its stage's baseline: what changed, what it cost, and what it did to held-out success."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import Any, Literal
 
+from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.schema import to_plain
 from ablation.stats import Interval, Spread, bonferroni, compare, cost_ratio, mean_interval, spread
-from ablation.study.plan import FROZEN_GROUPS, STAGE_GROUPS, Arm
+from ablation.study.plan import Arm
 from ablation.study.runs import Run
 from ablation.study.store import Study
 
@@ -156,13 +158,12 @@ def _with_timed_costs(comparison: Comparison, study: Study) -> Comparison:
     before, after = study.timings.get(comparison.baseline), study.timings.get(comparison.arm)
     if not before or not after:
         return comparison
-    steps = [[sum(parts) for parts in zip(t.rollout_seconds, t.update_seconds, strict=True)] for t in (before, after)]
-    update = _ratio(list(before.update_seconds), list(after.update_seconds), comparison.confidence)
+    update = _ratio(before.update_seconds, after.update_seconds, comparison.confidence)
     return replace(
         comparison,
-        rollout_cost=_ratio(list(before.rollout_seconds), list(after.rollout_seconds), comparison.confidence),
+        rollout_cost=_ratio(before.rollout_seconds, after.rollout_seconds, comparison.confidence),
         update_cost=update,
-        step_cost=_ratio(steps[0], steps[1], comparison.confidence),
+        step_cost=_ratio(before.step_seconds, after.step_seconds, comparison.confidence),
         cheaper_update=bool(comparison.gate_passed and update and update.high < 1),
     )
 
@@ -172,7 +173,7 @@ def _with_training_costs(comparison: Comparison, pairs: list[Pair]) -> Compariso
     trained = [pair for pair in pairs if all(run.result.status == "completed" and run.result.steps for run in pair)]
     if len(trained) < MIN_SEEDS:
         return comparison
-    gaps = [(run.result.contrast_rate or 0.0) - (base.result.contrast_rate or 0.0) for base, run in trained]
+    gaps = [_contrast_gap(base, run) for base, run in trained]
     comparison = replace(comparison, contrast_difference=mean_interval(gaps, confidence=comparison.confidence))
     if comparison.stage == 1:
         return comparison
@@ -192,6 +193,14 @@ def _with_training_costs(comparison: Comparison, pairs: list[Pair]) -> Compariso
     )
 
 
-def _ratio(before: list[float], after: list[float], confidence: float) -> Interval | None:
-    measured = len(before) == len(after) >= 2 and min(before + after) > 0
+def _contrast_gap(base: Run, run: Run) -> float:
+    """Contrast moves as a model learns, so implementations of one algorithm are compared on the steps both took."""
+    shared = list(zip(base.steps, run.steps, strict=False)) if run.job.arm.stage == 1 else []
+    if shared:
+        return fmean(own.contrast_rate - usual.contrast_rate for usual, own in shared)
+    return (run.result.contrast_rate or 0.0) - (base.result.contrast_rate or 0.0)
+
+
+def _ratio(before: Sequence[float], after: Sequence[float], confidence: float) -> Interval | None:
+    measured = len(before) == len(after) >= 2 and min(*before, *after) > 0
     return cost_ratio(before, after, confidence=confidence) if measured else None

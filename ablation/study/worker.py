@@ -4,6 +4,7 @@ Usage: python -m ablation.study.worker STUDY ATTEMPT
 """
 
 import errno
+import gc
 import os
 import select
 import signal
@@ -27,7 +28,11 @@ _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 def work(study: Study, attempt: Attempt, launched: float) -> Ending:
     job = study.plan.jobs[attempt.reservation.job]
     try:
+        gc.disable()  # sweeping the libraries' objects, now and later, costs seconds and frees nothing
         from ablation.study import checks, training  # torch loads here, with the lifeline already in place
+
+        gc.freeze()
+        gc.enable()
 
         if job.kind == "run":
             return training.run_job(study.reread_job(job), job, attempt.reservation, launched)

@@ -8,7 +8,7 @@ from typing import Any
 
 from ablation.errors import UsageError, require
 from ablation.seeds import stream_seed
-from ablation.tasks.items import SPLITS, Item, TaskData
+from ablation.tasks.items import SPLIT_NAMES, Item, TaskData
 
 Level = Callable[[Random], Item | None]  # draws one problem, or None to be asked again
 
@@ -24,7 +24,7 @@ def split_of(key: str) -> str:
 def generate(levels: Sequence[Level], sizes: dict[str, int]) -> TaskData:
     """`sizes[split]` different problems. Any stretch of a split as long as `levels` holds each level once."""
     require(
-        isinstance(sizes, dict) and set(sizes) == set(SPLITS),
+        isinstance(sizes, dict) and set(sizes) == set(SPLIT_NAMES),
         "task.sizes must have the keys train, dev and held_out, as in task.sizes.train=1000.",
     )
     for split, size in sizes.items():

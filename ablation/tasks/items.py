@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ablation.records import Message
 
-SPLITS = ("train", "dev", "held_out")
+SPLIT_NAMES = ("train", "dev", "held_out")
 
 _LISTED = 5
 _LOOKALIKES = str.maketrans(

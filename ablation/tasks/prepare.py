@@ -10,7 +10,7 @@ from ablation.errors import UsageError, require
 from ablation.records import Problem
 from ablation.seeds import stream_seed
 from ablation.tasks.columns import Columns
-from ablation.tasks.items import SPLITS, Item, TaskData, listing
+from ablation.tasks.items import SPLIT_NAMES, Item, TaskData, listing
 from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.references import read_references
 from ablation.tasks.splitting import check_overlap, complete_splits, near_duplicates
@@ -50,14 +50,14 @@ def prepare_splits(config: RunConfig) -> Splits:
             data.faults += too_long.values()
             problems[split] = _problems(split, [item for i, item in enumerate(items) if i not in too_long], template)
     _report_faults(data, task)
-    for split in SPLITS:
+    for split in SPLIT_NAMES:
         require(problems[split], f"No problem is left in the {split} split.{listing(data.warnings)}")
     return Splits(**problems, warnings=data.warnings, sources=data.sources)
 
 
 def write_splits(splits: Splits, folder: Path) -> dict[str, str]:
     """Freeze the splits in `folder`, and return the hash of each."""
-    return {split: write_split(folder, split, getattr(splits, split)) for split in SPLITS}
+    return {split: write_split(folder, split, getattr(splits, split)) for split in SPLIT_NAMES}
 
 
 def _load(task: TaskConfig) -> TaskData:
@@ -66,7 +66,7 @@ def _load(task: TaskConfig) -> TaskData:
     if isinstance(given, TaskData):
         return given
     parts = given if isinstance(given, Mapping) else {"train": given}
-    if "train" not in parts or not all(split in SPLITS and isinstance(parts[split], Iterable) for split in parts):
+    if "train" not in parts or not all(split in SPLIT_NAMES and isinstance(parts[split], Iterable) for split in parts):
         raise UsageError(
             f"The task {task.target} must give records such as {{'prompt': ..., 'answer': ...}}, "
             "or a mapping from 'train', and perhaps 'dev' and 'held_out', to such records."

@@ -29,6 +29,13 @@ class StepWork(NamedTuple):
     logprob_gap: float | None = None
 
 
+class Expected(NamedTuple):
+    """Wall seconds that the study's checks measured, for a run that has not timed these itself yet."""
+
+    step: float = 0.0
+    dev_evaluation: float = 0.0
+
+
 class Progress:
     """The main rank reads the clock and writes the files; the others follow its decisions."""
 
@@ -38,6 +45,7 @@ class Progress:
         folder: Path,
         clock: Clock,
         save: Callable[[int], None],
+        expected: Expected,
         step: int = 0,
         dev_success: Callable[[], float] | None = None,
         mirror: Callable[[StepRecord], None] | None = None,
@@ -47,7 +55,8 @@ class Progress:
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
         self._recent_seconds: deque[float] = deque(maxlen=5)
-        self._dev_seconds = 0.0
+        self._first_step_seconds = expected.step
+        self._dev_seconds = expected.dev_evaluation if self._dev_success else 0.0
         self._started = self._saved = time.perf_counter()
         self._finished = self._ranks.from_main(self._ranks.is_main and self._is_finished())
         self._dev_points_passed = self._dev_points_due() if self._ranks.is_main and step else 0
@@ -71,10 +80,6 @@ class Progress:
         seconds = time.perf_counter() - self._started
         self._recent_seconds.append(seconds)
         record = _summary(self.step, self._clock.spent(), seconds, work)
-        if self._dev_success and not self._dev_seconds:
-            # Until one has been timed, price a dev evaluation as a rollout of as many completions.
-            completions = self._config.eval.dev_items * (self._config.eval.samples + 1)
-            self._dev_seconds = work.rollout_seconds * completions / sum(len(group.rewards) for group in work.groups)
         finished = self._is_finished()
         due = self._dev_points_due()
         # A point on the way is left out if the final one could not follow it.
@@ -82,15 +87,16 @@ class Progress:
             start = time.perf_counter()
             record = replace(record, dev_success=self._dev_success())
             self._dev_points_passed, self._dev_seconds = due, time.perf_counter() - start
+            finished = finished or self._is_finished()
         append_line(self.folder / STEPS, record)
         if self._mirror:
             self._mirror(record)
-        return finished or self._is_finished()
+        return finished
 
     def _is_finished(self, dev_points: int = 1) -> bool:
         """Whether the steps are done, or the slowest recent step would overrun the allowance."""
         steps = self._config.budget.steps
-        needed = max(self._recent_seconds, default=0.0) + dev_points * self._dev_seconds
+        needed = max(self._recent_seconds, default=self._first_step_seconds) + dev_points * self._dev_seconds
         return (steps is not None and self.step >= steps) or self._clock.wall_seconds_left() <= needed
 
     def _dev_points_due(self) -> int:

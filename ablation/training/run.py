@@ -10,7 +10,7 @@ from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy
 from ablation.records import CHECKPOINT, STEPS, Clock, Problem
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
-from ablation.training.progress import Progress
+from ablation.training.progress import Expected, Progress
 from ablation.training.ranks import Ranks
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
@@ -23,6 +23,7 @@ def train(
     folder: Path,
     clock: Clock,
     dev_success: Callable[[], float] | None = None,
+    expected: Expected | None = None,
 ) -> int:
     """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken."""
     checkpoint = folder / CHECKPOINT
@@ -39,7 +40,7 @@ def train(
         def save(step: int) -> None:
             save_checkpoint(checkpoint, trainer, step, clock.spent())
 
-        progress = Progress(config, folder, clock, save, step, dev_success, mirror)
+        progress = Progress(config, folder, clock, save, expected or Expected(), step, dev_success, mirror)
         trainer.train(progress)
         trainer.optimizer.state.clear()  # evaluation gets the memory
     return progress.step

@@ -1,13 +1,16 @@
 """Which combinations of options can run, decided at planning and without torch."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 from ablation.config import Component, RunConfig
 from ablation.errors import require
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 
+NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
 TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
 VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
+DENSE_UPDATE = "ablation.training.dense.DenseUpdate"
 STOCK_OBJECTIVE = "ablation.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
 PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
@@ -23,6 +26,15 @@ def uses_trl(config: RunConfig) -> bool:
 
 def uses_vllm(config: RunConfig) -> bool:
     return config.rollout.target == VLLM_ROLLOUT
+
+
+def as_run(config: RunConfig) -> RunConfig:
+    """`config` for comparing and describing arms: the options that TRL replaces with its own say so."""
+    if not uses_trl(config):
+        return config
+    own = Component(target=TRL_TRAINER, name="TRL's own")
+    update = replace(config.update, target=own.target, name=own.name, import_path=None, options={})
+    return replace(config, kernel=own, update=update, rollout=config.rollout if uses_vllm(config) else own)
 
 
 def runs_interpreted(config: RunConfig, device: str) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.cli.compose import compose_config
+from ablation.errors import UsageError
 from ablation.study.planning import draft_plan
 from ablation.study.pricing import price_plan
 
@@ -26,6 +27,10 @@ def names(found):
         ),
         ("kernel=glob(*e*)", "kernel=fused kernel=reference|"),
         ("seed=0,1", "baseline|baseline"),
+        (
+            "trainer=trl,native update=dense,packed",
+            "trainer=trl,update=dense trainer=native,update=dense trainer=native,update=packed|",
+        ),
         ("study=quick", "reference fused triton|baseline dr_grpo group_16 curriculum"),
         ("study=quick kernel=fused objective=dr_grpo", "baseline|baseline group_16 curriculum"),
         ("study=quick optimizer.lr=1,2", "reference fused triton|optimizer.lr=1 optimizer.lr=2"),
@@ -62,3 +67,17 @@ def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
     monkeypatch.setattr("ablation.machine.gpu_count", lambda: 1)
     local = request(f"study={preset} model.name={tiny_model} task=minimum")
     assert price_plan(draft_plan(replace(local, slurm=None), fetch_weights=False).plan).runs == runs
+
+
+def test_the_budget_must_do_for_the_slowest_arm(make_tiny_model):
+    def plan(line):
+        shared = f"model.name={make_tiny_model()} runtime.device=cpu sampling.prompts_per_step=4096"
+        return draft_plan(request(f"{shared} {line}"), fetch_weights=False).plan
+
+    steps = plan("trainer=trl,native update=dense,packed budget.hours=9").estimate.steps
+    assert list(steps.values()) == sorted(set(steps.values()), reverse=True)
+    hours = 1.1 * price_plan(plan("kernel=reference,fused")).smallest_hours
+    with pytest.raises(UsageError, match="The smallest that would do"):
+        plan(f"trainer=native,trl budget.hours={hours}")
+    short, enough = (plan(f"seed=0,1,2 budget.steps={count}").warnings for count in (10_000, 3))
+    assert "may stop a run before budget.steps=10000" in short[0] and not enough

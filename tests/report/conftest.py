@@ -70,7 +70,7 @@ class MadeStudy:
             workers=2,
             slurm=None,
             parameters=1000,
-            estimate=Estimate(startup=STARTUP, step=1, evaluation=1, gate=1, saving=0),
+            estimate=Estimate(startup=STARTUP, steps={"fused": 1}, evaluation=1, gate=1, saving=0),
             library_versions={"torch": "2.13.0"},
             hashes={"held_out": "aaaa", "model_files": "bbbb"},
         )

@@ -92,8 +92,10 @@ def test_success_is_given_for_each_difficulty(whole_study):
     made, _ = whole_study
     rows = ablation.load_study(made.folder).success.query("arm == 'base model'").set_index("difficulty")
     assert list(rows.index) == ["all", "2 digits", "10 digits"]
-    for label, part in made.base.by_difficulty().items():
-        expected = [len(part.items), part.success(), part.success("greedy"), part.pass_at(2), part.pass_at(4)]
+    for label in rows.index[1:]:
+        items = [item for item in made.base.items if item.difficulty == label]
+        scores = [(item.pass_at(1), item.greedy, item.pass_at(2), item.pass_at(4)) for item in items]
+        expected = [len(items), *(sum(column) / len(items) for column in zip(*scores, strict=True))]
         assert list(rows.loc[label, ["items", "sampled", "greedy", "pass@2", "pass@4"]]) == pytest.approx(expected)
 
 

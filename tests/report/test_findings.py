@@ -5,6 +5,7 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.files import write_json
+from ablation.records import STEPS
 from ablation.report.findings import draw_findings
 from ablation.report.sentences import arm_sentences, follow_up_sentence, notices
 from ablation.schema import to_plain
@@ -128,6 +129,24 @@ def test_an_unmatched_run_is_marked(pair, fields):
     assert found.unmatched_seeds == (2,)
     assert "at unmatched budgets" in sentence
     assert "not matched on seed 2" in sentence
+
+
+def test_time_that_whole_steps_left_unused_is_said(pair):
+    for seed in range(3):
+        pair.run("arm", seed, 0.3, steps=2, allowance_used=42.0)
+    assert "arm used 70% of its allowance, for 2.0 steps on average." in conclude(pair)[1]
+
+
+def test_learning_further_is_not_called_a_change_of_contrast(make_study):
+    made = make_study().check()
+    for seed in range(3):
+        made.run("reference", seed, 0.3, steps=3, contrast_rate=0.5)
+        made.run("fused", seed, 0.9, contrast_rate=0.2 + seed / 100)
+    slow, fast = ([run for run in made.read().runs if run.result.arm == arm] for arm in ("reference", "fused"))
+    for behind, ahead in zip(slow, fast, strict=True):
+        lines = (ahead.folder / STEPS).read_text().splitlines(keepends=True)
+        (behind.folder / STEPS).write_text("".join(lines[:3]))
+    assert conclude(made, "fused", stage=1)[0].contrast_difference.mean == 0
 
 
 def test_equal_steps_are_not_called_equal_time(make_study):

@@ -11,6 +11,7 @@ from ablation.files import read_lines
 from ablation.study.store import read_study
 
 
+@pytest.mark.faults
 def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_driver(ablate, wait_for, tmp_path):
     folder = tmp_path / "study"
     own = shutil.copytree(ablate.tiny[-1], tmp_path / "own")

@@ -13,6 +13,7 @@ from ablation.files import read_lines
 from ablation.records import CHECKPOINT, Problem
 from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
+from ablation.training.progress import Expected
 from ablation.training.run import train
 from ablation.training.update import build_update
 
@@ -55,9 +56,9 @@ class StepClock:
 def run(load_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("ablation.training.native.Scorer", DigitScorer)
 
-    def run(name, *overrides, dev_success=None, **clock):
+    def run(name, *overrides, dev_success=None, expected=None, **clock):
         config, policy = load_tiny(*EASY, "optimizer.lr=1e-2", "budget.steps=4", *overrides)
-        train(config, policy, PROBLEMS, tmp_path / name, StepClock(tmp_path / name, **clock), dev_success)
+        train(config, policy, PROBLEMS, tmp_path / name, StepClock(tmp_path / name, **clock), dev_success, expected)
         return read_lines(tmp_path / name / "steps.jsonl"), weights_of(policy)
 
     return run
@@ -118,6 +119,17 @@ def test_checkpoints_are_taken_on_time(run, tmp_path):
 def test_it_stops_on_the_allowance(run):
     assert len(run("none", "budget.steps=null", allowance=0)[0]) == 0
     assert len(run("some", "budget.steps=null", allowance=3)[0]) == 3
+
+
+def test_it_starts_no_step_that_the_timing_says_would_overrun(run):
+    assert len(run("slow", "budget.steps=null", allowance=3, expected=Expected(step=4))[0]) == 0
+    assert len(run("fits", "budget.steps=null", allowance=3, expected=Expected(step=2))[0]) == 3
+
+
+def test_it_leaves_room_for_the_last_dev_evaluation(run):
+    settings = {"allowance": 5, "expected": Expected(dev_evaluation=2), "dev_success": lambda: 0.5}
+    steps, _ = run("a", "budget.steps=null", "eval.dev_points=1", **settings)
+    assert column(steps, "dev_success") == [None, None, None, 0.5]
 
 
 def test_dev_points_are_spread_and_end_the_run(run):
