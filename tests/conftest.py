@@ -1,3 +1,4 @@
+import logging
 import os
 import random
 import string
@@ -42,6 +43,16 @@ def tiny_tokenizer():
         unk_token="<unk>",
         chat_template="<s>{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor %}assistant ",
     )
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Hydra silences the loggers of the process that it runs in, and an earlier test may have run it in this one."""
+    for name in logging.root.manager.loggerDict.copy():
+        if name.startswith("ablation"):
+            logging.getLogger(name).disabled = False
+    caplog.set_level(logging.WARNING)
+    return caplog
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@ import pickle
 import subprocess
 import sys
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +12,7 @@ from ablation.files import read_lines
 from ablation.records import CHECKPOINT, Problem
 from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
-from ablation.training.progress import Expected
+from ablation.training.progress import Expected, Progress
 from ablation.training.run import train
 from ablation.training.update import build_update
 
@@ -36,14 +35,14 @@ class DigitScorer:
 
 @dataclass
 class StepClock:
-    """A clock on which each finished step costs one second."""
+    """A clock on which each step costs one second."""
 
-    folder: Path
+    steps: int = 0
     allowance: float = math.inf
     stop_after: float = math.inf
 
     def spent(self):
-        return len(read_lines(self.folder / "steps.jsonl"))
+        return self.steps
 
     def wall_seconds_left(self):
         return self.allowance - self.spent()
@@ -55,10 +54,18 @@ class StepClock:
 @pytest.fixture
 def run(load_tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("ablation.training.native.Scorer", DigitScorer)
+    record = Progress.record
 
-    def run(name, *overrides, dev_success=None, expected=None, **clock):
+    def run(name, *overrides, dev_success=None, expected=None, **limits):
         config, policy = load_tiny(*EASY, "optimizer.lr=1e-2", "budget.steps=4", *overrides)
-        train(config, policy, PROBLEMS, tmp_path / name, StepClock(tmp_path / name, **clock), dev_success, expected)
+        clock = StepClock(**limits)
+
+        def tick_and_record(progress, work):
+            clock.steps += 1
+            record(progress, work)
+
+        monkeypatch.setattr(Progress, "record", tick_and_record)
+        train(config, policy, PROBLEMS, tmp_path / name, clock, dev_success, expected)
         return read_lines(tmp_path / name / "steps.jsonl"), weights_of(policy)
 
     return run
@@ -129,7 +136,7 @@ def test_it_starts_no_step_that_the_timing_says_would_overrun(run):
 def test_it_leaves_room_for_the_last_dev_evaluation(run):
     settings = {"allowance": 5, "expected": Expected(dev_evaluation=2), "dev_success": lambda: 0.5}
     steps, _ = run("a", "budget.steps=null", "eval.dev_points=1", **settings)
-    assert column(steps, "dev_success") == [None, None, None, 0.5]
+    assert column(steps, "dev_success") == [None, None, 0.5]
 
 
 def test_dev_points_are_spread_and_end_the_run(run):
