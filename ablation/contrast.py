@@ -99,7 +99,10 @@ def advise(current: Trial, trials: Sequence[Trial]) -> str:
     """What to try first. Rules of thumb, in order: a signal at all, then more of it, then speed."""
     spread = pooled_spread(trials)
     if (truncated := current.share_of_completions("truncated")) > 0.5:
-        return f"raise decoding.max_tokens or ask for shorter answers: {truncated:.0%} of completions are cut off."
+        return (
+            f"raise decoding.max_tokens, or show short answers with task.shots=2: "
+            f"{truncated:.0%} of completions are cut off."
+        )
     if (unanswered := current.share_of_completions("no_answer")) > 0.5:
         return f"show the format (task.shots=2 or task.template): {unanswered:.0%} of completions give no answer."
     if not any(trial.useful for trial in trials):

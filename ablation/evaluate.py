@@ -51,7 +51,7 @@ def _evaluate(config: RunConfig, policy: Policy, problems: Sequence[Problem]) ->
             counts.update(outcomes[:-1])
             if len(examples) < _EXAMPLES:
                 shown = policy.decode(prompt), policy.decode(completions[-1].tokens)
-                examples.append(Example(*shown, problem.answer, greedy))
+                examples.append(Example(*shown, problem.answer, greedy, completions[-1].truncated))
     return Evaluation(tuple(items), dict(counts), tuple(examples), now(policy.device) - start)
 
 

@@ -98,6 +98,7 @@ class Example:
     completion: str
     answer: str
     correct: bool
+    truncated: bool = False
 
 
 @dataclass(frozen=True)

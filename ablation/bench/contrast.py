@@ -19,7 +19,9 @@ from ablation.training.batch import Batch
 from ablation.training.native import NativeTrainer
 
 
-def measure_contrast(config: RunConfig, train: Sequence[Problem], sizes: Sequence[int], count: int) -> list[Trial]:
+def measure_contrast(
+    config: RunConfig, train: Sequence[Problem], sizes: Sequence[int], count: int, tell: Callable[[str], None]
+) -> list[Trial]:
     """One group of each size on each of `count` training problems. Sizes take turns, so drift hits all alike."""
     prepare_process(config.runtime)
     policy = load_policy(config.model, config.runtime, config.seed)
@@ -41,6 +43,7 @@ def measure_contrast(config: RunConfig, train: Sequence[Problem], sizes: Sequenc
                 groups[size] += sampled
                 for part, spent in parts.items():
                     seconds[size][part] += spent
+                tell(f"G = {size}: {len(groups[size])} of {len(problems)} problems")
     return [Trial(size, groups[size], dict(seconds[size])) for size in sizes]
 
 

@@ -1,6 +1,7 @@
 """`ablate check`: the equivalence gate alone."""
 
 import math
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from itertools import islice, product
@@ -12,6 +13,7 @@ from ablation.errors import require
 from ablation.files import digest, write_json
 from ablation.gate.describe import describe
 from ablation.gate.results import GROUPS
+from ablation.printable import printable
 from ablation.training.support import check_supported
 
 HELP = """\
@@ -40,6 +42,7 @@ def main(argv: list[str]) -> int:
 
     passed = True
     for index, (group, label, config) in enumerate(jobs):
+        print(printable(f"Checking {label}..."), file=sys.stderr)
         prepare_process(config.runtime)
         own_folder = folder / f"{index}-{group}"
         with tempfile.TemporaryDirectory() as data:

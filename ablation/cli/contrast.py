@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 from ablation.contrast import Trial, advise, all_fail_chance, no_contrast_chance, pooled_spread, wilson_interval
 from ablation.errors import UsageError, require
@@ -92,7 +93,7 @@ def _measure(settings: list[str], sizes: list[int], count: int) -> None:
 
     from ablation.bench.contrast import measure_contrast
 
-    trials = measure_contrast(config, splits.train, sizes, count)
+    trials = measure_contrast(config, splits.train, sizes, count, partial(print, file=sys.stderr))
     _show(trials, next((trial for trial in trials if trial.group_size == own_size), trials[0]))
 
 

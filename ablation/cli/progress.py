@@ -9,6 +9,7 @@ from rich.text import Text
 from ablation.cli.views import console, say
 from ablation.files import read_lines
 from ablation.records import STEPS
+from ablation.report.text import counted
 from ablation.study.ledger import Attempt
 from ablation.study.store import Study
 
@@ -20,13 +21,16 @@ _SHOWN_JOBS = 12
 def watch(pictures: Iterator[Study]) -> None:
     screen = console()
     seen: set[str] | None = None
-    shown_at = time.monotonic()
+    shown_at, settled = time.monotonic(), False
     with Live(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as live:
         for study in pictures:
             ended = {attempt.folder.name: attempt for attempt in study.attempts if attempt.ending}
             for name in sorted(ended.keys() - seen) if seen is not None else ():
                 say(f"{_ending_line(study, ended[name])}  ({_budget_left(study)})", screen)
             seen = set(ended)
+            if not settled and (settlement := study.settlement) and not settlement.refusal:
+                settled = True
+                say(f"From the measured costs, each run gets {settlement.allowance:,.0f} device-seconds.", screen)
             if time.monotonic() - shown_at >= (_TERMINAL_SECONDS if screen.is_terminal else _LOG_SECONDS):
                 shown_at = time.monotonic()
                 if screen.is_terminal:
@@ -44,7 +48,7 @@ def _ending_line(study: Study, attempt: Attempt) -> str:
         outcome = f"held-out success {study.base.evaluation.success(study.plan.config.study.metric):.3f}"
     elif job.kind == "run" and outcome == "completed":
         result = study.result_of(job)
-        outcome = f"completed {result.steps} steps, held-out success {result.held_out_success:.3f}"
+        outcome = f"completed {counted(result.steps, 'step')}, held-out success {result.held_out_success:.3f}"
     return f"{job.name}: {outcome} in {attempt.device_seconds:.0f} s"
 
 

@@ -14,6 +14,10 @@ from ablation.report.text import ABSENT, counted, difference, factor, listed, nu
 from ablation.study.plan import Plan
 
 _STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
+_COST_METHODS = {
+    1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches.",
+    2: "Stage 2 compares the training runs, paired by seed.",
+}
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
 
 
@@ -174,7 +178,7 @@ def time(findings: Findings) -> Iterator[Block]:
             for phase in ("rollout", "verify", "update", "other")
         }
         columns = _ARM | {"Steps": lambda arm: number(arm.steps, ".1f")}
-        columns |= {"Device-seconds": lambda arm: number(arm.device_seconds, ",.1f")} | shares
+        columns |= {"Allowance used, s": lambda arm: number(arm.device_seconds, ",.1f")} | shares
         columns["Most from an infinitely fast kernel"] = lambda a: (
             factor(a.kernel_ceiling) if a.kernel_ceiling else ABSENT
         )
@@ -190,8 +194,7 @@ def time(findings: Findings) -> Iterator[Block]:
         costs = {"Rollout": "rollout_cost", "Update": "update_cost", "Both": "step_cost"}
         yield table(costed, _ARM | {title: lambda c, n=name: ratio(getattr(c, n)) for title, name in costs.items()})
         yield Text(
-            "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical "
-            "batches. Stage 2 compares the training runs, paired by seed. Intervals are widened as for success.",
+            " ".join([*dict.fromkeys(_COST_METHODS[c.stage] for c in costed), "Intervals are widened as for success."]),
             "note",
         )
     if interpreted := [arm.arm for arm in findings.arms.values() if arm.interpreted]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.gate.results import Check, GateResult
+from ablation.records import Example
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Table, Text, clipped, folded_if_long, table
 from ablation.report.findings import Findings
@@ -107,7 +108,7 @@ def runs(findings: Findings, tables: Tables) -> Iterator[Block]:
         "Seed": lambda run: run.result.seed,
         "Status": lambda run: run.result.status,
         "Steps": lambda run: run.result.steps,
-        "Device-seconds": lambda run: number(run.result.device_seconds, ",.1f"),
+        "Device-seconds, evaluation included": lambda run: number(run.result.device_seconds, ",.1f"),
         "Allowance used": lambda run: number(run.share or None, ".0%"),
         "Success": lambda run: number(run.result.held_out_success),
         "Note": lambda run: _run_note(findings, run),
@@ -177,10 +178,13 @@ def completions(findings: Findings) -> Iterator[Block]:
             shown = f"{label}, seed {run.job.seed}", run.evaluation
             after.setdefault((run.job.arm.stage, run.job.arm.name), shown)
     models = [("Before training", study.base.evaluation), *list(after.values())[-_EXAMPLE_ARMS:]]
-    yield Text("Greedy completions of the first held-out problems, each from an arm's first completed seed.")
+    yield Text(
+        "Greedy completions of the first held-out problems, each from an arm's first completed seed. "
+        "Special tokens are not shown."
+    )
     for index, problem in enumerate(study.base.evaluation.examples[:_EXAMPLE_PROBLEMS]):
         answers = [
-            Code(clipped(example.completion), label, "right" if example.correct else "wrong")
+            Code(clipped(example.completion), label, _judged(example))
             for label, evaluation in models
             for example in evaluation.examples[index : index + 1]
         ]
@@ -188,10 +192,14 @@ def completions(findings: Findings) -> Iterator[Block]:
         yield Box("fold" if index else "card", [Box("grid", [*asked, *answers])], f"Problem {index + 1}")
 
 
+def _judged(example: Example) -> str:
+    return "right" if example.correct else "cut off" if example.truncated else "wrong"
+
+
 def setup(study: Study) -> Iterator[Block]:
     plan = study.plan
     yield Code(plan.command, "The command that repeats this " + ("run" if plan.single else "study"))
-    yield from (Text(f"The plan warned: {warning}", "note") for warning in plan.warnings)
+    yield from (Code(warning, "The plan warned") for warning in plan.warnings)
     yield Heading("Arms")
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}
     yield folded_if_long(counted(len(plan.arms), "arm"), table(plan.arms, arms))

@@ -1,5 +1,6 @@
 """The verdicts in words: for each arm, what changed, what stayed fixed, and whether the final model improved."""
 
+from collections.abc import Iterator
 from statistics import fmean
 
 from ablation.config import STAGE_GROUPS
@@ -9,11 +10,13 @@ from ablation.report.findings import ArmKey, Findings
 from ablation.report.text import bounds, counted, listed, number, percent, ratio, signed
 from ablation.stats import POWER, Interval
 from ablation.study.plan import Arm
+from ablation.study.pricing import USEFUL_STEPS
 from ablation.study.store import Study
 from ablation.study.verdict import Comparison, runs_of
 from ablation.training.support import as_run
 
 _MOSTLY_USED = 0.9  # of the allowance
+_MOSTLY_TRUNCATED = 0.5
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
@@ -45,7 +48,19 @@ def notices(findings: Findings) -> list[str]:
         )
     if (budget := study.plan.config.budget.hours) < study.spent_hours:
         found.append(f"It spent {study.spent_hours:.4g} device-hours, which is over its budget of {budget:g}.")
-    return list(map(printable, found))
+    return list(map(printable, [*found, *_obstacles(findings)]))
+
+
+def _obstacles(findings: Findings) -> Iterator[str]:
+    """What kept every arm from learning, and no number of seeds would cure."""
+    trained = [arm for arm in findings.arms.values() if arm.steps is not None]
+    if trained and not findings.study.plan.config.budget.steps and all((a.steps or 0) < USEFUL_STEPS for a in trained):
+        yield f"No arm took {USEFUL_STEPS} steps a run, which is too few to learn from. Raise budget.hours."
+    if (least := min((arm.truncation_rate or 0.0 for arm in trained), default=0.0)) > _MOSTLY_TRUNCATED:
+        yield (
+            f"In every arm, {least:.0%} or more of the training completions were cut off and earned nothing. "
+            "Raise decoding.max_tokens, or show short answers with task.shots=2."
+        )
 
 
 def winner_sentence(study: Study) -> str | None:
@@ -131,7 +146,7 @@ def _quantities(found: Comparison) -> list[str]:
         moved.append(f"reward contrast {way} by {number(abs(contrast.mean))} ({bounds(contrast)})")
     elif contrast:
         level.append("reward contrast")
-    return [*([listed(moved)] if moved else []), *([f"{listed(level)} did not change measurably"] if level else [])]
+    return [*([listed(moved)] if moved else []), *([f"no change could be shown in {listed(level)}"] if level else [])]
 
 
 def _way(interval: Interval, unchanged: float) -> str | None:
@@ -165,7 +180,10 @@ def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[s
     if found.unmatched_seeds:
         runs = runs_of(study, baseline) + runs_of(study, arm)
         first = next(run for run in runs if run.mismatch)
-        caveats.append(f"Runs are not matched on {_seeds(found.unmatched_seeds)}. {first.job.name}: {first.mismatch}")
+        caveats.append(
+            f"Runs are not matched in budget or hardware on {_seeds(found.unmatched_seeds)}, "
+            f"such as {first.job.name}: {first.mismatch}"
+        )
     if found.difference and not study.plan.config.budget.steps:
         caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
     if found.arm_collapses or found.baseline_collapses:

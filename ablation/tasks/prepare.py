@@ -97,7 +97,8 @@ def _warn_of_near_duplicates(data: TaskData) -> None:
     if held_out and (near := near_duplicates(held_out, [*data.splits["train"], *data.splits["dev"]])):
         data.warnings.append(
             f"{len(near):,} held-out problem(s) have a near-duplicate in train or dev, "
-            f"which may flatter held-out success:{listing(near)}"
+            f"which may flatter held-out success. Questions made from one template are alike by design; "
+            f"to keep variants of one problem in one split, name a task.key_column:{listing(near)}"
         )
 
 

@@ -149,7 +149,7 @@ PLANTED = {
     "tile padded with 0": (tile_padded_with_zeros, "vocabulary one past a tile, logits far below zero", "log-probs"),
     "maximum not subtracted": (maximum_not_subtracted, "200 subtracted from every logit", "log-probs"),
     "gradient scaled by 1.001": (gradient_scaled, "on policy", "hidden gradient"),
-    "right loss, wrong backward": (soft_cap_missing_from_backward, "soft cap", "weight gradient"),
+    "right loss, wrong backward": (soft_cap_missing_from_backward, "soft cap with temperature", "weight gradient"),
     "upstream averaged": (upstream_averaged, "upstream gradients 1 and -3", "weight gradient"),
     "bias gets no gradient": (bias_gets_no_gradient, "head bias", "bias gradient"),
     "stale head": (stale_head(), "trajectory", "change of weight"),

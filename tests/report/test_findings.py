@@ -63,7 +63,7 @@ def test_a_sentence_says_what_changed_what_was_fixed_and_what_came_of_it(whole_s
     assert found.cheaper_update
     assert sentence.startswith("fused passed the gate and differs from reference only in its kernel, with the object")
     assert "update cost per step fell to 0.50\u00d7" in sentence
-    assert "rollout cost and reward contrast did not change measurably" in sentence
+    assert "no change could be shown in rollout cost and reward contrast" in sentence
     assert "at equal device time was better, 0.710 against 0.510, a difference of +0.200 (95% interval +" in sentence
 
 
@@ -104,6 +104,17 @@ def test_a_lost_run_leaves_its_pair_out_and_says_so(make_study):
     assert "1 of 8, of which 1 failed" in notices(draw_findings(made.read()))[0]
 
 
+@pytest.mark.parametrize(
+    ("fields", "notice"), [({"steps": 2}, "No arm took 3 steps a run"), ({"truncation_rate": 0.9}, "90% or more")]
+)
+def test_what_kept_every_arm_from_learning_comes_before_the_verdicts(make_study, fields, notice):
+    made = make_study(stage2=["baseline", "arm"], seeds=1).check()
+    made.run("baseline", 0, 0.2, **fields)
+    assert notice in notices(draw_findings(made.read()))[-1]
+    made.run("arm", 0, 0.5)
+    assert not notices(draw_findings(made.read()))
+
+
 @pytest.mark.parametrize("success", [None, 0.05])
 def test_a_collapse_stays_in_the_comparison_and_is_counted(pair, success):
     found, sentence = conclude(pair.train(arm=[0.8, success, 0.78]))
@@ -128,7 +139,7 @@ def test_an_unmatched_run_is_marked(pair, fields):
     found, sentence = conclude(pair)
     assert found.unmatched_seeds == (2,)
     assert "at unmatched budgets" in sentence
-    assert "not matched on seed 2" in sentence
+    assert "not matched in budget or hardware on seed 2" in sentence
 
 
 def test_time_that_whole_steps_left_unused_is_said(pair):
