@@ -10,6 +10,7 @@ from ablation.bench.measure import interleaved_seconds
 from ablation.config import ObjectiveConfig
 from ablation.model.policy import Policy
 from ablation.records import Group, Tokens
+from ablation_kernels.products import onednn_linear, onednn_takes
 
 _MATMUL_SIZES = {"cpu": 2048, "cuda": 8192}
 
@@ -49,8 +50,10 @@ def _path(nodes: dict[tuple[int, int], int], tokens: Tokens) -> list[int]:
 
 
 def matmul_rate(device: torch.device, precision: torch.dtype) -> float:
-    """Operations a second in the best of a few large square products."""
+    """Operations a second in the best of a few large square products, by the fastest route."""
     size = _MATMUL_SIZES[device.type]
     left, right, product = torch.randn(3, size, size, device=device, dtype=precision)
-    seconds = interleaved_seconds({"product": lambda: torch.mm(left, right, out=product)}, 5, device)
-    return 2 * size**3 / min(seconds["product"])
+    routes = {"torch": lambda: torch.mm(left, right, out=product)}
+    if onednn_takes(left):
+        routes["oneDNN"] = lambda: onednn_linear(left, right)
+    return 2 * size**3 / min(map(min, interleaved_seconds(routes, 10, device).values()))

@@ -5,7 +5,7 @@ defaults:
   - override /budget: quick
   - _self_
 
-# A run gets 10 to 25 steps, and in so few this rate did better on the dev split than the default.
+# A run gets 10 to 35 steps, and in so few this rate did better on the dev split than the default.
 optimizer:
   lr: 2.0e-5
 
