@@ -1,12 +1,12 @@
 # @package _global_
-# From stock TRL to the fast path, then five changes to the algorithm: 55 runs in an hour and a half on two CPU cores.
+# From stock TRL to the fast path, then five changes to the algorithm: 55 runs in under 90 minutes on two CPU cores.
 defaults:
   - default
   - override /task: minimum_short
   - _self_
 
 budget:
-  hours: 2.8
+  hours: 2.7
   contingency: 0.01
 # Short lists and half the usual prompts, so that stock TRL gets several steps in its allowance.
 sampling:
