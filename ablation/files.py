@@ -14,6 +14,8 @@ from ablation.schema import to_plain
 
 FORMAT_VERSION = 1
 
+_MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
+
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -69,6 +71,13 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):
             records.append(json.loads(line))
     return records
+
+
+def safetensors_header(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file, suppress(ValueError):
+        if (size := int.from_bytes(file.read(8), "little")) <= _MAX_HEADER_BYTES:
+            return dict(json.loads(file.read(size)))
+    raise UsageError(f"{path} is not a safetensors file. If it is a Git LFS pointer or a broken copy, fetch it again.")
 
 
 def digest(value: Any) -> str:

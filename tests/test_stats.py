@@ -8,9 +8,9 @@ from scipy import stats
 from scipy.special import ndtr, ndtri
 
 import ablation
+from ablation.analysis.comparisons import judge
 from ablation.errors import UsageError
 from ablation.stats import Interval, Spread, bonferroni, compare, cost_ratio, mean_interval, size_to_detect, spread
-from ablation.study.verdict import judge
 
 STUDIES, SAMPLES = 3000, 4
 

@@ -29,8 +29,8 @@ from ablation.cli.main import COMMANDS, complain
 from ablation.cli.sweeper import StudySweeper, register_sweeper
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
-from ablation.study.plan import Arm
-from ablation.study.planning import Request, create_study, require_unused
+from ablation.study.planning.draft import Request, create_study, require_unused
+from ablation.study.record.plan import Arm
 
 _MULTIRUN = ("-m", "--multirun")
 _SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")

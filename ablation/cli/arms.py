@@ -17,8 +17,8 @@ from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse
 from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.files import digest
-from ablation.study.plan import Arm
-from ablation.study.planning import MAX_RUNS, Request
+from ablation.study.planning.draft import MAX_RUNS, Request
+from ablation.study.record.plan import Arm
 from ablation.training.support import as_run
 
 _STAGES = {group: stage for stage, groups in STAGE_GROUPS.items() for group in groups}

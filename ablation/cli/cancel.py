@@ -4,8 +4,8 @@ from argparse import ArgumentParser
 from pathlib import Path
 
 from ablation.cli.views import say
-from ablation.study.control import cancel
-from ablation.study.store import read_study
+from ablation.study.launch.control import cancel
+from ablation.study.record.study import read_study
 
 
 def main(argv: list[str]) -> int:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from ablation.cli.progress import watch
 from ablation.cli.views import say, show_problems, show_single_result
 from ablation.errors import UsageError
-from ablation.study import local, slurm
-from ablation.study.control import reconcile
-from ablation.study.processes import STOP_SIGNALS
-from ablation.study.store import Study
+from ablation.study.launch import local, slurm
+from ablation.study.launch.control import reconcile
+from ablation.study.record.processes import STOP_SIGNALS
+from ablation.study.record.study import Study
 
 _INTERRUPTED = 130
 

@@ -3,7 +3,7 @@
 from ablation.cli.arms import read_request
 from ablation.cli.compose import split_arguments
 from ablation.cli.views import show_plan
-from ablation.study.planning import draft_plan
+from ablation.study.planning.draft import draft_plan
 
 _USAGE = """\
 usage: ablate plan [key=value ...] [--config-dir DIR]

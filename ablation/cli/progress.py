@@ -10,8 +10,8 @@ from ablation.cli.views import console, say
 from ablation.files import read_lines
 from ablation.records import STEPS
 from ablation.report.text import counted
-from ablation.study.ledger import Attempt
-from ablation.study.store import Study
+from ablation.study.record.ledger import Attempt
+from ablation.study.record.study import Study
 
 _TERMINAL_SECONDS = 1.0
 _LOG_SECONDS = 30.0  # between progress lines when the output is a file or a pipe

@@ -8,9 +8,10 @@ from ablation.cli.compose import compose_config
 from ablation.cli.driving import finish
 from ablation.cli.views import say
 from ablation.errors import UsageError, require
-from ablation.study.control import check_unchanged, reopen
-from ablation.study.plan import Plan
-from ablation.study.store import read_study
+from ablation.study.launch.control import reopen
+from ablation.study.planning.frozen import check_unchanged
+from ablation.study.record.plan import Plan
+from ablation.study.record.study import read_study
 
 
 def main(argv: list[str]) -> int:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from ablation.cli.views import say, show_status
 from ablation.errors import UsageError
-from ablation.study import slurm
-from ablation.study.store import read_study
+from ablation.study.launch import slurm
+from ablation.study.record.study import read_study
 
 
 def main(argv: list[str]) -> int:

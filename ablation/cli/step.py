@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ablation.cli.driving import conclude
 from ablation.errors import UsageError
-from ablation.study import slurm
-from ablation.study.store import read_study
+from ablation.study.launch import slurm
+from ablation.study.record.study import read_study
 
 if __name__ == "__main__":
     study = read_study(Path(sys.argv[1]))

@@ -17,12 +17,12 @@ from ablation.cli.arms import read_request
 from ablation.cli.compose import config_dir_of, own_overrides
 from ablation.cli.driving import finish
 from ablation.cli.views import show_plan
-from ablation.study import local
-from ablation.study.planning import create_study
-from ablation.study.processes import python_command
-from ablation.study.reserving import reserve_jobs
-from ablation.study.schedule import advance, close_unstarted
-from ablation.study.store import Study
+from ablation.study.launch import local
+from ablation.study.launch.reserving import reserve_jobs
+from ablation.study.launch.schedule import advance, close_unstarted
+from ablation.study.planning.draft import create_study
+from ablation.study.record.processes import python_command
+from ablation.study.record.study import Study
 
 _PLUGIN_MODULE = "hydra_plugins.grpo_ablation"
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from ablation.printable import printable
-from ablation.study.ledger import Attempt
-from ablation.study.plan import Job, Plan
-from ablation.study.pricing import price_plan
-from ablation.study.results import MODEL
-from ablation.study.schedule import is_alive
-from ablation.study.store import Study
+from ablation.study.budget.estimates import price_plan
+from ablation.study.launch.schedule import is_alive
+from ablation.study.record.ledger import Attempt
+from ablation.study.record.plan import Job, Plan
+from ablation.study.record.results import MODEL
+from ablation.study.record.study import Study
 
 
 def console() -> Console:

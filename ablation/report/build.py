@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from ablation.analysis.findings import ArmKey, Findings, draw_findings, verdict_record
 from ablation.config import STAGE_GROUPS
 from ablation.files import write_json, write_text
 from ablation.report import outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
-from ablation.report.findings import ArmKey, Findings, draw_findings, verdict_record
 from ablation.report.frames import to_csv
 from ablation.report.sentences import arm_sentences, notices, winner_sentence
 from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
-from ablation.study.plan import PLAN
-from ablation.study.store import read_study
+from ablation.study.record.plan import PLAN
+from ablation.study.record.study import read_study
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ablation.analysis.arms import ArmSummary
+from ablation.analysis.comparisons import Comparison
 from ablation.printable import printable
-from ablation.report.arms import ArmSummary
-from ablation.study.verdict import Comparison
 
 P = ParamSpec("P")
 

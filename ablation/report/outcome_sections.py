@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ablation.analysis.arms import ArmSummary
+from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
 from ablation.report import figures
-from ablation.report.arms import ArmSummary
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
-from ablation.report.findings import ArmKey, Findings
 from ablation.report.sentences import follow_up_sentence, notices, winner_sentence
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
-from ablation.study.plan import Plan
+from ablation.study.record.plan import Plan
 
 _STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
 _COST_METHODS = {

@@ -5,18 +5,18 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ablation.analysis.findings import Findings
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.gate.results import Check, GateResult
 from ablation.records import Example
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Table, Text, clipped, folded_if_long, table
-from ablation.report.findings import Findings
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.schema import to_plain
-from ablation.study.plan import Arm
-from ablation.study.runs import Run
-from ablation.study.store import Study
+from ablation.study.record.plan import Arm
+from ablation.study.record.runs import Run
+from ablation.study.record.study import Study
 from ablation.training.support import as_run
 
 _EXAMPLE_PROBLEMS, _EXAMPLE_ARMS = 3, 12

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+from ablation.analysis.arms import ArmSummary
+from ablation.analysis.comparisons import Comparison, runs_of
+from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
 from ablation.printable import printable
-from ablation.report.arms import ArmSummary
-from ablation.report.findings import ArmKey, Findings
 from ablation.report.text import bounds, counted, listed, number, percent, ratio, signed
 from ablation.stats import POWER, Interval
-from ablation.study.plan import Arm
-from ablation.study.pricing import USEFUL_STEPS
-from ablation.study.store import Study
-from ablation.study.verdict import Comparison, runs_of
+from ablation.study.budget.estimates import USEFUL_STEPS
+from ablation.study.record.plan import Arm
+from ablation.study.record.study import Study
 from ablation.training.support import as_run
 
 _MOSTLY_USED = 0.9  # of the allowance

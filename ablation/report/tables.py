@@ -10,16 +10,16 @@ from typing import Any
 
 import pandas as pd
 
+from ablation.analysis.arms import ArmSummary
+from ablation.analysis.comparisons import Comparison
+from ablation.analysis.findings import Findings, draw_findings
 from ablation.contrast import no_contrast_chance
 from ablation.gate.results import Check
 from ablation.records import Evaluation, ItemOutcome, StepRecord
-from ablation.report.arms import ArmSummary
-from ablation.report.findings import Findings, draw_findings
 from ablation.report.frames import frame_of_records, frame_of_rows
-from ablation.study.results import RunResult
-from ablation.study.runs import Run
-from ablation.study.store import read_study
-from ablation.study.verdict import Comparison
+from ablation.study.record.results import RunResult
+from ablation.study.record.runs import Run
+from ablation.study.record.study import read_study
 
 BASE_MODEL = (0, "base model")  # the stage and arm of its rows
 SUMMARIES = ("comparisons", "arms", "success", "outcomes", "timings", "gate", "spending", "attempts")

@@ -1,1 +1,1 @@
-"""Planning, running and judging a two-stage study under one budget."""
+"""Planning and running a two-stage study under one budget."""

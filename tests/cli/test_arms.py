@@ -6,8 +6,8 @@ import pytest
 from ablation.cli.arms import read_request
 from ablation.cli.compose import compose_config
 from ablation.errors import UsageError
-from ablation.study.planning import draft_plan
-from ablation.study.pricing import price_plan
+from ablation.study.budget.estimates import price_plan
+from ablation.study.planning.draft import draft_plan
 
 
 def request(line):

@@ -12,10 +12,10 @@ from ablation.files import append_line, write_json
 from ablation.gate.results import Check, GateResult
 from ablation.records import STEPS, Evaluation, Example, ItemOutcome, StepRecord
 from ablation.schema import to_plain
-from ablation.study.ledger import Charge, Ending, Reservation, reserve
-from ablation.study.plan import PLAN, Estimate, Plan
-from ablation.study.processes import Process
-from ablation.study.results import (
+from ablation.study.record.ledger import Charge, Ending, Reservation, reserve
+from ablation.study.record.plan import PLAN, Estimate, Plan
+from ablation.study.record.processes import Process
+from ablation.study.record.results import (
     BASE,
     HELD_OUT,
     RESULT,
@@ -25,7 +25,7 @@ from ablation.study.results import (
     Settlement,
     TimingResult,
 )
-from ablation.study.runs import summarise_steps
+from ablation.study.record.runs import summarise_steps
 from ablation.study.store import read_study
 
 ALLOWANCE, STARTUP, SAMPLES = 60.0, 6.0, 4

@@ -14,7 +14,7 @@ import ablation
 from ablation.cli import report as command
 from ablation.errors import UsageError
 from ablation.report.build import write_report
-from ablation.study.ledger import Ending
+from ablation.study.record.ledger import Ending
 
 CONTRACT = (
     "stage,arm,seed,status,device_seconds,steps,rollout_seconds,update_seconds,peak_memory_mb,held_out_success,"

@@ -3,16 +3,16 @@ from dataclasses import replace
 
 import pytest
 
+from ablation.analysis.comparisons import judge
+from ablation.analysis.findings import draw_findings
 from ablation.cli.arms import read_request
 from ablation.files import write_json
 from ablation.records import STEPS
-from ablation.report.findings import draw_findings
 from ablation.report.sentences import arm_sentences, follow_up_sentence, notices
 from ablation.schema import to_plain
 from ablation.stats import Interval, compare
-from ablation.study.ledger import Ending
-from ablation.study.results import HELD_OUT
-from ablation.study.verdict import judge
+from ablation.study.record.ledger import Ending
+from ablation.study.record.results import HELD_OUT
 
 BASELINE = [0.5, 0.52, 0.48]
 

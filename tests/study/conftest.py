@@ -12,12 +12,12 @@ from ablation.cli.arms import read_request
 from ablation.files import write_json
 from ablation.gate.results import Check, GateResult
 from ablation.records import Evaluation, ItemOutcome
-from ablation.study.ledger import Charge, Ending
-from ablation.study.planning import create_study
-from ablation.study.processes import Process
-from ablation.study.reserving import reserve_jobs
-from ablation.study.results import BaseResult, RunResult, TimingResult
-from ablation.study.schedule import advance
+from ablation.study.launch.reserving import reserve_jobs
+from ablation.study.launch.schedule import advance
+from ablation.study.planning.draft import create_study
+from ablation.study.record.ledger import Charge, Ending
+from ablation.study.record.processes import Process
+from ablation.study.record.results import BaseResult, RunResult, TimingResult
 
 OWN_OPTIONS = str(Path(__file__).parent / "own_options")
 

@@ -1,6 +1,6 @@
 import time
 
-from ablation.study.clock import AllowanceClock
+from ablation.study.budget.clock import AllowanceClock
 
 
 def test_start_up_counts_on_every_device(monkeypatch):

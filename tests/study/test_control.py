@@ -5,7 +5,7 @@ import pytest
 
 from ablation.cli import resume
 from ablation.errors import UsageError
-from ablation.study.control import check_unchanged
+from ablation.study.planning.frozen import check_unchanged
 from ablation.study.store import read_study
 
 

@@ -1,7 +1,7 @@
 import multiprocessing
 
-from ablation.study.ledger import Charge, Ending, Reservation, read_attempts, reserve
-from ablation.study.processes import Process
+from ablation.study.record.ledger import Charge, Ending, Reservation, read_attempts, reserve
+from ablation.study.record.processes import Process
 
 PROCESSES = 64
 

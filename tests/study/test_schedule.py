@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from ablation.study.control import cancel, reopen
-from ablation.study.ledger import Charge
-from ablation.study.processes import Process
-from ablation.study.reserving import uncommitted
+from ablation.study.launch.control import cancel, reopen
+from ablation.study.launch.reserving import uncommitted
+from ablation.study.record.ledger import Charge
+from ablation.study.record.processes import Process
 
 TWO_ARMS = ("objective=grpo,dr_grpo", "seed=0,1")
 

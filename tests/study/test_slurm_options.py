@@ -4,7 +4,7 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.errors import UsageError
-from ablation.study.slurm_options import job_options, offers_gpus
+from ablation.study.launch.slurm_options import job_options, offers_gpus
 
 
 def launcher(*keys):

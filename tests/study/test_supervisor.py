@@ -7,8 +7,8 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from ablation.study.processes import STOP_SIGNALS
-from ablation.study.supervisor import Supervisor
+from ablation.study.launch.supervisor import Supervisor
+from ablation.study.record.processes import STOP_SIGNALS
 
 HANG = "import time; time.sleep(600)"
 
@@ -16,7 +16,7 @@ HANG = "import time; time.sleep(600)"
 @pytest.fixture
 def supervise(monkeypatch):
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    monkeypatch.setattr("ablation.study.supervisor.own_age", lambda: 0.0)
+    monkeypatch.setattr("ablation.study.launch.supervisor.own_age", lambda: 0.0)
 
     def run(play, attempt, program, **terms):
         monkeypatch.setattr(Supervisor, "_worker_command", lambda _: [sys.executable, "-c", program])

@@ -15,14 +15,14 @@ from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import CHECKPOINT, Evaluation
 from ablation.schema import to_plain
-from ablation.study.checks import build_components, describe_hardware, evaluate_base
-from ablation.study.clock import AllowanceClock
-from ablation.study.ledger import Ending, Reservation
-from ablation.study.plan import SPLITS, Job
-from ablation.study.results import HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResult
-from ablation.study.runs import summarise_steps
-from ablation.study.settle import settle
-from ablation.study.store import Study
+from ablation.study.budget.clock import AllowanceClock
+from ablation.study.budget.settlement import settle
+from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base
+from ablation.study.record.ledger import Ending, Reservation
+from ablation.study.record.plan import SPLITS, Job
+from ablation.study.record.results import HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResult
+from ablation.study.record.runs import summarise_steps
+from ablation.study.record.study import Study
 from ablation.tasks.store import read_dev, read_train
 from ablation.training.progress import Expected
 from ablation.training.ranks import Ranks

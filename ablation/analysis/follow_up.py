@@ -4,10 +4,10 @@ import math
 import shlex
 from dataclasses import dataclass
 
+from ablation.analysis.comparisons import Comparison
 from ablation.stats import size_to_detect
-from ablation.study.planning import MAX_RUNS
-from ablation.study.store import Study
-from ablation.study.verdict import Comparison
+from ablation.study.planning.draft import MAX_RUNS
+from ablation.study.record.study import Study
 
 
 @dataclass(frozen=True)

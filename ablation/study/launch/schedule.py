@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from ablation.files import write_json
 from ablation.schema import to_plain
-from ablation.study.ledger import Attempt, Ending, read_attempt
-from ablation.study.plan import Job
-from ablation.study.results import RESULT, SETTLEMENT
-from ablation.study.settle import settle
-from ablation.study.store import Study
+from ablation.study.budget.settlement import settle
+from ablation.study.record.ledger import Attempt, Ending, read_attempt
+from ablation.study.record.plan import Job
+from ablation.study.record.results import RESULT, SETTLEMENT
+from ablation.study.record.study import Study
 
 _SILENCE_SECONDS = 120.0  # after which an attempt on another machine counts as dead
 _SPAWN_SECONDS = 5.0  # for a supervisor to give its first sign of life, if its launcher has died

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ablation.config import RunConfig
-from ablation.study.plan import Arm, Estimate, Job, Plan
+from ablation.study.record.plan import Arm, Estimate, Job, Plan
 from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, uses_vllm
 
 USEFUL_STEPS = 3

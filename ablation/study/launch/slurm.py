@@ -13,12 +13,12 @@ from itertools import groupby
 
 from ablation.errors import UsageError
 from ablation.files import write_text
-from ablation.study.ledger import Attempt, Ending
-from ablation.study.processes import python_command
-from ablation.study.reserving import reserve_jobs
-from ablation.study.schedule import advance, close, close_unstarted, due_jobs, is_alive
-from ablation.study.slurm_options import call, job_options, step_options
-from ablation.study.store import Study
+from ablation.study.launch.reserving import reserve_jobs
+from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive
+from ablation.study.launch.slurm_options import call, job_options, step_options
+from ablation.study.record.ledger import Attempt, Ending
+from ablation.study.record.processes import python_command
+from ablation.study.record.study import Study
 
 _FOLDER = "slurm"
 _STEP_MODULE = "ablation.cli.step"  # it writes the report too, which lies above this layer

@@ -16,8 +16,8 @@ from typing import Literal
 
 from ablation.files import append_line, write_json
 from ablation.schema import from_plain
-from ablation.study.processes import Process
-from ablation.study.results import read_record
+from ablation.study.record.processes import Process
+from ablation.study.record.results import read_record
 
 LEDGER = "ledger"
 _RESERVED, _CHARGES, _ENDED, _QUEUED = "reserved.json", "charges.jsonl", "ended.json", "queued.json"

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from ablation.report.arms import ArmSummary, summarise_arm
-from ablation.report.follow_up import FollowUp, plan_follow_up
+from ablation.analysis.arms import ArmSummary, summarise_arm
+from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
+from ablation.analysis.follow_up import FollowUp, plan_follow_up
 from ablation.schema import to_plain
-from ablation.study.runs import Run
-from ablation.study.store import Study
-from ablation.study.verdict import Comparison, compare_arms, foreign_runs
+from ablation.study.record.runs import Run
+from ablation.study.record.study import Study
 
 ArmKey = tuple[int, str]  # its stage and its name
 

@@ -7,7 +7,7 @@ import subprocess
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.study.plan import Plan
+from ablation.study.record.plan import Plan
 
 _PLACEMENT = ("partition", "account", "qos", "comment")
 _RESOURCES = ("constraint", "exclude", "gres", "gpus_per_node", "gpus_per_task", "cpus_per_gpu", "cpus_per_task")

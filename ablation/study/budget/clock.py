@@ -3,7 +3,7 @@
 import signal
 import time
 
-from ablation.study.processes import STOP_SIGNALS
+from ablation.study.record.processes import STOP_SIGNALS
 
 
 class AllowanceClock:

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.schema import to_plain
 from ablation.stats import Interval, Spread, bonferroni, compare, cost_ratio, mean_interval, spread
-from ablation.study.plan import Arm
-from ablation.study.runs import Run
-from ablation.study.store import Study
+from ablation.study.record.plan import Arm
+from ablation.study.record.runs import Run
+from ablation.study.record.study import Study
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 Pair = tuple[Run, Run]  # the baseline's run and the arm's, on one seed

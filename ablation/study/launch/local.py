@@ -5,11 +5,11 @@ import time
 from collections.abc import Iterator
 
 from ablation import machine
-from ablation.study.ledger import Attempt, Ending
-from ablation.study.processes import python_command
-from ablation.study.reserving import reserve_jobs
-from ablation.study.schedule import advance, close, is_alive
-from ablation.study.store import Study
+from ablation.study.launch.reserving import reserve_jobs
+from ablation.study.launch.schedule import advance, close, is_alive
+from ablation.study.record.ledger import Attempt, Ending
+from ablation.study.record.processes import python_command
+from ablation.study.record.study import Study
 
 _POLL_SECONDS = 0.1
 

@@ -4,11 +4,11 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from statistics import fmean
 
+from ablation.analysis.comparisons import MIN_SEEDS, collapsed_runs, runs_of
 from ablation.stats import Interval, compare
-from ablation.study.plan import Arm
-from ablation.study.runs import Run
-from ablation.study.store import Study
-from ablation.study.verdict import MIN_SEEDS, collapsed_runs, runs_of
+from ablation.study.record.plan import Arm
+from ablation.study.record.runs import Run
+from ablation.study.record.study import Study
 from ablation.training.support import runs_interpreted
 
 

@@ -15,9 +15,9 @@ from ablation.evaluate import evaluate_held_out
 from ablation.files import digest, write_json
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, load_policy
-from ablation.study.plan import SPLITS, Job
-from ablation.study.results import BASE, RESULT, BaseResult, TimingResult
-from ablation.study.store import Study
+from ablation.study.record.plan import SPLITS, Job
+from ablation.study.record.results import BASE, RESULT, BaseResult, TimingResult
+from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
 from ablation.training.support import uses_trl
 from ablation.training.trainer import build_optimizer

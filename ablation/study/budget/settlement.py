@@ -6,10 +6,10 @@ from statistics import fmean
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
-from ablation.study.plan import with_implementation
-from ablation.study.pricing import divide_budget, shortfall
-from ablation.study.results import BaseResult, Settlement
-from ablation.study.store import Study
+from ablation.study.budget.estimates import divide_budget, shortfall
+from ablation.study.record.plan import with_implementation
+from ablation.study.record.results import BaseResult, Settlement
+from ablation.study.record.study import Study
 from ablation.training.support import check_supported
 
 

@@ -2,16 +2,13 @@
 
 import json
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from ablation.config import ModelConfig
 from ablation.errors import UsageError, require
-from ablation.files import digest, digest_file
+from ablation.files import digest, digest_file, safetensors_header
 
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
@@ -48,13 +45,6 @@ def fingerprint(model: FoundModel) -> str:
         return str(model.config.revision)
     files = {*_weight_files(model.folder), *(path for name in _SMALL_FILES for path in model.folder.glob(name))}
     return digest({path.name: digest_file(path) for path in files})
-
-
-def safetensors_header(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file, suppress(ValueError):
-        if (size := int.from_bytes(file.read(8), "little")) <= _MAX_HEADER_BYTES:
-            return dict(json.loads(file.read(size)))
-    raise UsageError(f"{path} is not a safetensors file. If it is a Git LFS pointer or a broken copy, fetch it again.")
 
 
 def _snapshot(config: ModelConfig, fetch_weights: bool) -> Path:

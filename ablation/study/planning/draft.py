@@ -11,16 +11,17 @@ from typing import Any, Literal
 from ablation import machine
 from ablation.config import STAGE_GROUPS, Component, RunConfig
 from ablation.errors import UsageError, require
-from ablation.files import digest, digest_file, write_json
+from ablation.files import digest, write_json
 from ablation.records import STEPS
-from ablation.study import slurm_options
-from ablation.study.ledger import LEDGER
-from ablation.study.model_files import FoundModel, find_model, fingerprint
-from ablation.study.plan import PLAN, SPLITS, Arm, Plan, group_hashes, with_implementation
-from ablation.study.pricing import estimate_costs, price_plan, shortfall, steps_warning, worker_bytes
-from ablation.study.results import MODEL, RESULT
-from ablation.study.settle import unsupported
-from ablation.study.store import Study, read_study
+from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning, worker_bytes
+from ablation.study.budget.settlement import unsupported
+from ablation.study.launch import slurm_options
+from ablation.study.planning.frozen import split_files_hash
+from ablation.study.planning.model_files import FoundModel, find_model, fingerprint
+from ablation.study.record.ledger import LEDGER
+from ablation.study.record.plan import PLAN, SPLITS, Arm, Plan, group_hashes, with_implementation
+from ablation.study.record.results import MODEL, RESULT
+from ablation.study.record.study import Study, read_study
 from ablation.tasks.prepare import Splits, prepare_splits, write_splits
 from ablation.training.support import NATIVE_TRAINER, check_supported, runs_interpreted, uses_trl, uses_vllm
 
@@ -122,10 +123,6 @@ def create_study(request: Request, folder: Path) -> Study:
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     return read_study(folder)
-
-
-def split_files_hash(folder: Path) -> str:
-    return digest({path.name: digest_file(path) for path in (folder / SPLITS).glob("[!.]*")})
 
 
 def _check_arms(request: Request) -> None:

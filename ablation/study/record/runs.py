@@ -8,12 +8,11 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ablation.errors import UsageError
-from ablation.files import read_lines
+from ablation.files import read_lines, safetensors_header
 from ablation.records import CHECKPOINT, STEPS, Evaluation, StepRecord
-from ablation.study.ledger import Attempt
-from ablation.study.model_files import safetensors_header
-from ablation.study.plan import Job
-from ablation.study.results import HELD_OUT, RunResult, read_record
+from ablation.study.record.ledger import Attempt
+from ablation.study.record.plan import Job
+from ablation.study.record.results import HELD_OUT, RunResult, read_record
 
 MATCH_TOLERANCE = 0.05
 

@@ -3,13 +3,13 @@
 import time
 from collections.abc import Sequence
 
-from ablation.study.ledger import Attempt, Ending, Reservation, reserve
-from ablation.study.plan import Job
-from ablation.study.pricing import check_cost
-from ablation.study.processes import Process
-from ablation.study.results import Settlement
-from ablation.study.schedule import close, waiting_runs
-from ablation.study.store import Study
+from ablation.study.budget.estimates import check_cost
+from ablation.study.launch.schedule import close, waiting_runs
+from ablation.study.record.ledger import Attempt, Ending, Reservation, reserve
+from ablation.study.record.plan import Job
+from ablation.study.record.processes import Process
+from ablation.study.record.results import Settlement
+from ablation.study.record.study import Study
 
 OVERDRAFT = 0.01  # of the budget: worth spending to let a job that is nearly done finish
 

@@ -1,0 +1,1 @@
+"""What jobs are expected to cost, what each is granted, and the clock that a run keeps."""

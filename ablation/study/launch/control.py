@@ -1,0 +1,44 @@
+"""Cancels a study, and clears it to be resumed."""
+
+import time
+
+from ablation.files import write_json
+from ablation.study.launch import local, slurm
+from ablation.study.launch.schedule import advance
+from ablation.study.record.study import CONTROL, Control, Study
+
+_CHECKPOINT_WAIT_SECONDS = 60.0
+
+
+def cancel(study: Study) -> Study:
+    """Running jobs get time to checkpoint; queued ones go at once."""
+    write_json(study.folder / CONTROL, Control(cancelled=True, forgiven=study.control.forgiven))
+    if study.plan.slurm is not None:
+        running = {attempt.slurm_job for attempt in study.open_attempts if attempt.last_charge}
+        slurm.cancel([job for job in slurm.own_queue(study) if job not in running])
+    deadline = time.monotonic() + _CHECKPOINT_WAIT_SECONDS
+    for _ in local.stop(study):
+        if time.monotonic() > deadline:
+            break
+    if study.plan.slurm is not None:
+        slurm.cancel(list(slurm.own_queue(study)))
+    return reconcile(study)
+
+
+def reconcile(study: Study) -> Study:
+    """A new picture, in which the attempts that died unseen are closed."""
+    return advance(study.reread(), None if study.plan.slurm is None else slurm.queue())[0]
+
+
+def reopen(study: Study, *, retry_failed: bool) -> Study:
+    """Let interrupted jobs start again, and failed ones if asked. Their earlier attempts stay in the ledger."""
+    study = reconcile(study)
+    forgiven = dict(study.control.forgiven)
+    for job in study.plan.jobs.values():
+        ending = study.last_ending(job)
+        # Once the winner is fixed, a check that failed stays failed.
+        retry = retry_failed and (job.kind == "run" or not study.settlement)
+        if ending and (ending.status == "interrupted" or (ending.status == "failed" and retry)):
+            forgiven[job.name] = len(study.attempts_of(job))
+    write_json(study.folder / CONTROL, Control(forgiven=forgiven))
+    return study.reread()

@@ -1,0 +1,201 @@
+"""Runs one attempt: starts its worker, charges the ledger while it lives, ends it if it hangs, and records the end.
+
+It is a process of its own, without torch, so that nothing a worker does can stop the charging.
+"""
+
+import os
+import platform
+import signal
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from ablation.records import STEPS
+from ablation.study.launch import slurm
+from ablation.study.launch.reserving import OVERDRAFT, uncommitted
+from ablation.study.launch.schedule import close
+from ablation.study.record.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
+from ablation.study.record.plan import read_plan
+from ablation.study.record.processes import STARTED_AT, STOP_SIGNALS, Process, kill_descendants, own_age, python_command
+from ablation.study.record.results import read_record
+from ablation.study.record.study import Study
+
+_POLL_SECONDS = 0.2
+_STOP_GRACE_SECONDS = 600.0  # to finish a step and write a checkpoint
+
+
+class Supervisor:
+    def __init__(self, study: Study, attempt: Attempt) -> None:
+        self._study, self._attempt = study, attempt
+        self._job = study.plan.jobs[attempt.reservation.job]
+        self._process = Process.current()
+        self._started = time.monotonic() - own_age()
+        self._stop_asked_at: float | None = None
+        self._next_budget_check = attempt.reservation.reserved
+        self.signals: list[int] = []
+
+    def run(self) -> Ending:
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, _: self.signals.append(number))
+        try:
+            self._charge()
+            ending = self._run_worker()
+            self._charge()
+        except OSError as error:
+            ending = Ending(status="interrupted", cause=f"The study's folder cannot be used: {error}", needs_user=True)
+        close(self._study, self._attempt, ending)
+        return ending
+
+    def _run_worker(self) -> Ending:
+        working_dir = Path(self._study.plan.working_dir)
+        with self._attempt.log.open("ab") as log:
+            # The worker exits when its input closes, so it never outlives the charging.
+            worker = subprocess.Popen(
+                self._worker_command(),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._worker_environment(),
+                cwd=working_dir if working_dir.is_dir() else None,
+                process_group=0,
+            )
+        try:
+            verdict = self._watch(worker)
+        finally:
+            kill_descendants()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+        return verdict or self._explain_exit(worker.returncode)
+
+    def _watch(self, worker: subprocess.Popen[bytes]) -> Ending | None:
+        """Returns when the worker exits, or with the reason to end it."""
+        charged_at = 0.0
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                worker.wait(_POLL_SECONDS)
+                return None
+            # A kill goes uncharged from the last line on: keep that under 0.5% of the attempt, or one poll.
+            if self._age() - charged_at >= min(15.0, self._age() / 200):
+                self._charge()
+                charged_at = self._age()
+            if ending := self._check_stop() or self._check_overrun() or self._check_stall():
+                return ending
+
+    def _check_stop(self) -> Ending | None:
+        if self._attempt.has_ended():
+            return Ending(status="interrupted", cause="Another process took it for dead.")
+        if self._stop_asked_at is None and (self.signals or self._attempt.stop_file.exists()):
+            self._attempt.stop_file.touch()
+            self._stop_asked_at = self._age()
+        if self._stop_asked_at is not None and self._age() - self._stop_asked_at > _STOP_GRACE_SECONDS:
+            return Ending(status="interrupted", cause="It did not stop when asked, and was killed.")
+        return None
+
+    def _check_overrun(self) -> Ending | None:
+        reservation, spent = self._attempt.reservation, self._device_seconds()
+        if spent >= reservation.limit:
+            return _watchdog(f"it had used {spent:.0f} device-seconds, of {reservation.reserved:.0f} reserved")
+        if spent >= self._next_budget_check:
+            study = self._study.reread()
+            headroom = uncommitted(study) + OVERDRAFT * study.plan.config.budget.device_seconds
+            if headroom <= 0:
+                return _watchdog("it was past its reservation, and the budget had run out")
+            self._next_budget_check = spent + headroom / (2 * len(study.open_attempts) or 1)
+        return None
+
+    def _check_stall(self) -> Ending | None:
+        settlement, devices = self._study.settlement, self._attempt.reservation.devices
+        evaluation = settlement.evaluation_reserve / devices if settlement else self._study.plan.estimate.evaluation
+        patience = max(self._study.plan.config.budget.watchdog_seconds, 5 * evaluation)
+        if self._job.kind != "run" or self._age() < patience:
+            return None
+        steps = self._study.job_folder(self._job) / STEPS
+        # Both times are the file system's, whose clock may not be this node's.
+        quiet = self._attempt.charged_at() - steps.stat().st_mtime if steps.exists() else self._age()
+        if quiet <= patience:
+            return None
+        return _watchdog(f"it finished no step for {patience:.0f} s (budget.watchdog_seconds)")
+
+    def _explain_exit(self, code: int) -> Ending:
+        tail = "\n".join(self._attempt.log.read_text(errors="replace").splitlines()[-40:])
+        # torchrun names a killed rank. The others then fail with errors of their own, which are not the cause.
+        rank_killed = "Signal 9 (SIGKILL)" in tail.partition("Root Cause")[2]
+        if not rank_killed and (account := read_record(Ending, self._attempt.worker_ending)):
+            return account
+        if code == 0:
+            return Ending(status="completed")
+        if code == os.EX_IOERR:
+            return Ending(status="interrupted", cause="It could not write. Is the disk full?", needs_user=True)
+        if self._stop_asked_at is not None or self.signals or -code in STOP_SIGNALS:
+            return Ending(status="interrupted", cause="It was asked to stop.")
+        if code == -signal.SIGKILL or rank_killed:
+            return Ending(status="interrupted", cause="It was killed (SIGKILL), by someone or for lack of memory.")
+        how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        return Ending(status="failed", cause=f"Its process {how}.", traceback=tail)
+
+    def _worker_command(self) -> list[str]:
+        arguments = ("ablation.study.worker", self._study.folder, self._attempt.folder.name)
+        runtime = self._study.plan.config.runtime
+        if self._attempt.reservation.devices == 1:
+            return python_command(*arguments)
+        ranks = f"--nproc-per-node={runtime.devices}"
+        if runtime.nodes == 1:
+            return python_command("torch.distributed.run", "--standalone", ranks, "-m", *arguments)
+        meeting = (
+            f"--nnodes={runtime.nodes}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={platform.node()}:{_free_port()}",
+        )
+        return [
+            "srun",
+            "--ntasks-per-node=1",
+            *python_command("torch.distributed.run", *meeting, ranks, "-m", *arguments),
+        ]
+
+    def _worker_environment(self) -> dict[str, str]:
+        added = {STARTED_AT: repr(time.time() - self._age()), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        if threads := self._study.plan.config.runtime.threads:
+            added["OMP_NUM_THREADS"] = str(threads)
+        if self._study.plan.config.runtime.device == "cpu":
+            added["CUDA_VISIBLE_DEVICES"] = ""  # or several ranks would meet over NCCL
+        elif gpus := self._attempt.reservation.gpus:
+            added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        return os.environ | added
+
+    def _charge(self) -> None:
+        self._attempt.charge(Charge(at=time.time(), device_seconds=self._device_seconds(), process=self._process))
+
+    def _age(self) -> float:
+        return time.monotonic() - self._started
+
+    def _device_seconds(self) -> float:
+        return self._age() * self._attempt.reservation.devices
+
+
+def _watchdog(why: str) -> Ending:
+    return Ending(status="failed", cause=f"The watchdog ended it: {why}.")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("localhost", 0))
+        return probe.getsockname()[1]
+
+
+def main(folder: Path, name: str) -> int:
+    study, attempt = Study(folder, read_plan(folder), []), read_attempt(folder / LEDGER / name)
+    if attempt and (attempt.last_charge or attempt.ending):
+        attempt = slurm.attempt_after_requeue(study.reread(), attempt)
+    if attempt is None:
+        return 0
+    if study.control.cancelled:
+        close(study, attempt, Ending(status="interrupted", cause="The study was cancelled."))
+        return 0
+    supervisor = Supervisor(study, attempt)
+    ending = supervisor.run()
+    if ending.status == "interrupted" and signal.SIGUSR2 in supervisor.signals and study.plan.slurm is not None:
+        slurm.requeue_self()
+    return 0 if ending.status == "completed" else 1

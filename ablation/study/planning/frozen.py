@@ -1,0 +1,43 @@
+"""Checks that what planning froze is still as it was."""
+
+from pathlib import Path
+
+from ablation import machine
+from ablation.errors import require
+from ablation.files import digest, digest_file, read_json
+from ablation.study.planning.model_files import find_model, fingerprint
+from ablation.study.record.plan import PLAN, SPLITS, group_hashes
+from ablation.study.record.study import Study
+
+_START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
+
+
+def check_unchanged(study: Study) -> list[str]:
+    """Refuse if the data, the model or the plan changed since planning. Returns what else is worth knowing."""
+    plan, notes = study.plan, []
+    arms = read_json(study.folder / PLAN)["arms"]  # as stored, so that a key which a later release adds changes no hash
+    for group, found in (group_hashes(arms[0]["config"]) | {"arms": digest(arms)}).items():
+        what = {"gate": "The gate's tolerances", "arms": "The arms"}.get(group, f"The {group} settings")
+        require(found == plan.hashes[group], f"{what} in {study.folder / PLAN} have changed. {_START_ANEW}")
+    require(
+        split_files_hash(study.folder) == plan.hashes["split_files"],
+        f"The data in {study.folder / SPLITS} has changed. {_START_ANEW}",
+    )
+    for name, expected in plan.sources.items():
+        if (path := Path(plan.working_dir, name)).is_file():
+            require(digest_file(path) == expected, f"The data file {path} has changed. {_START_ANEW}")
+        else:
+            notes.append(f"The data file {path} is gone. The study goes on with its frozen copy.")
+    require(
+        fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
+        f"The model {plan.config.model.name} has changed. {_START_ANEW}",
+    )
+    before, now = plan.library_versions, machine.library_versions()
+    for name in sorted(before.keys() | now.keys()):
+        if before.get(name) != now.get(name):
+            notes.append(f"{name} was {before.get(name, 'absent')} at planning, and is {now.get(name, 'absent')} now.")
+    return notes
+
+
+def split_files_hash(folder: Path) -> str:
+    return digest({path.name: digest_file(path) for path in (folder / SPLITS).glob("[!.]*")})

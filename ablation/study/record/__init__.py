@@ -1,0 +1,1 @@
+"""A study's stored files, and one picture of them."""

@@ -1,0 +1,265 @@
+"""Reads a study's folder, at any moment of its life, into one picture."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from ablation.bench.timing import ArmTiming
+from ablation.config import RunConfig
+from ablation.gate.results import GateResult
+from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
+from ablation.study.record.plan import Arm, Job, Plan, read_plan, with_implementation
+from ablation.study.record.results import (
+    BASE,
+    RESULT,
+    SETTLEMENT,
+    BaseResult,
+    RunResult,
+    Settlement,
+    TimingResult,
+    read_record,
+)
+from ablation.study.record.runs import Run, checkpointed_seconds, mismatch, summarise_steps
+
+CONTROL = "control.json"
+SPENDING_KINDS = ("base", "gate", "timing", "training", "evaluation", "restarts", "failures")
+
+
+@dataclass(frozen=True)
+class Control:
+    """What `cancel` and `resume` last asked for."""
+
+    cancelled: bool = False
+    forgiven: dict[str, int] = field(default_factory=dict)  # a job -> its attempts that no longer hold it back
+
+
+@dataclass(frozen=True)
+class Study:
+    """Each part is read when it is first used, and then kept: call `reread` for a newer picture."""
+
+    folder: Path
+    plan: Plan
+    attempts: list[Attempt]
+    _results: dict[str, RunResult | None] = field(default_factory=dict, repr=False, compare=False)
+
+    def reread(self) -> "Study":
+        return Study(self.folder, self.plan, read_attempts(self.folder))
+
+    def reread_open(self) -> "Study":
+        """Cheaper than `reread`, and blind to attempts that others have reserved since."""
+        attempts = [old if old.ending else read_attempt(old.folder) or old for old in self.attempts]
+        return Study(self.folder, self.plan, attempts)
+
+    def reread_job(self, job: Job) -> "Study":
+        """A picture that knows one job's attempts alone."""
+        return Study(self.folder, self.plan, read_attempts(self.folder, job.name))
+
+    def job_folder(self, job: Job) -> Path:
+        return self.plan.job_folder(self.folder, job)
+
+    def attempts_of(self, job: Job) -> list[Attempt]:
+        return self._attempts_by_job[job.name]
+
+    def last_ending(self, job: Job) -> Ending | None:
+        attempts = self.attempts_of(job)
+        return attempts[-1].ending if attempts else None
+
+    def is_open(self, job: Job) -> bool:
+        """Whether an attempt is queued or running, as far as the ledger knows."""
+        return any(attempt.ending is None for attempt in self.attempts_of(job))
+
+    def is_done(self, job: Job) -> bool:
+        """Whether it has stored a result that no further attempt may replace."""
+        if job.kind == "run":
+            return (stored := self._stored_result(job)) is not None and stored.is_final
+        return (self.folder / BASE if job.kind == "base" else self.job_folder(job) / RESULT).is_file()
+
+    def kept_seconds(self, job: Job) -> float:
+        """The part of a run's allowance that its checkpoint holds."""
+        return checkpointed_seconds(self.job_folder(job))
+
+    def has_failed(self, job: Job) -> bool:
+        """Whether its last attempt failed, and nobody has asked for another."""
+        ending = self.last_ending(job)
+        retried = len(self.attempts_of(job)) <= self.control.forgiven.get(job.name, 0)
+        return ending is not None and ending.status == "failed" and not retried
+
+    @cached_property
+    def open_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.ending is None]
+
+    @cached_property
+    def control(self) -> Control:
+        return read_record(Control, self.folder / CONTROL) or Control()
+
+    @cached_property
+    def base(self) -> BaseResult | None:
+        return read_record(BaseResult, self.folder / BASE)
+
+    @cached_property
+    def gates(self) -> dict[str, GateResult]:
+        """By option, such as "kernel=fused". One whose job has not finished, or crashed, is absent."""
+        found = {job.option: read_record(GateResult, self.job_folder(job) / RESULT) for job in self._gate_jobs.values()}
+        return {option: result for option, result in found.items() if result}
+
+    @cached_property
+    def timing(self) -> TimingResult | None:
+        job = self.plan.jobs.get("timing")
+        return read_record(TimingResult, self.job_folder(job) / RESULT) if job else None
+
+    @property
+    def timings(self) -> dict[str, ArmTiming]:
+        """By stage-1 arm. Only arms that can train are timed, and only if there are two or more."""
+        return self.timing.arms if self.timing else {}
+
+    def timed_steps(self, arm: str | None) -> list[float]:
+        """The wall seconds of a stage-1 arm's timed steps, if it has any."""
+        return self.timings[arm].step_seconds if arm in self.timings else []
+
+    @cached_property
+    def settlement(self) -> Settlement | None:
+        return read_record(Settlement, self.folder / SETTLEMENT)
+
+    @property
+    def winner(self) -> str | None:
+        return self.settlement.winner if self.settlement else None
+
+    def passed(self, arm: Arm) -> bool | None:
+        """Whether all of an arm's options passed the gate; None while that is open."""
+        if self._gate_failure(arm):
+            return False
+        return True if all(option in self.gates for option in arm.gates) else None
+
+    def is_interpreted(self, arm: Arm) -> bool:
+        results = [self.gates[option] for option in arm.gates if option in self.gates]
+        complete = len(results) == len(arm.gates)
+        return any(result.interpreted for result in results) or (arm.interpreted and not complete)
+
+    def exclusion(self, arm: Arm) -> str | None:
+        """Why a stage-1 arm is neither timed nor trained, if so."""
+        interpreter = "Without a GPU it runs in Triton's interpreter, so it is gated and not trained."
+        return self._gate_failure(arm) or (interpreter if self.is_interpreted(arm) else None)
+
+    @cached_property
+    def contenders(self) -> list[Arm]:
+        """The stage-1 arms that nothing has excluded so far."""
+        return [arm for arm in self.plan.stage(1) if not self.exclusion(arm)]
+
+    @cached_property
+    def refusal(self) -> str | None:
+        """Why no run of this study can train, if so."""
+        if self.plan.single:
+            return None
+        base = self.plan.jobs["base"]
+        if not self.base and self.has_failed(base) and (ending := self.last_ending(base)):
+            return ending.cause if ending.needs_user else f"The base model's evaluation failed: {ending.cause}"
+        if not self.contenders:
+            reasons = dict.fromkeys(str(self.exclusion(arm)) for arm in self.plan.stage(1))
+            return f"No stage-1 arm can train. {' '.join(reasons)}"
+        return self.settlement.refusal if self.settlement else None
+
+    def config_of(self, job: Job) -> RunConfig:
+        """What a run trains with. In stage 2 that is known only once there is a winner."""
+        config = replace(job.arm.config, seed=job.seed)
+        if job.arm.stage == 2 and self.winner:
+            return with_implementation(config, self.plan.arm(1, self.winner).config)
+        return config
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """Every planned run, whatever became of it, in the order of launch."""
+        results = [(job, self.result_of(job)) for job in self.plan.jobs_of("run")]
+        devices = Counter(result.hardware.get("device") for _, result in results if result.status == "completed")
+        usual = devices.most_common(1)[0][0] if devices else None
+        allowance = self.settlement.allowance if self.settlement else None
+        return [
+            Run(
+                job,
+                self.job_folder(job),
+                result,
+                tuple(self.attempts_of(job)),
+                share=result.allowance_used / allowance if allowance else None,
+                mismatch=mismatch(result, allowance, self.plan.config.budget.steps, usual),
+                item_count=len(self.base.evaluation.items) if self.base else 0,
+            )
+            for job, result in results
+        ]
+
+    @property
+    def spent_hours(self) -> float:
+        return sum(attempt.device_seconds for attempt in self.attempts) / 3600
+
+    @cached_property
+    def spending(self) -> dict[str, float]:
+        """Device-seconds by `SPENDING_KINDS`, which sum to all that was spent."""
+        spent = dict.fromkeys(SPENDING_KINDS, 0.0)
+        for job in self.plan.jobs.values():
+            attempts, kind = self.attempts_of(job), "training" if job.kind == "run" else job.kind
+            left = sum(attempt.device_seconds for attempt in attempts)
+            claims = {}
+            if job.kind == "run" and (result := self._stored_result(job)) and result.status == "completed":
+                base = self.base.evaluation.seconds * self.plan.devices(job) if self.plan.single and self.base else 0.0
+                claims = {"base": base, "evaluation": result.evaluation_seconds, "training": result.allowance_used}
+            elif attempts and (attempts[-1].ending is None or attempts[-1].ending.status == "completed"):
+                claims = {kind: attempts[-1].device_seconds + attempts[-1].reservation.kept}
+            elif job.kind == "run":
+                claims = {kind: self.kept_seconds(job)}
+            claims["failures"] = sum(a.device_seconds for a in attempts if a.ending and a.ending.status == "failed")
+            for name, seconds in claims.items():
+                spent[name] += min(seconds, left)
+                left -= min(seconds, left)
+            spent["restarts" if any(a.ending and a.ending.status == "interrupted" for a in attempts) else kind] += left
+        return spent
+
+    @cached_property
+    def _attempts_by_job(self) -> dict[str, list[Attempt]]:
+        by_job = defaultdict(list)
+        for attempt in self.attempts:
+            by_job[attempt.reservation.job].append(attempt)
+        return by_job
+
+    @cached_property
+    def _gate_jobs(self) -> dict[str, Job]:
+        return {job.option: job for job in self.plan.jobs_of("gate")}
+
+    def _gate_failure(self, arm: Arm) -> str | None:
+        for option in arm.gates:
+            job = self._gate_jobs[option]
+            if option in self.gates and not self.gates[option].passed:
+                return f"{option} failed the gate."
+            if option not in self.gates and self.has_failed(job) and (ending := self.last_ending(job)):
+                return f"The gate of {option} did not finish: {ending.cause}"
+        return None
+
+    def _stored_result(self, job: Job) -> RunResult | None:
+        if job.name not in self._results:
+            self._results[job.name] = read_record(RunResult, self.job_folder(job) / RESULT)
+        return self._results[job.name]
+
+    def result_of(self, job: Job) -> RunResult:
+        """The stored result if it is final, and otherwise what the ledger and the steps so far say."""
+        stored = self._stored_result(job)
+        attempts, ending = self.attempts_of(job), self.last_ending(job)
+        charged = sum(attempt.device_seconds for attempt in attempts)
+        if stored and stored.is_final:
+            return replace(stored, device_seconds=max(charged, stored.device_seconds))
+        result = stored or RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="interrupted")
+        if self.base:
+            result = replace(result, base_held_out_success=self.base.evaluation.success(self.plan.config.study.metric))
+        if not attempts:
+            skipped = self.exclusion(job.arm) or self.refusal
+            return replace(result, status="skipped" if skipped else "interrupted", cause=skipped or "Not started yet.")
+        return replace(
+            result,
+            **summarise_steps(self.job_folder(job)),
+            status="failed" if ending and ending.status == "failed" else "interrupted",
+            device_seconds=charged,
+            cause=ending.cause if ending else "Not finished yet.",
+            traceback=ending.traceback if ending else None,
+        )
+
+
+def read_study(folder: Path) -> Study:
+    """Raises UsageError if `folder` holds no study."""
+    return Study(folder.absolute(), read_plan(folder), read_attempts(folder.absolute()))
