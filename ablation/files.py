@@ -1,8 +1,10 @@
 """Stored files: written atomically, versioned, and readable after a crash."""
 
+import errno
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +14,7 @@ from typing import Any
 from ablation.errors import UsageError
 from ablation.schema import to_plain
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 
@@ -41,8 +43,30 @@ def write_json(path: Path, record: Any) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **to_plain(record)}, indent=1) + "\n")
 
 
+def claim(path: Path, record: Any) -> bool:
+    """Create the folder of `path` with `record` in it, unless another process was first.
+
+    It takes no lock, since cluster file systems do not keep them: renaming a folder into place is the claim.
+    """
+    scratch = path.parent.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        write_json(scratch / path.name, record)
+        scratch.rename(path.parent)
+    except OSError as error:
+        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+            return False
+        raise
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return True
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Read what `write_json` wrote, without the format version."""
+    return read_versioned(path)[0]
+
+
+def read_versioned(path: Path) -> tuple[dict[str, Any], int]:
     try:
         data = json.loads(path.read_text(encoding="utf-8-sig"))
         version = int(data.pop("format_version"))
@@ -50,7 +74,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
     if version > FORMAT_VERSION:
         raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it.")
-    return data
+    return data, version
 
 
 def append_line(path: Path, record: Any) -> None:

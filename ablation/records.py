@@ -3,9 +3,12 @@
 from dataclasses import dataclass, field
 from math import comb
 from statistics import fmean
-from typing import Protocol
+from typing import Literal, Protocol
 
 Tokens = tuple[int, ...]
+Split = Literal["held_out", "dev"]  # those that are evaluated
+
+CURVE_MARKS = (0.25, 0.5, 0.75)  # shares of a run; its end is the curve's fourth point
 
 # The files that training keeps in a run's folder.
 STEPS = "steps.jsonl"
@@ -109,7 +112,7 @@ class Evaluation:
     seconds: float
 
     def scores(self, metric: str = "sampled") -> list[float]:
-        """Each item's success: "sampled" or "greedy"."""
+        """Each item's success: "greedy", or else sampled, which is also a curve's value at any one point."""
         return [float(item.greedy) if metric == "greedy" else fmean(item.sampled) for item in self.items]
 
     def success(self, metric: str = "sampled") -> float:

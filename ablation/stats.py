@@ -43,11 +43,6 @@ def _t(degrees: int, confidence: float) -> float:
     return float(stdtrit(degrees, (1 + confidence) / 2))
 
 
-def bonferroni(comparisons: int) -> float:
-    """The confidence that each of so many intervals needs, for all to hold together at 95%."""
-    return 1 - 0.05 / comparisons
-
-
 def spread(baseline: ArrayLike, candidate: ArrayLike) -> Spread:
     """The seed and item components of two seeds x items tables' differences."""
     return _spread(_differences(baseline, candidate))

@@ -1,6 +1,6 @@
 import pytest
 
-from ablation.evaluate import evaluate_dev, evaluate_held_out
+from ablation.evaluate import evaluate
 from ablation.records import Evaluation, ItemOutcome
 from ablation.tasks.prepare import prepare_splits, write_splits
 
@@ -22,8 +22,8 @@ def test_evaluation_is_the_same_for_every_arm(load_tiny, tmp_path):
     splits = prepare_splits(config)
     write_splits(splits, tmp_path)
     other, _ = load_tiny("eval.items=40", "rollout=transformers", "sampling.group_size=16")
-    first, second = evaluate_held_out(config, policy, tmp_path), evaluate_held_out(other, policy, tmp_path)
+    first, second = (evaluate(each, policy, tmp_path, "held_out") for each in (config, other))
     assert (first.items, first.outcomes, first.examples) == (second.items, second.outcomes, second.examples)
     assert [item.id for item in first.items] == [problem.id for problem in splits.held_out[:40]]
     assert sum(first.outcomes.values()) == 40 * config.eval.samples
-    assert [item.id for item in evaluate_dev(config, policy, tmp_path).items] == [p.id for p in splits.dev[:3]]
+    assert [item.id for item in evaluate(config, policy, tmp_path, "dev").items] == [p.id for p in splits.dev[:3]]

@@ -8,9 +8,10 @@ from scipy import stats
 from scipy.special import ndtr, ndtri
 
 import ablation
-from ablation.analysis.comparisons import judge
+from ablation.analysis.verdicts import judge
 from ablation.errors import UsageError
-from ablation.stats import Interval, Spread, bonferroni, compare, cost_ratio, mean_interval, size_to_detect, spread
+from ablation.stats import Interval, Spread, compare, cost_ratio, mean_interval, size_to_detect, spread
+from ablation.study.record.waves import confidence_level
 
 STUDIES, SAMPLES = 3000, 4
 
@@ -90,7 +91,7 @@ def test_a_stage_of_five_equal_arms_rarely_names_a_winner(seeds):
         verdicts = [{judge(compare(base, arm, confidence=confidence), 0.02) for arm in rest} for base, *rest in studies]
         return np.mean(["better" in stage for stage in verdicts])
 
-    corrected, uncorrected = named(bonferroni(4)), named(0.95)
+    corrected, uncorrected = named(confidence_level(4)), named(0.95)
     print(f"\n{seeds} seeds: a false winner in {corrected:.1%} of stages, uncorrected {uncorrected:.1%}")
     assert corrected <= 0.05 < uncorrected
 
@@ -98,7 +99,7 @@ def test_a_stage_of_five_equal_arms_rarely_names_a_winner(seeds):
 @pytest.mark.parametrize("arms", [1, 4])
 def test_a_gain_of_015_is_found(arms):
     studies = World(0.4, gain=0.15, items=500).simulate(600)
-    power = np.mean([judge(compare(*study, confidence=bonferroni(arms)), 0.02) == "better" for study in studies])
+    power = np.mean([judge(compare(*study, confidence=confidence_level(arms)), 0.02) == "better" for study in studies])
     print(f"\npower as one of {arms}: {power:.1%}")
     assert power >= 0.8
 

@@ -4,11 +4,12 @@ from collections.abc import Container
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from ablation.analysis.comparisons import MIN_SEEDS, collapsed_runs, runs_of
+from ablation.analysis.comparisons import collapsed_runs
+from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.stats import Interval, compare
-from ablation.study.record.plan import Arm
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 from ablation.training.support import runs_interpreted
 
 
@@ -39,6 +40,7 @@ class ArmSummary:
     all_fail_rate: float | None = None
     all_pass_rate: float | None = None
     peak_memory_mb: float | None = None  # the largest of its runs'
+    final_success: float | None = None  # at the end of the runs, also under the curve metric
 
 
 _AVERAGED = ("steps", "completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
@@ -46,7 +48,7 @@ _AVERAGED = ("steps", "completion_length", "truncation_rate", "contrast_rate", "
 
 def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary:
     """Runs named in `foreign` differ from the study in what is frozen, and are left out."""
-    runs = [run for run in runs_of(study, arm) if run.job.name not in foreign]
+    runs = [run for run in study.runs_of(arm) if run.job.name not in foreign]
     completed = [run for run in runs if run.result.status == "completed"]
     summary = ArmSummary(
         stage=arm.stage,
@@ -76,7 +78,12 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
     if not scores:
         return summary
     by_seed = tuple(map(fmean, scores.values()))
-    summary = replace(summary, seeds=tuple(scores), seed_success=by_seed, success=fmean(by_seed))
+    finals = (
+        [fmean(run.scores("sampled") or ()) for run in runs if run.job.seed in scores] if metric == "curve" else by_seed
+    )
+    summary = replace(
+        summary, seeds=tuple(scores), seed_success=by_seed, success=fmean(by_seed), final_success=fmean(finals)
+    )
     if not study.base:
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.

@@ -4,19 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
-from typing import Any, Literal
+from typing import Any
 
+from ablation.analysis.looks import last_complete_look
+from ablation.analysis.verdicts import MIN_SEEDS, Verdict, is_decided, rule
+from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.schema import to_plain
-from ablation.stats import Interval, Spread, bonferroni, compare, cost_ratio, mean_interval, spread
-from ablation.study.record.plan import Arm
+from ablation.stats import Interval, Spread, compare, cost_ratio, mean_interval, spread
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 Pair = tuple[Run, Run]  # the baseline's run and the arm's, on one seed
 
-MIN_SEEDS = 3
 COLLAPSE_DROP = 0.05  # near zero success, a halving can be the evaluation's noise
 
 
@@ -47,14 +48,28 @@ class Comparison:
     step_cost: Interval | None = None
     contrast_difference: Interval | None = None
     cheaper_update: bool = False  # the kernel claim: it passed the gate, and its update cost is measurably lower
+    gain_ruled_out: bool = False  # the interval lies below `study.margin`
+    decided: bool = False
+    look: int = 1  # the last that is complete; every figure here but the timed costs is from its seeds
+    after_results: bool = False  # that look was decided on after results were seen, and has new seeds alone
+    final_difference: Interval | None = None  # these three are at the end of the runs, also under the curve metric
+    baseline_final_success: float | None = None
+    arm_final_success: float | None = None
+    head_rival: str | None = None  # the arm whose kernel the next three are set against
+    head_cost: Interval | None = None  # of the head, timed by itself
+    head_share: float | None = None  # of a step with that kernel
+    head_step_cost: Interval | None = None  # of a step, as the two imply
 
+    @property
+    def is_open(self) -> bool:
+        """Whether it is undecided, and more seeds could decide it."""
+        lacks_seeds = self.verdict is None and bool(self.seeds) and not self.refused
+        return not self.decided and (lacks_seeds or self.verdict == "inconclusive")
 
-def judge(difference: Interval, margin: float) -> Verdict:
-    if -margin < difference.low and difference.high < margin:
-        return "equivalent"
-    if difference.low > 0:
-        return "better"
-    return "worse" if difference.high < 0 else "inconclusive"
+    @property
+    def word(self) -> str | None:
+        """The verdict as a reader sees it."""
+        return "no gain" if self.verdict == "inconclusive" and self.gain_ruled_out else self.verdict
 
 
 def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison]:
@@ -62,13 +77,9 @@ def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison
     return [_compare_arm(study, arm, foreign) for stage in STAGE_GROUPS for arm in study.plan.stage(stage)[1:]]
 
 
-def runs_of(study: Study, arm: Arm) -> list[Run]:
-    return [run for run in study.runs if (run.job.arm.stage, run.job.arm.name) == (arm.stage, arm.name)]
-
-
 def collapsed_runs(study: Study, arm: Arm) -> list[Run]:
     """Those that diverged, or ended under half of the arm's median success or of the base model's."""
-    scored = [(run, run.result.held_out_success or 0.0) for run in runs_of(study, arm) if run.result.is_final]
+    scored = [(run, run.result.final_success or 0.0) for run in study.runs_of(arm) if run.result.is_final]
     if not scored:
         return []
     usual = max(median(success for _, success in scored), scored[0][0].result.base_held_out_success or 0.0)
@@ -85,7 +96,9 @@ def foreign_runs(study: Study) -> dict[str, list[str]]:
     found = {}
     for run in finished:
         result = run.result
-        differing = [name for name, value in study.plan.hashes.items() if result.hashes.get(name) != value]
+        differing = [
+            name for name, value in study.plan.hashes_of(run.job.arm).items() if result.hashes.get(name) != value
+        ]
         differing += [group for group, keys in planned.items() if not _agrees(keys, result.config.get(group))]
         if result.status == "completed" and result.model_revision != revisions.most_common(1)[0][0]:
             differing.append("model revision")
@@ -104,8 +117,16 @@ def _agrees(planned: Any, recorded: Any) -> bool:
 
 
 def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Comparison:
-    baseline, family = study.plan.stage(arm.stage)[0], study.plan.comparisons(arm.stage)
-    comparison = Comparison(stage=arm.stage, arm=arm.name, baseline=baseline.name, confidence=bonferroni(family))
+    baseline, complete = study.plan.stage(arm.stage)[0], last_complete_look(study, arm)
+    look = complete or study.plan.looks_at(arm)[0]
+    comparison = Comparison(
+        stage=arm.stage,
+        arm=arm.name,
+        baseline=baseline.name,
+        confidence=look.confidence,
+        look=look.look,
+        after_results=look.after_results,
+    )
     if arm.stage == 1:
         comparison = replace(comparison, gate_passed=study.passed(arm))
         if exclusion := study.exclusion(arm):
@@ -113,13 +134,17 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         if exclusion := study.exclusion(baseline):
             return replace(comparison, reason=f"Its baseline did not train. {exclusion}")
         comparison = _with_timed_costs(comparison, study)
-    pairs = list(zip(runs_of(study, baseline), runs_of(study, arm), strict=True))
+    # A study of one look has no later verdict that an early one could pre-empt.
+    if not complete and study.plan.config.study.looks > 1:
+        return replace(comparison, reason="Its first look is not complete, and there is no verdict between looks.")
+    usual, own = ({run.job.seed: run for run in study.runs_of(side)} for side in (baseline, arm))
+    pairs = [(usual[seed], own[seed]) for seed in look.seeds]
     if strangers := [run.job.name for pair in pairs for run in pair if run.job.name in foreign]:
         differing = ", ".join(dict.fromkeys(key for name in strangers for key in foreign[name]))
         which = strangers[0] + (f" and {len(strangers) - 1} more differ" if strangers[1:] else " differs")
         reason = f"The comparison is refused, because {which} from the study in what must be frozen: {differing}."
         return replace(comparison, refused=True, reason=reason)
-    collapses = [len(collapsed_runs(study, side)) for side in (baseline, arm)]
+    collapses = [sum(run.job.seed in look.seeds for run in collapsed_runs(study, side)) for side in (baseline, arm)]
     comparison = replace(comparison, baseline_collapses=collapses[0], arm_collapses=collapses[1])
     return _with_success(_with_training_costs(comparison, pairs), study, pairs)
 
@@ -143,19 +168,38 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         arm_success=fmean(map(fmean, after)),
         seed_differences=tuple(fmean(second) - fmean(first) for first, second in whole.values()),
     )
-    if len(whole) < MIN_SEEDS:
-        return replace(comparison, reason=f"A verdict needs {MIN_SEEDS} paired seeds, and it has {len(whole)}.")
-    difference = compare(before, after, confidence=comparison.confidence)
-    comparison = replace(comparison, difference=difference, spread=spread(before, after))
-    if comparison.baseline_success == comparison.arm_success == 0:
-        reason = "No run of either arm solved an item, so the metric cannot tell them apart."
-        return replace(comparison, verdict="inconclusive", reason=reason)
-    return replace(comparison, verdict=judge(difference, settings.margin))
+    ruling = rule(before, after, comparison.confidence, settings.margin)
+    comparison = replace(
+        comparison,
+        **vars(ruling),
+        decided=is_decided(ruling.verdict, ruling.gain_ruled_out),
+        spread=spread(before, after) if ruling.difference else None,
+    )
+    if settings.metric == "curve":
+        ends = [
+            (base.scores("sampled") or [], run.scores("sampled") or []) for base, run in pairs if run.job.seed in whole
+        ]
+        before, after = zip(*ends, strict=True)
+    return replace(
+        comparison,
+        final_difference=compare(before, after, confidence=comparison.confidence) if ruling.difference else None,
+        baseline_final_success=fmean(map(fmean, before)),
+        arm_final_success=fmean(map(fmean, after)),
+    )
 
 
 def _with_timed_costs(comparison: Comparison, study: Study) -> Comparison:
     """In stage 1, costs come from the side-by-side timing, where the arms did the same work."""
     before, after = study.timings.get(comparison.baseline), study.timings.get(comparison.arm)
+    head = study.head_timings.get(comparison.arm)
+    if head and after and (claim := claim_of(head, after, comparison.confidence)):
+        comparison = replace(
+            comparison,
+            head_rival=head.rival,
+            head_cost=claim.head_cost,
+            head_share=claim.share,
+            head_step_cost=claim.step_cost,
+        )
     if not before or not after:
         return comparison
     update = _ratio(before.update_seconds, after.update_seconds, comparison.confidence)
@@ -169,13 +213,13 @@ def _with_timed_costs(comparison: Comparison, study: Study) -> Comparison:
 
 
 def _with_training_costs(comparison: Comparison, pairs: list[Pair]) -> Comparison:
-    """Contrast, and in stage 2 the costs of a step, come from the runs, paired by seed."""
+    """Contrast comes from the runs, paired by seed. So do the costs of a step, unless stage 1's timing gave them."""
     trained = [pair for pair in pairs if all(run.result.status == "completed" and run.result.steps for run in pair)]
     if len(trained) < MIN_SEEDS:
         return comparison
     gaps = [_contrast_gap(base, run) for base, run in trained]
     comparison = replace(comparison, contrast_difference=mean_interval(gaps, confidence=comparison.confidence))
-    if comparison.stage == 1:
+    if comparison.stage == 1 and not pairs[0][1].job.arm.added:
         return comparison
 
     def ratio(*phases: str) -> Interval | None:

@@ -5,7 +5,9 @@ from typing import Any
 
 from ablation.analysis.arms import ArmSummary, summarise_arm
 from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
-from ablation.analysis.follow_up import FollowUp, plan_follow_up
+from ablation.analysis.follow_up import FollowUp, plan_follow_ups
+from ablation.analysis.tuning import CandidateResult, candidate_results
+from ablation.config import STAGE_GROUPS
 from ablation.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
@@ -20,10 +22,11 @@ class Findings:
     arms: dict[ArmKey, ArmSummary]
     comparisons: dict[ArmKey, Comparison]
     follow_ups: dict[ArmKey, FollowUp]
+    tuning: dict[str, list[CandidateResult]]  # by stage-2 arm
 
     @property
     def comparable_runs(self) -> list[Run]:
-        return [run for run in self.study.runs if run.job.name not in self.foreign]
+        return [run for run in self.study.runs if run.job.name not in self.foreign and not run.job.is_tuning]
 
     @property
     def unfinished_runs(self) -> list[Run]:
@@ -37,8 +40,12 @@ def draw_findings(study: Study) -> Findings:
     foreign = foreign_runs(study)
     comparisons = {(found.stage, found.arm): found for found in compare_arms(study, foreign)}
     arms = {(arm.stage, arm.name): summarise_arm(study, arm, foreign) for arm in study.plan.arms}
-    follow_ups = {key: next_study for key, found in comparisons.items() if (next_study := plan_follow_up(study, found))}
-    return Findings(study, foreign, arms, comparisons, follow_ups)
+    follow_ups: dict[ArmKey, FollowUp] = {}
+    for stage in () if foreign else STAGE_GROUPS:
+        own = [found for found in comparisons.values() if found.stage == stage]
+        follow_ups |= {(stage, arm): follow_up for arm, follow_up in plan_follow_ups(study, own).items()}
+    tuning = {arm.name: results for arm in study.plan.stage(2) if (results := candidate_results(study, arm))}
+    return Findings(study, foreign, arms, comparisons, follow_ups, tuning)
 
 
 def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str, Any]:
@@ -49,10 +56,11 @@ def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str
         "refusal": study.refusal,
         "metric": config.study.metric,
         "margin": config.study.margin,
+        "looks": config.study.looks,
         "matched_on": "steps" if config.budget.steps else "device_time",
         "winner": study.winner,
         "winner_reason": study.settlement.reason if study.settlement else None,
-        "budget_hours": config.budget.hours,
+        "budget_hours": study.plan.budget_hours,
         "spent_hours": study.spent_hours,
         "device": study.plan.device,
         "base_held_out_success": study.base.evaluation.success(config.study.metric) if study.base else None,
@@ -61,6 +69,8 @@ def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str
             for key, found in findings.comparisons.items()
         ],
         "arms": list(findings.arms.values()),
+        "tuned": {arm: each.values for arm, results in findings.tuning.items() for each in results if each.chosen},
         "gates": {option: {"passed": gate.passed} | to_plain(gate) for option, gate in study.gates.items()},
         "command": study.plan.command,
+        "extensions": [addition.command for addition in study.plan.additions if addition.command],
     }

@@ -1,51 +1,61 @@
-"""The study that would resolve an inconclusive comparison."""
+"""The `ablate extend` command that takes the next look at a stage's undecided arms."""
 
-import math
 import shlex
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ablation.analysis.comparisons import Comparison
-from ablation.stats import size_to_detect
-from ablation.study.planning.draft import MAX_RUNS
+from ablation.analysis.decisions import default_stage, further_looks
+from ablation.stats import Spread
+from ablation.study.budget.estimates import rounded_up
+from ablation.study.budget.terms import RunTerms
 from ablation.study.record.study import Study
+from ablation.study.record.waves import MAX_RUNS, Addition, Wave
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class FollowUp:
-    seeds: int
+    look: int
+    seeds: int  # that this arm would be judged on
     items: int
-    hours: float  # of the whole study that `command` runs
-    command: str | None  # None if one study cannot hold so many runs
+    after_results: bool  # those seeds would all be new
+    detectable: float | None  # the difference that it would probably detect, by the spread seen so far
+    runs: int  # these three cover all of the stage's undecided arms
+    hours: float
+    command: str | None  # to be run in the study's folder; None if one study cannot hold so many runs
 
 
-def plan_follow_up(study: Study, comparison: Comparison) -> FollowUp | None:
-    """The same study on new seeds, sized to detect the margin. None if the verdict stands, or no size would do."""
-    plan, seen, settlement = study.plan, comparison.spread, study.settlement
-    if comparison.verdict != "inconclusive" or comparison.reason or not seen or not settlement:
-        return None
-    needed = size_to_detect(seen, plan.config.study.margin, comparison.confidence)
-    if not needed:
-        return None
-    growth = needed.items / seen.items
-    runs = needed.seeds * sum(run.result.status != "skipped" for run in study.runs) / len(plan.seeds)
-    checks = study.spending["gate"] + study.spending["timing"] + growth * study.spending["base"]
-    seconds = checks + runs * (settlement.allowance + growth * settlement.evaluation_reserve)
-    hours = _rounded_up(seconds / (1 - plan.config.budget.contingency) / 3600)
-    # New seeds, because adding seeds until an interval excludes zero finds effects that are not there.
-    first = max(plan.seeds) + 1
-    settings = {"seed": f"range({first},{first + needed.seeds})", "budget.hours": str(hours)}
-    if needed.items > seen.items:
-        settings["eval.items"] = str(needed.items)
-        generated = plan.config.task.options.get("sizes")
-        if isinstance(generated, dict) and generated.get("held_out", math.inf) < needed.items:
-            settings["task.sizes.held_out"] = str(needed.items)
-    replaced = {*settings, "study.seeds"}
-    kept = [word for word in shlex.split(plan.command) if word.partition("=")[0].lstrip("+") not in replaced]
-    command = shlex.join([*kept, *(f"{key}={value}" for key, value in settings.items())])
-    return FollowUp(needed.seeds, needed.items, hours, command if needed.seeds * len(plan.arms) <= MAX_RUNS else None)
+def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str, FollowUp]:
+    """By arm, for the comparisons of one stage. A study that has not finished has none."""
+    waves = further_looks(study, comparisons)
+    if not (waves and study.settlement and study.base) or study.open_attempts or study.waiting_runs:
+        return {}
+    terms = RunTerms(study, study.settlement)
+    addition = Addition(waves=terms.priced(waves))
+    runs = len(study.plan.grown(addition).jobs_of("run"))
+    # What the study has overspent must be made good first.
+    hours = rounded_up(terms.hours_for(addition) + max(0.0, -study.uncommitted) / 3600, digits=3)
+    spreads = {found.arm: found.spread for found in comparisons}
+    return {
+        arm: FollowUp(
+            look=wave.look,
+            seeds=len(wave.seeds),
+            items=len(study.base.evaluation.items),
+            after_results=wave.look > study.plan.config.study.looks,
+            detectable=_detectable(spreads[arm], wave),
+            runs=runs - len(study.runs),
+            hours=hours,
+            command=extend_command(study, ".", wave.stage, hours) if runs <= MAX_RUNS else None,
+        )
+        for wave in waves
+        for arm in wave.arms[1:]
+    }
 
 
-def _rounded_up(value: float) -> float:
-    """To three digits: more would be false precision, and fewer would change each run's allowance."""
-    digits = 2 - math.floor(math.log10(value))
-    return round(math.ceil(value * 10**digits) / 10**digits, digits)
+def extend_command(study: Study, folder: str, stage: int, hours: float) -> str:
+    flags = [] if stage == default_stage(study) else ["--stage", str(stage)]
+    return shlex.join(["ablate", "extend", folder, f"budget.hours={hours:g}", *flags])
+
+
+def _detectable(seen: Spread | None, look: Wave) -> float | None:
+    return replace(seen, seeds=len(look.seeds)).detectable(look.confidence) if seen else None

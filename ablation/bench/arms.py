@@ -16,7 +16,8 @@ import torch
 
 from ablation.bench.apart import Apart
 from ablation.bench.contender import Contender, build_contender, for_timing
-from ablation.bench.timing import ArmTiming
+from ablation.bench.heads import HeadGoal, time_heads
+from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.bench.workload import Workload, draw_task, verified
 from ablation.config import RunConfig
 from ablation.files import digest
@@ -39,22 +40,29 @@ class _Phase:
     error: str | None = None
 
 
-def time_arms(configs: dict[str, RunConfig], data: Path, repeats: int) -> dict[str, ArmTiming]:
-    """An arm that raises gets its `error`, and the others go on."""
+def time_arms(
+    configs: dict[str, RunConfig], data: Path, repeats: int, goal: HeadGoal
+) -> tuple[dict[str, ArmTiming], dict[str, HeadTiming]]:
+    """Whole steps, then heads by themselves. An arm that raises gets its `error`, and the others go on."""
+    if not configs:
+        return {}, {}
     configs = {arm: for_timing(config) for arm, config in configs.items()}
     rollouts = _shared_phases(configs, _rollout_parts)
     updates = _shared_phases({arm: replace(c, rollout=PLAIN_ROLLOUT) for arm, c in configs.items()}, _update_parts)
-    if configs:
-        base = next(iter(configs.values()))
-        policy = load_policy(base.model, base.runtime, base.seed)
-        workloads = draw_task(base, policy, read_train(data), repeats)
-        _measure(base, policy, workloads, _distinct(rollouts), _distinct(updates))
-    return {arm: _timing(rollouts[arm], updates[arm]) for arm in configs}
+    base = next(iter(configs.values()))
+    policy = load_policy(base.model, base.runtime, base.seed)
+    workloads = draw_task(base, policy, read_train(data), repeats)
+    batches = _measure(base, policy, workloads, _distinct(rollouts), _distinct(updates))
+    steps = {arm: _timing(rollouts[arm], updates[arm]) for arm in configs}
+    timed = {arm: config for arm, config in configs.items() if not steps[arm].error}
+    return steps, time_heads(timed, policy, batches, goal)
 
 
 def _measure(
     base: RunConfig, policy: Policy, workloads: Sequence[Workload], rollouts: list[_Phase], updates: list[_Phase]
-) -> None:
+) -> list[list[Group]]:
+    """Returns the batch of each repeat."""
+    batches = []
     optimizer = build_optimizer(base.optimizer, policy)  # its state is twice the model, so there is only one
     longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
 
@@ -89,6 +97,8 @@ def _measure(
             for phase in _in_turn(updates, repeat) if batch else ():
                 with blaming(phase):
                     phase.seconds.append(phase.contender.learn(batch))
+            batches.append(batch)
+    return batches
 
 
 def _load_contender(config: RunConfig, prompt_tokens: int) -> Contender:

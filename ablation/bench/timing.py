@@ -14,3 +14,14 @@ class ArmTiming:
     @property
     def step_seconds(self) -> list[float]:
         return list(map(sum, zip(self.rollout_seconds, self.update_seconds, strict=True)))
+
+
+@dataclass(frozen=True)
+class HeadTiming:
+    """An arm's head by itself, forward and backward, beside the same head with another arm's kernel."""
+
+    rival: str  # that arm
+    seconds: tuple[float, ...] = ()  # one entry a repeat
+    rival_seconds: tuple[float, ...] = ()
+    batches: tuple[int, ...] = ()  # which repeat of the arm's own timing each took its batch from
+    error: str | None = None  # why there are no times

@@ -30,11 +30,12 @@ from ablation.cli.sweeper import StudySweeper, register_sweeper
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.study.planning.draft import Request, create_study, require_unused
-from ablation.study.record.plan import Arm
+from ablation.study.record.waves import Arm
 
 _MULTIRUN = ("-m", "--multirun")
 _SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")
 _SHOWING_VALUES = ("job", "hydra", "all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
+_MINIMISES = "The sweeper minimises, and is given success. Add hydra.sweeper.direction=maximize."
 
 
 class RunUnfinished(Exception):
@@ -67,7 +68,7 @@ def main(argv: list[str]) -> int:
 
 
 def run_one(composed: DictConfig) -> float | None:
-    """Hydra's task function. Returns held-out success, for sweepers that optimise."""
+    """Hydra's task function. Returns dev success to a sweeper that optimises, and held-out success otherwise."""
     own = HydraConfig.get()
     if own.mode == RunMode.MULTIRUN:
         return _run(composed, own)
@@ -81,6 +82,8 @@ def run_one(composed: DictConfig) -> float | None:
 
 def _run(composed: DictConfig, own: HydraConf) -> float | None:
     config_dir, overrides = config_dir_of(own), own_overrides(own)
+    # Any sweeper but the plain grid may choose by what it is given, and held-out items must choose nothing.
+    optimised = own.mode == RunMode.MULTIRUN and not own.sweeper._target_.endswith(".BasicSweeper")
     with chdir(own.runtime.cwd):
         config = freeze_plain(resolve(composed), dict(own.runtime.choices), [Path(config_dir)] if config_dir else [])
         _require_no_arms(config)
@@ -91,11 +94,16 @@ def _run(composed: DictConfig, own: HydraConf) -> float | None:
             config_dir=config_dir,
             arms=(Arm(stage=2, name="baseline", overrides=(), config=config),),
             seeds=(config.seed,),
+            warnings=(_MINIMISES,) if optimised and "minimize" in str(own.sweeper.get("direction")) else (),
+            split="dev" if optimised else "held_out",
         )
         study = create_study(request, Path(own.runtime.output_dir))
-    if finish(study):
+    status, result = finish(study), study.reread().runs[0].result
+    if optimised and result.is_final:  # a setting that diverges scores 0, and the search goes on
+        return result.dev_success
+    if status:
         raise RunUnfinished
-    return study.reread().runs[0].result.held_out_success
+    return result.held_out_success
 
 
 def _take_showing_flags(argv: list[str]) -> tuple[list[str], list[str]]:
@@ -124,6 +132,7 @@ def _require_no_arms(config: RunConfig) -> None:
         not (config.study.stage1 or config.study.stage2 or config.study.seeds),
         "This study names its arms or seeds, which only the study sweeper runs. Use -m, without hydra/sweeper=basic.",
     )
+    require(not config.study.tune, "Only the study sweeper runs study.tune. Use -m, without hydra/sweeper=basic.")
 
 
 def _start_hydra(arguments: list[str]) -> int:

@@ -2,24 +2,25 @@
 
 import copy
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from difflib import get_close_matches
+from functools import partial
 from importlib.resources import files
 from itertools import islice, product
 from math import prod
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
 from ablation.config import STAGE_GROUPS, RunConfig
-from ablation.errors import require
-from ablation.files import digest
-from ablation.study.planning.draft import MAX_RUNS, Request
-from ablation.study.record.plan import Arm
-from ablation.training.support import as_run
+from ablation.errors import require, suggest
+from ablation.study.planning.arms import identity
+from ablation.study.planning.draft import Request
+from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
 
 _STAGES = {group: stage for stage, groups in STAGE_GROUPS.items() for group in groups}
 _OUTPUT_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
@@ -30,29 +31,31 @@ Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
 
 def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
     config_dir = str(Path(config_dir).resolve()) if config_dir else None
-    parsed = list({override.key_or_group: override for override in parse_overrides(overrides)}.values())
+    parsed = last_of_each_key(overrides)
     shared = [str(override.input_line) for override in parsed if not override.is_sweep_override()]
     sweeps = {
-        override.key_or_group: _choices(override, config_dir) for override in parsed if override.is_sweep_override()
+        override.key_or_group: choices_of(override, config_dir) for override in parsed if override.is_sweep_override()
     }
     composed = compose_with_hydra([*shared, *(choices[0] for choices in sweeps.values())], config_dir)
     for key in sweeps:
         require(
-            key == "seed" or _stage_of(key),
+            key == "seed" or stage_of(key),
             f"{key} is frozen in a study, so that its arms compare: a study sweeps seed, and the keys of "
             f"{', '.join(_STAGES)}. For a plain grid, add hydra/sweeper=basic.",
         )
     config = freeze(composed, [Path(config_dir)] if config_dir else [])
     given = {override.key_or_group for override in parsed}
     seeds = _seeds(config, sweeps.get("seed"), "seed" in given)
+    settings = _take_tuned(sweeps, config.study.tune)
     stages = {
-        stage: _crossed([choices for key, choices in sweeps.items() if _stage_of(key) == stage], len(seeds))
+        stage: crossed([choices for key, choices in sweeps.items() if stage_of(key) == stage], len(seeds))
         or _without_given(named, given)
         for stage, named in ((1, config.study.stage1), (2, config.study.stage2))
     }
     runs = len(seeds) * max(1, sum(map(len, stages.values())))
+    runs += config.study.tune_seeds * len(settings) * max(1, len(stages[2]))
     require(runs <= MAX_RUNS, f"That is {runs} runs, and a study holds at most {MAX_RUNS}.")
-    arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, seeds[0])
+    arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, settings, seeds[0])
     return Request(
         single=False,
         command=command_line(["-m", *overrides], config_dir),
@@ -65,10 +68,29 @@ def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
     )
 
 
+def last_of_each_key(overrides: Sequence[str]) -> list[Override]:
+    return list({override.key_or_group: override for override in parse_overrides(overrides)}.values())
+
+
+def tuned_arm(arm: Arm, settings: Sequence[tuple[str, ...]], compose: Callable[[Sequence[str]], RunConfig]) -> Arm:
+    """`arm` with a candidate for each setting of the tuned keys, unless it sets one of those keys itself.
+
+    `compose` gives the arm's config with further overrides.
+    """
+    parsed = [{override.key_or_group: override.value() for override in parse_overrides(each)} for each in settings]
+    if not parsed or any(override.key_or_group in parsed[0] for override in parse_overrides(arm.overrides)):
+        return arm
+    candidates = tuple(
+        Candidate(overrides=overrides, values=values, config=compose(overrides))
+        for overrides, values in zip(settings, parsed, strict=True)
+    )
+    return replace(arm, config=candidates[0].config, candidates=candidates)
+
+
 def first_values(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     """`overrides` with each sweep at its baseline."""
     return [
-        _choices(override, config_dir)[0] if override.is_sweep_override() else str(override.input_line)
+        _first_value(override, config_dir) if override.is_sweep_override() else str(override.input_line)
         for override in parse_overrides(overrides)
     ]
 
@@ -106,23 +128,58 @@ class _Composer:
         return self._composed[overrides]
 
 
-def _compose_arms(composer: _Composer, stages: dict[int, Arms], seed: int) -> tuple[list[Arm], list[str]]:
+def _compose_arms(
+    composer: _Composer, stages: dict[int, Arms], settings: list[tuple[str, ...]], seed: int
+) -> tuple[list[Arm], list[str]]:
+    def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
+        return replace(composer.config([*own, *setting]), seed=seed)
+
     baselines = {stage: next(iter(arms.values()), ()) for stage, arms in stages.items()}
     arms, warnings = [], []
     for stage, named in stages.items():
         seen: dict[str, str] = {}
         for name, overrides in (named or {"baseline": ()}).items():
-            config = replace(composer.config([*baselines[3 - stage], *overrides]), seed=seed)
-            if (twin := seen.setdefault(digest(as_run(config)), name)) == name:
-                arms.append(Arm(stage=stage, name=name, overrides=overrides, config=config))
-            else:
+            own = [*baselines[3 - stage], *overrides]
+            arm = Arm(stage=stage, name=name, overrides=overrides, config=compose(own))
+            arm = tuned_arm(arm, settings, partial(compose, own))
+            if (twin := seen.setdefault(identity(arm), name)) != name:
                 warnings.append(f"The stage-{stage} arm '{name}' is the same as '{twin}' here, so it is left out.")
-    # With only stage 1 varied, stage 2 would repeat its winner.
-    only_first = len(stages[2]) == 0 and sum(arm.stage == 1 for arm in arms) > 1
+                continue
+            arms.append(arm)
+            if settings and not arm.candidates:
+                warnings.append(f"The arm '{name}' sets a tuned key itself, so it is not tuned.")
+    # With only stage 1 varied, stage 2 would repeat its winner. It stays if there is tuning, which is done on it.
+    only_first = not (stages[2] or settings) and sum(arm.stage == 1 for arm in arms) > 1
     return [arm for arm in arms if arm.stage == 1 or not only_first], warnings
 
 
-def _choices(sweep: Override, config_dir: str | None) -> list[str]:
+def _take_tuned(sweeps: dict[str, list[str]], keys: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """Takes the tuned keys out of `sweeps`, and returns every setting of them."""
+    lists = []
+    for key in dict.fromkeys(keys):
+        require(
+            stage_of(key) == 2,
+            f"study.tune names '{key}'. It takes keys of {', '.join(STAGE_GROUPS[2])}, such as optimizer.lr.",
+        )
+        hint = suggest(key, sweeps) if get_close_matches(key, sweeps) else f"Add its candidates, as in {key}=a,b,c."
+        require(key in sweeps, f"study.tune names {key}, which is not swept. {hint}")
+        values = [override.value() for override in parse_overrides(sweeps[key])]
+        require(
+            len(values) > 1 and all(values.count(value) == 1 for value in values),
+            f"study.tune needs two or more candidates for {key}, all different.",
+        )
+        lists.append(sweeps.pop(key))
+    return list(crossed(lists, 1).values())
+
+
+def _first_value(sweep: Override, config_dir: str | None) -> str:
+    """An interval is for a sweeper that optimises. A study refuses it when it lists the values."""
+    if isinstance(interval := sweep.value(), IntervalSweep):
+        return f"{sweep.get_key_element()}={interval.start}"
+    return choices_of(sweep, config_dir)[0]
+
+
+def choices_of(sweep: Override, config_dir: str | None) -> list[str]:
     key, value = sweep.key_or_group, sweep.value()
     require(not sweep.is_hydra_override(), f"Hydra's own settings cannot be swept: '{sweep.input_line}'.")
     if isinstance(value, Glob):
@@ -137,7 +194,7 @@ def _choices(sweep: Override, config_dir: str | None) -> list[str]:
     return [f"{sweep.get_key_element()}={value}" for value in values]
 
 
-def _stage_of(key: str) -> int | None:
+def stage_of(key: str) -> int | None:
     return _STAGES.get(key.partition(".")[0])
 
 
@@ -150,7 +207,7 @@ def _seeds(config: RunConfig, swept: list[str] | None, given: bool) -> tuple[int
     return tuple(seeds)
 
 
-def _crossed(sweeps: list[list[str]], seeds: int) -> Arms:
+def crossed(sweeps: list[list[str]], seeds: int) -> Arms:
     runs = prod(map(len, sweeps)) * seeds
     require(runs <= MAX_RUNS, f"That is {runs} runs or more, and a study holds at most {MAX_RUNS}.")
     return {",".join(part.lstrip("+") for part in arm): arm for arm in product(*sweeps)} if sweeps else {}

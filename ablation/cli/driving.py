@@ -5,25 +5,27 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ablation.analysis.decisions import due_addition
 from ablation.cli.progress import watch
 from ablation.cli.views import say, show_problems, show_single_result
 from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
+from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS
 from ablation.study.record.study import Study
 
 _INTERRUPTED = 130
 
 
-def finish(study: Study, drive: Callable[[Study], Iterator[Study]] = local.drive) -> int:
-    """Returns the exit status."""
+def finish(study: Study, drive: Callable[[Study], Iterator[Study]] = local.drive, *, wait: bool | None = None) -> int:
+    """Returns the exit status. `wait` takes the place of `study.wait`."""
     say(f"{'Run' if study.plan.single else 'Study'} folder: {study.folder}")
     if study.plan.slurm is not None:
-        return _finish_on_slurm(study)
+        return _finish_on_slurm(study, study.plan.config.study.wait if wait is None else wait)
     try:
         with _signals_as_interrupts():
-            watch(drive(study))
+            watch(_through_every_wave(study, drive))
     except KeyboardInterrupt:
         say("Stopping: running jobs checkpoint at the end of their step. Ctrl-C again leaves them to it.")
         watch(local.stop(study))
@@ -50,6 +52,29 @@ def conclude(study: Study) -> int:
     return int(study.plan.single and bool(lost))
 
 
+def move_on_slurm(study: Study) -> bool:
+    """Submit what is due, deciding on the next wave if need be. Returns whether any job is still to run."""
+    while not slurm.move_on(study := study.reread()):
+        if not _grow(study):
+            return False
+    return True
+
+
+def _through_every_wave(study: Study, drive: Callable[[Study], Iterator[Study]]) -> Iterator[Study]:
+    while True:
+        yield from drive(study := study.reread())
+        if not _grow(study):
+            return
+
+
+def _grow(study: Study) -> bool:
+    """Append the decision that is due. Returns whether the plan has grown since `study`, by any process."""
+    latest = study.reread()
+    if addition := due_addition(latest):
+        append(latest.plan, latest.folder, addition)
+    return with_additions(latest.plan, latest.folder) is not study.plan
+
+
 def _report(study: Study) -> None:
     from ablation.report.build import write_report  # pandas and matplotlib are slow to load
 
@@ -57,15 +82,15 @@ def _report(study: Study) -> None:
     if study.refusal:
         raise UsageError(f"{study.refusal}\nNothing was trained. What did run is in {report.html}")
     show_problems(study)
-    for sentence in report.sentences:
+    for sentence in (*report.sentences, *report.advice):
         say(sentence)
     say(f"Report: {report.html}")
 
 
-def _finish_on_slurm(study: Study) -> int:
-    if slurm.move_on(study):
+def _finish_on_slurm(study: Study, wait: bool) -> int:
+    if move_on_slurm(study):
         say("Submitted. The study goes on to its report without this terminal.")
-        if not study.plan.config.study.wait:
+        if not wait:
             say(f"Follow it with: {_command('status', study)}")
             return 0
         try:

@@ -8,7 +8,7 @@ from importlib import import_module
 from ablation.errors import UsageError, suggest
 from ablation.printable import printable
 
-COMMANDS = ("plan", "check", "bench", "contrast", "status", "resume", "cancel", "report")
+COMMANDS = ("plan", "check", "bench", "contrast", "status", "resume", "extend", "cancel", "report")
 
 HELP = """\
 Two-stage ablation studies for GRPO, measured in verified held-out success per accelerator-hour.
@@ -18,10 +18,12 @@ Train
   ablate -m study=quick                               a preset study
   ablate -m kernel=reference,triton objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
                                                       2 + 2 arms; the first value of a key is its baseline
+  ablate -m objective=grpo,dr_grpo optimizer.lr=5e-6,1e-5,2e-5 'study.tune=[optimizer.lr]' seed=0,1,2 budget.hours=8
+                                                      2 arms, each at its own best rate on dev
   ablate -m study=gpu hydra/launcher=submitit_slurm   a study on a Slurm cluster
 
 Look before you spend
-  ablate plan study=quick                             arms, allowances and total; runs nothing
+  ablate plan study=quick                             arms, price and what it can detect; runs nothing
   ablate check kernel=triton                          the equivalence gate alone; exit 1 when it fails
   ablate bench kernel                                 kernels, updates, rollouts and whole steps, side by side
   ablate contrast                                     predicted and measured reward contrast for each group size
@@ -29,6 +31,7 @@ Look before you spend
 Follow a study, or a run
   ablate status DIR                                   runs, their states and the budget
   ablate resume DIR [--retry-failed]                  finish it from its frozen plan
+  ablate extend DIR budget.hours=2                    more seeds for its undecided arms; with KEY=VALUE, a new arm
   ablate cancel DIR                                   checkpoint and stop its jobs
   ablate report DIR                                   write runs.csv, verdict.json and the report again
 
@@ -36,6 +39,7 @@ Settings are Hydra overrides, key=value
 {groups}
   Common keys  model.name  budget.hours  budget.steps  seed  sampling.group_size  optimizer.lr
                decoding.max_tokens  task=file task.train=PATH task.held_out=PATH  hydra.run.dir  hydra.sweep.dir
+               study.metric=curve  study.looks  budget.run_hours  study.prior
 
 Flags
   --cfg job                                           print the composed config, with every key

@@ -1,17 +1,25 @@
-"""`ablate plan`: a study's arms and their price. It runs nothing and writes nothing."""
+"""`ablate plan`: a study's arms, their price, and what it can detect. It runs nothing and writes nothing."""
 
+from collections import Counter
+
+from ablation.analysis.forecast import Forecast, Prior, forecasts, read_prior
 from ablation.cli.arms import read_request
 from ablation.cli.compose import split_arguments
-from ablation.cli.views import show_plan
+from ablation.cli.views import columns, in_hours, say
+from ablation.stats import POWER
+from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.planning.draft import draft_plan
+from ablation.study.record.plan import Plan
 
 _USAGE = """\
 usage: ablate plan [key=value ...] [--config-dir DIR]
 
-Shows the arms, allowances and total of the study that `ablate -m` would run with the same arguments.
+Shows the arms, allowances and total of the study that `ablate -m` would run with the same arguments, and the
+smallest difference that it is likely to detect.
 
   ablate plan study=quick
-  ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8"""
+  ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
+  ablate plan objective=grpo,dr_grpo seed=0,1,2 study.prior=DIR    with the noise that an earlier study measured"""
 
 
 def main(argv: list[str]) -> int:
@@ -19,5 +27,84 @@ def main(argv: list[str]) -> int:
         print(_USAGE)
         return 0
     overrides, config_dir = split_arguments([word for word in argv if word not in ("-m", "--multirun")])
-    show_plan(draft_plan(read_request(overrides, config_dir), fetch_weights=False).plan)
+    request = read_request(overrides, config_dir)
+    prior = read_prior(request.arms[0].config.study)
+    show_plan(draft_plan(request, fetch_weights=False).plan, prior)
     return 0
+
+
+def show_plan(plan: Plan, prior: Prior) -> None:
+    config, price = plan.config, price_plan(plan)
+    where = "Slurm" if plan.slurm is not None else f"{plan.workers} worker(s) here"
+    seeds = ", ".join(map(str, plan.seeds))
+    say(f"{config.model.name} ({plan.parameters:,} parameters), task {config.task.name}")
+    say(f"{plan.device.upper()}, {where}, {config.runtime.world_size} device(s) a run; seeds {seeds}\n")
+    _show_arms(plan)
+    _show_price(plan, price)
+    _show_forecasts(plan, price, prior)
+    for warning in plan.warnings:
+        say(f"Warning: {warning}")
+
+
+def _show_arms(plan: Plan) -> None:
+    counts = Counter((job.arm.key, job.is_tuning) for job in plan.jobs_of("run") if not job.arm.interpreted)
+    rows = [("stage", "arm", "runs", "options")]
+    for arm in plan.arms:
+        runs, tuning = counts[arm.key, False], counts[arm.key, True]
+        note = "  (interpreted: gated only)" if arm.interpreted else "" if runs else "  (gated only)"
+        options = " ".join(arm.gates or arm.overrides) or "the baseline"
+        rows.append((str(arm.stage), arm.name, f"{runs} + {tuning} tuning" if tuning else str(runs), options + note))
+    say(columns(rows))
+    if candidates := next((arm.candidates for arm in plan.stage(2) if arm.candidates), ()):
+        say(f"Each arm keeps its best on dev of: {'; '.join(' '.join(each.overrides) for each in candidates)}")
+
+
+def _show_price(plan: Plan, price: Price) -> None:
+    budget = plan.config.budget
+    training = max(0.0, price.allowance - plan.config.runtime.world_size * plan.estimate.startup)
+    counts = sorted(int(training / step) for step in plan.estimate.steps.values())
+    spread = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
+    fits = f"at most {budget.steps}" if budget.steps else f"about {spread}"
+    rows = [
+        ("estimated price", "hours", ""),
+        ("base evaluation, gate, timing", in_hours(price.checks), ""),
+        ("training", in_hours(price.runs * price.allowance), f"{price.runs} runs x {price.allowance:,.0f} s allowance"),
+        ("evaluations", in_hours(price.runs * price.evaluation_reserve), f"x {price.evaluation_reserve:,.0f} s"),
+        ("contingency", in_hours(price.contingency), "for restarts"),
+    ]
+    left = budget.device_seconds - price.contingency - price.checks
+    if budget.run_hours and (left := left - price.runs * (price.allowance + price.evaluation_reserve)) > 0:
+        rows.append(("left for later looks", in_hours(left), "what no look needs is not spent"))
+    rows.append(("total", f"{budget.hours:.3f}", f"device-hours; {fits} steps a run"))
+    say(f"\n{columns(rows)}\nThe allowance is settled from measured costs before the first run.")
+
+
+def _show_forecasts(plan: Plan, price: Price, prior: Prior) -> None:
+    found = list(forecasts(plan, prior))
+    if not found:
+        return
+    rows = [("stage", "look", "seeds", "detects", "to halve that", "if no arm is decided before it")]
+    for each in found:
+        halving = "" if not each.to_halve else f"{each.to_halve.seeds:,} seeds"
+        if each.to_halve and each.to_halve.items > plan.estimate.items:
+            halving += f" and eval.items={each.to_halve.items}"
+        detects = f"{each.detectable:.3f}" if each.detectable else "nothing"
+        rows.append((str(each.stage), str(each.look), str(each.seeds), detects, halving, _cost(plan, price, each)))
+    say(
+        f"\nThe smallest difference in success that each look is likely to detect ({POWER:.0%} power), "
+        f"if {prior.source}:\n{columns(rows if plan.config.study.looks > 1 else [row[:-1] for row in rows])}"
+    )
+
+
+def _cost(plan: Plan, price: Price, forecast: Forecast) -> str:
+    """The most that a later look costs, and whether this budget buys it."""
+    if forecast.look == 1:
+        return ""
+    budget = plan.config.budget
+    run = min(price.allowance, 3600 * price.run_hours_for_all_steps) if budget.steps else price.allowance
+    arms = sum(not arm.interpreted for arm in plan.stage(forecast.stage))
+    each_run = (run + price.evaluation_reserve) / (1 - budget.contingency)
+    through_it = price.checks + (price.runs + arms * (forecast.seeds - len(plan.seeds))) * each_run
+    bought = forecast.stage == 2 and through_it <= budget.device_seconds
+    when = "within this budget" if bought else "with `ablate extend`"
+    return f"{in_hours(arms * forecast.seeds // 2 * each_run)} more hours, {when}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.live import Live
 from rich.text import Text
 
-from ablation.cli.views import console, say
+from ablation.cli.views import console, say, show_addition, success_words
 from ablation.files import read_lines
 from ablation.records import STEPS
 from ablation.report.text import counted
@@ -22,12 +22,16 @@ def watch(pictures: Iterator[Study]) -> None:
     screen = console()
     seen: set[str] | None = None
     shown_at, settled = time.monotonic(), False
+    announced: int | None = None  # additions to the plan
     with Live(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as live:
         for study in pictures:
             ended = {attempt.folder.name: attempt for attempt in study.attempts if attempt.ending}
             for name in sorted(ended.keys() - seen) if seen is not None else ():
                 say(f"{_ending_line(study, ended[name])}  ({_budget_left(study)})", screen)
             seen = set(ended)
+            for addition in study.plan.additions[announced:] if announced is not None else ():
+                show_addition(addition, screen)
+            announced = len(study.plan.additions)
             if not settled and (settlement := study.settlement) and not settlement.refusal:
                 settled = True
                 say(f"From the measured costs, each run gets {settlement.allowance:,.0f} device-seconds.", screen)
@@ -48,14 +52,14 @@ def _ending_line(study: Study, attempt: Attempt) -> str:
         outcome = f"held-out success {study.base.evaluation.success(study.plan.config.study.metric):.3f}"
     elif job.kind == "run" and outcome == "completed":
         result = study.result_of(job)
-        outcome = f"completed {counted(result.steps, 'step')}, held-out success {result.held_out_success:.3f}"
+        outcome = f"completed {counted(result.steps, 'step')}, {success_words(result)}"
     return f"{job.name}: {outcome} in {attempt.device_seconds:.0f} s"
 
 
 def _progress_lines(study: Study) -> list[str]:
     running = [attempt for attempt in study.open_attempts if attempt.last_charge]
     lines = [_running_line(study, attempt) for attempt in running[:_SHOWN_JOBS]]
-    planned = sum(not study.exclusion(job.arm) for job in study.plan.jobs_of("run"))
+    planned = sum(not study.reason_to_skip(job) for job in study.plan.jobs_of("run"))
     done = sum(
         1 for job in study.plan.jobs_of("run") if (ending := study.last_ending(job)) and ending.status != "interrupted"
     )
@@ -74,5 +78,5 @@ def _running_line(study: Study, attempt: Attempt) -> str:
 
 
 def _budget_left(study: Study) -> str:
-    hours = study.plan.config.budget.hours
+    hours = study.plan.budget_hours
     return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:g} h"

@@ -18,5 +18,5 @@ def main(argv: list[str]) -> int:
     from ablation.report.build import write_report  # here, so that --help answers at once
 
     report = write_report(folder)
-    print(*report.sentences, f"Report: {printable(str(report.html))}", sep="\n\n")
+    print(*report.sentences, *report.advice, f"Report: {printable(str(report.html))}", sep="\n\n")
     return int(report.refused)

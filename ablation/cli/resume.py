@@ -11,7 +11,7 @@ from ablation.errors import UsageError, require
 from ablation.study.launch.control import reopen
 from ablation.study.planning.frozen import check_unchanged
 from ablation.study.record.plan import Plan
-from ablation.study.record.study import read_study
+from ablation.study.record.study import Study, read_study
 
 
 def main(argv: list[str]) -> int:
@@ -20,14 +20,20 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--retry-failed", action="store_true", help="try failed jobs again; earlier attempts are kept")
     arguments, unknown = parser.parse_known_args(argv)
     require(
-        not unknown, f"resume runs the frozen plan, and cannot take {' '.join(unknown)}. Start a new study for that."
+        not unknown,
+        f"resume runs the frozen plan, and cannot take {' '.join(unknown)}. `ablate extend` adds hours or arms.",
     )
     study = read_study(arguments.folder)
-    notes = check_unchanged(study)
-    _check_tolerances(study.plan)
-    for note in notes:
+    for note in require_unchanged(study):
         say(f"Note: {note}")
     return finish(reopen(study, retry_failed=arguments.retry_failed))
+
+
+def require_unchanged(study: Study) -> list[str]:
+    """Returns what has changed since planning, and is only worth a note."""
+    notes = check_unchanged(study)
+    _check_tolerances(study.plan)
+    return notes
 
 
 def _check_tolerances(plan: Plan) -> None:

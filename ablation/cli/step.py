@@ -6,14 +6,13 @@ Usage: python -m ablation.cli.step STUDY
 import sys
 from pathlib import Path
 
-from ablation.cli.driving import conclude
+from ablation.cli.driving import conclude, move_on_slurm
 from ablation.errors import UsageError
-from ablation.study.launch import slurm
 from ablation.study.record.study import read_study
 
 if __name__ == "__main__":
     study = read_study(Path(sys.argv[1]))
     try:
-        sys.exit(0 if slurm.move_on(study) else conclude(study.reread()))
+        sys.exit(0 if move_on_slurm(study) else conclude(study.reread()))
     except UsageError as error:
         sys.exit(str(error))

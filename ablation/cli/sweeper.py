@@ -13,10 +13,11 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
+from ablation.analysis.forecast import read_prior
 from ablation.cli.arms import read_request
 from ablation.cli.compose import config_dir_of, own_overrides
 from ablation.cli.driving import finish
-from ablation.cli.views import show_plan
+from ablation.cli.plan import show_plan
 from ablation.study.launch import local
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance, close_unstarted
@@ -32,20 +33,22 @@ class StudySweeper(Sweeper):
 
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._config = hydra_context, config
+        self._launched = 0
 
     def sweep(self, arguments: list[str]) -> None:
         own = self._config.hydra
         if not own.verbose:
             logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's chatter through
-        study = create_study(read_request(own_overrides(own), config_dir_of(own)), Path(own.sweep.dir))
-        show_plan(study.plan)
+        request = read_request(own_overrides(own), config_dir_of(own))
+        prior = read_prior(request.arms[0].config.study)
+        study = create_study(request, Path(own.sweep.dir))
+        show_plan(study.plan, prior)
         is_ours = study.plan.slurm is not None or own.launcher._target_.endswith(".BasicLauncher")
         if status := finish(study, local.drive if is_ours else self._drive_with_launcher):
             raise SystemExit(status)
 
     def _drive_with_launcher(self, study: Study) -> Iterator[Study]:
         """Any other launcher blocks until a batch is done, so jobs go to it in batches of `study.workers`."""
-        launched = 0
         while True:
             study, due = advance(study.reread())
             yield study
@@ -53,13 +56,13 @@ class StudySweeper(Sweeper):
                 yield from local.drive(study)  # waits for any attempt that the launcher left behind
                 return
             attempts = reserve_jobs(study, due[: study.plan.workers])
-            names = {launched + index: attempt.folder.name for index, attempt in enumerate(attempts)}
+            names = {self._launched + index: attempt.folder.name for index, attempt in enumerate(attempts)}
             launcher = Plugins.instance().instantiate_launcher(
                 hydra_context=self._context, task_function=partial(_supervise, study.folder, names), config=self._config
             )
             if attempts:
-                launcher.launch([[] for _ in attempts], initial_job_idx=launched)
-            launched += len(attempts)
+                launcher.launch([[] for _ in attempts], initial_job_idx=self._launched)
+            self._launched += len(attempts)
             close_unstarted(study, attempts, "Its launcher did not start it.")
 
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from ablation.printable import printable
-from ablation.study.budget.estimates import price_plan
 from ablation.study.launch.schedule import is_alive
 from ablation.study.record.ledger import Attempt
-from ablation.study.record.plan import Job, Plan
-from ablation.study.record.results import MODEL
+from ablation.study.record.plan import Job
+from ablation.study.record.results import MODEL, RunResult
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Addition
 
 
 def console() -> Console:
@@ -22,33 +22,20 @@ def say(text: str, screen: Console | None = None) -> None:
     (screen or console()).print(printable(text, keep="\n"))
 
 
-def show_plan(plan: Plan) -> None:
-    config, price = plan.config, price_plan(plan)
-    where = "Slurm" if plan.slurm is not None else f"{plan.workers} worker(s) here"
-    say(f"{config.model.name} ({plan.parameters:,} parameters), task {config.task.name}")
-    say(f"{plan.device.upper()}, {where}, {config.runtime.world_size} device(s) a run; seeds {_listed(plan.seeds)}\n")
-    rows = [("stage", "arm", "runs", "options")]
-    for arm in plan.arms:
-        runs = len(plan.seeds) if plan.trains(arm.stage) and not arm.interpreted else 0
-        note = "  (interpreted: gated only)" if arm.interpreted else "" if runs else "  (gated only)"
-        options = " ".join(arm.gates or arm.overrides) or "the baseline"
-        rows.append((str(arm.stage), arm.name, str(runs), options + note))
-    say(_table(rows))
-    training = max(0.0, price.allowance - config.runtime.world_size * plan.estimate.startup)
-    counts = sorted(int(training / step) for step in plan.estimate.steps.values())
-    spread = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
-    fits = f"at most {config.budget.steps}" if config.budget.steps else f"about {spread}"
-    prices = [
-        ("estimated price", "hours", ""),
-        ("base evaluation, gate, timing", _hours(price.checks), ""),
-        ("training", _hours(price.runs * price.allowance), f"{price.runs} runs x {price.allowance:,.0f} s allowance"),
-        ("final evaluations", _hours(price.runs * price.evaluation_reserve), f"x {price.evaluation_reserve:,.0f} s"),
-        ("contingency", _hours(price.contingency), "for restarts"),
-        ("total", f"{config.budget.hours:.3f}", f"device-hours; {fits} steps a run"),
-    ]
-    say(f"\n{_table(prices)}\nThe allowance is settled from measured costs before the first run.")
-    for warning in plan.warnings:
-        say(f"Warning: {warning}")
+def show_addition(addition: Addition, screen: Console | None = None) -> None:
+    if addition.choices:
+        say("Tuning has chosen on dev.", screen)
+    for wave in addition.waves:
+        what = "Tuning" if wave.purpose == "tuning" else f"Stage {wave.stage}, look {wave.look}"
+        say(f"{what}: {_listed(wave.arms)}, on {len(wave.seeds)} seeds.", screen)
+
+
+def success_words(result: RunResult) -> str:
+    """How a completed run did."""
+    if result.split == "dev":
+        return f"dev success {result.dev_success:.3f}"
+    final = "" if result.held_out_curve is None else f" over the curve, {result.final_success:.3f} at the end"
+    return f"held-out success {result.held_out_success:.3f}{final}"
 
 
 def show_status(study: Study, slurm_queue: set[str] | None) -> None:
@@ -63,14 +50,18 @@ def show_status(study: Study, slurm_queue: set[str] | None) -> None:
             steps = str(result.steps) if attempts else ""
             success = "" if result.held_out_success is None else f"{result.held_out_success:.3f}"
             note = result.cause if state == "skipped" else note
+            if result.status == "completed" and (result.split == "dev" or result.held_out_curve is not None):
+                note = success_words(result)
             note = f"Not matched: {mismatches[job.name]}" if mismatches[job.name] else note
         seconds = f"{sum(attempt.device_seconds for attempt in attempts):.0f}"
         rows.append((job.name, state, str(len(attempts)), seconds, steps, success, (note or "").partition("\n")[0]))
-    say(f"{study.plan.command}\n\n{_table(rows)}\n")
+    say(f"{study.plan.command}\n\n{columns(rows)}\n")
     states = Counter(row[1] for row in rows[1:] if study.plan.jobs[row[0]].kind == "run")
     say(f"Runs: {_listed(f'{count} {state}' for state, count in states.items())}.")
-    hours = study.plan.config.budget.hours
-    kinds = _listed(f"{kind} {_hours(seconds)}" for kind, seconds in study.spending.items() if seconds) or "nothing yet"
+    hours = study.plan.budget_hours
+    kinds = (
+        _listed(f"{kind} {in_hours(seconds)}" for kind, seconds in study.spending.items() if seconds) or "nothing yet"
+    )
     left = hours - study.spent_hours
     say(f"Budget: {study.spent_hours:.3f} of {hours:g} device-hours spent ({kinds}), {left:.3f} left.")
     if settlement := study.settlement:
@@ -92,13 +83,19 @@ def show_single_result(study: Study) -> None:
     show_problems(study)
     for warning in filter(None, (*study.plan.warnings, study.runs[0].mismatch)):
         say(f"Warning: {warning}")
-    if result.status == "completed":
+    if result.status != "completed":
+        return
+    spent = f"{result.steps} steps in {result.device_seconds:.0f} device-seconds."
+    if result.split == "dev":
+        say(f"{spent} The sweeper gets its {success_words(result)}; no held-out item was read.")
+    else:
         say(
-            f"{result.steps} steps in {result.device_seconds:.0f} device-seconds. Held-out success, base -> trained: "
+            f"{spent} Held-out success, base -> trained: "
             f"sampled {result.base_held_out_sampled:.3f} -> {result.held_out_sampled:.3f}, "
             f"greedy {result.base_held_out_greedy:.3f} -> {result.held_out_greedy:.3f}."
+            + ("" if result.held_out_curve is None else f" Over the curve: {result.held_out_curve:.3f}.")
         )
-        say(f"Model: {study.folder / MODEL}" if (study.folder / MODEL).is_dir() else f"Results: {study.folder}")
+    say(f"Model: {study.folder / MODEL}" if (study.folder / MODEL).is_dir() else f"Results: {study.folder}")
 
 
 def _state(study: Study, job: Job, slurm_queue: set[str] | None) -> str:
@@ -108,7 +105,7 @@ def _state(study: Study, job: Job, slurm_queue: set[str] | None) -> str:
     if attempts:
         return _attempt_state(attempts[-1], slurm_queue)
     unneeded = job.kind == "timing" and len(study.contenders) < 2
-    return "skipped" if unneeded or study.refusal or (job.kind == "run" and study.exclusion(job.arm)) else "waiting"
+    return "skipped" if unneeded or study.refusal or (job.kind == "run" and study.reason_to_skip(job)) else "waiting"
 
 
 def _attempt_state(attempt: Attempt, slurm_queue: set[str] | None) -> str:
@@ -120,13 +117,13 @@ def _attempt_state(attempt: Attempt, slurm_queue: set[str] | None) -> str:
     return "running" if attempt.last_charge else "queued"
 
 
-def _table(rows: Sequence[Sequence[str]]) -> str:
+def columns(rows: Sequence[Sequence[str]]) -> str:
     """Plain columns that are never cut or wrapped, so that the output can be searched."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _hours(seconds: float) -> str:
+def in_hours(seconds: float) -> str:
     return f"{seconds / 3600:.3f}"
 
 

@@ -16,7 +16,7 @@ from ablation.config.run import (
     SamplingConfig,
     UpdateConfig,
 )
-from ablation.config.study import BudgetConfig, StudyConfig
+from ablation.config.study import BudgetConfig, Metric, StudyConfig
 from ablation.config.task import TaskConfig, VerifierConfig
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "EvalConfig",
     "GateConfig",
     "LoraConfig",
+    "Metric",
     "ModelConfig",
     "ObjectiveConfig",
     "OptimizerConfig",

@@ -65,13 +65,14 @@ class DecodingConfig:
 class EvalConfig:
     items: int | None = 128  # the first so many held-out problems; null is all
     samples: int = 4
+    curve_samples: int = 1  # of each item, at the marks of `study.metric=curve` before the end
     seed: int = 0
     dev_items: int = 64
     dev_points: int = 0  # dev evaluations spread over a run, paid from its allowance
 
     def __post_init__(self) -> None:
         _at_least(2, eval__items=self.items)
-        _at_least(1, eval__samples=self.samples, eval__dev_items=self.dev_items)
+        _at_least(1, eval__samples=self.samples, eval__curve_samples=self.curve_samples, eval__dev_items=self.dev_items)
         _at_least(0, eval__dev_points=self.dev_points)
 
 

@@ -6,11 +6,16 @@ from typing import Any, Literal
 
 from ablation.errors import require
 
+Metric = Literal["sampled", "greedy", "curve"]
+
+_MAX_LOOKS = 10
+
 
 @dataclass(frozen=True, kw_only=True)
 class BudgetConfig:
     hours: float  # device-hours for everything launched
     steps: int | None = None  # stop each run after so many steps; `hours` still caps it
+    run_hours: float | None = None  # fixes each run's allowance; null gives the first look all of `hours`
     contingency: float = 0.05  # the share of `hours` set aside for restarts
     restarts: int = 3  # how often a job that made no progress starts again unasked
     watchdog_seconds: float = 1800.0  # a run that finishes no step for so long is ended
@@ -18,6 +23,10 @@ class BudgetConfig:
     def __post_init__(self) -> None:
         require(0 < self.hours < math.inf, f"budget.hours must be above 0, not {self.hours}.")
         require(self.steps is None or self.steps >= 1, f"budget.steps must be at least 1 or null, not {self.steps}.")
+        require(
+            self.run_hours is None or 0 < self.run_hours < math.inf,
+            f"budget.run_hours must be above 0 or null, not {self.run_hours}.",
+        )
         require(
             0 <= self.contingency <= 0.9,
             f"budget.contingency is a share of the budget, from 0 to 0.9, not {self.contingency}.",
@@ -35,17 +44,33 @@ class BudgetConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class StudyConfig:
-    metric: Literal["sampled", "greedy"] = "sampled"
+    metric: Metric = "sampled"
     margin: float = 0.02  # differences in success inside it are "equivalent"
     seeds: tuple[int, ...] = ()  # none means the `seed` key
     stage1: dict[str, tuple[str, ...]] = field(default_factory=dict)  # an arm's name -> its overrides
     stage2: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    looks: int = 1  # each later one doubles the seeds of the arms that are still undecided
+    tune: tuple[str, ...] = ()  # swept keys whose values are every arm's candidates, and not arms
+    tune_seeds: int = 2  # runs of each candidate
+    prior: float | str | None = None  # the deviation of a run's success, or an earlier study's folder
     timing_repeats: int = 5
+    head_timing_share: float = 0.02  # of the budget: the most that is spent on timing kernels by themselves
     workers: int | None = None  # jobs at once on this machine; null chooses by GPUs, or by cores and memory
     wait: bool = True  # on Slurm, follow the study after submitting it
     step_sbatch: dict[str, Any] = field(default_factory=dict)  # sbatch options of the job that moves a study on
 
     def __post_init__(self) -> None:
         require(0 <= self.margin < 1, f"study.margin must be at least 0 and below 1, not {self.margin}.")
+        require(1 <= self.looks <= _MAX_LOOKS, f"study.looks must be from 1 to {_MAX_LOOKS}, not {self.looks}.")
+        require(self.tune_seeds >= 1, f"study.tune_seeds must be at least 1, not {self.tune_seeds}.")
+        require(
+            not isinstance(self.prior, float) or 0 < self.prior <= 0.5,
+            "study.prior is an earlier study's folder, or the standard deviation of a run's success, "
+            f"above 0 and at most 0.5. It is not {self.prior}.",
+        )
+        require(
+            0 <= self.head_timing_share <= 0.25,
+            f"study.head_timing_share is a share of the budget, from 0 to 0.25, not {self.head_timing_share}.",
+        )
         require(self.timing_repeats >= 2, f"study.timing_repeats must be at least 2, not {self.timing_repeats}.")
         require(self.workers is None or self.workers >= 1, f"study.workers must be at least 1, not {self.workers}.")

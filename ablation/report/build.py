@@ -6,12 +6,14 @@ from itertools import chain
 from pathlib import Path
 
 from ablation.analysis.findings import ArmKey, Findings, draw_findings, verdict_record
+from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
 from ablation.files import write_json, write_text
+from ablation.printable import printable
 from ablation.report import outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
 from ablation.report.frames import to_csv
-from ablation.report.sentences import arm_sentences, notices, winner_sentence
+from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, winner_sentence
 from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
 from ablation.study.record.plan import PLAN
@@ -23,6 +25,7 @@ class Report:
     sentences: list[str]  # the verdicts, as plain text without control characters
     html: Path
     refused: bool  # some runs were not compared, because they differ in what must be frozen
+    advice: list[str]  # for each stage with undecided arms, what another look costs, and the command that takes it
 
 
 def write_report(study_dir: Path) -> Report:
@@ -37,7 +40,9 @@ def write_report(study_dir: Path) -> Report:
         write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
     write_text(folder / "report.md", render_markdown(document))
     write_text(folder / "report.html", render_html(document))
-    return Report(list(_spoken(findings, sentences)), folder / "report.html", refused=bool(findings.foreign))
+    return Report(
+        list(_spoken(findings, sentences)), folder / "report.html", bool(findings.foreign), list(_advice(findings))
+    )
 
 
 def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) -> Document:
@@ -46,6 +51,7 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
     sections = {
         "Verdicts": chain(outcome_sections.verdicts(findings, sentences), _related(study.folder)),
         "Held-out success": outcome_sections.success(findings, tables),
+        "Tuning": outcome_sections.tuning(findings),
         "Learning": outcome_sections.learning(findings, tables),
         "Where the time went": outcome_sections.time(findings),
         "Gate": record_sections.gate(study, tables),
@@ -55,11 +61,12 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
         "Set-up": record_sections.setup(study),
     }
     items = f" on {counted(len(study.base.evaluation.items), 'item')}" if study.base else ""
+    most_seeds = max(len(wave.seeds) for wave in plan.waves if wave.purpose != "tuning")
     facts = {
-        "Metric": f"held-out {config.study.metric} success{items}",
-        "Seeds": str(len(plan.seeds)),
+        "Metric": f"{'dev' if plan.waves[-1].split == 'dev' else 'held-out'} {metric_words(study)}{items}",
+        "Seeds": str(most_seeds) if most_seeds == len(plan.seeds) else f"{len(plan.seeds)} to {most_seeds}",
         "Matched on": counted(config.budget.steps, "step") if config.budget.steps else "device time",
-        "Device-hours": f"{study.spent_hours:,.3g} of {config.budget.hours:g}",
+        "Device-hours": f"{study.spent_hours:,.3g} of {plan.budget_hours:g}",
         "A device is": "a CPU worker" if plan.device == "cpu" else "a GPU",
     }
     return Document(
@@ -68,6 +75,16 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
         facts={name: value for name, value in facts.items() if not (plan.single and name == "Matched on")},
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
     )
+
+
+def _advice(findings: Findings) -> Iterator[str]:
+    """Unlike the stored files, which may be moved, it names the folder."""
+    study = findings.study
+    for stage in STAGE_GROUPS:
+        if step := next_step(findings, stage):
+            sentence, follow_up = step
+            command = printable(extend_command(study, str(study.folder), stage, follow_up.hours))
+            yield f"Stage {stage}: {sentence}" + (f"\n  {command}" if follow_up.command else "")
 
 
 def _related(folder: Path) -> Iterator[Block]:

@@ -16,6 +16,7 @@ from matplotlib.lines import Line2D
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
+from ablation.analysis.tuning import CandidateResult
 from ablation.printable import printable
 
 P = ParamSpec("P")
@@ -138,6 +139,43 @@ def contrast_curves(axes: Axes, steps: pd.DataFrame, colour: dict[str, str]) -> 
     _over_time(axes, "Share of groups with contrast", steps, colour)
 
 
+@_svg
+def held_out_curves(axes: Axes, points: pd.DataFrame, colour: dict[str, str], base: float | None) -> None:
+    """`points` has each run's success at each mark."""
+    means = points.groupby(["arm", "share"], sort=False).success.mean()
+    arms = list(points.arm.unique())
+    for arm in arms:
+        shares, successes = [0.0, *means[arm].index], [np.nan if base is None else base, *means[arm]]
+        axes.plot(shares, successes, "-o", color=colour[arm], lw=1.8, ms=4, markevery=slice(1, None))
+    axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
+    axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "1/4", "1/2", "3/4", "end"])
+    axes.set(xlabel="Share of a run", ylabel="Held-out success")
+    axes.grid()
+    _arm_legend(axes, colour, arms)
+
+
+@_svg
+def tuning_curves(axes: Axes, tuning: dict[str, list[CandidateResult]], key: str, colour: dict[str, str]) -> None:
+    """The values of `key` stand at equal distances, numbers in their order."""
+    values = [result.values[key] for result in next(iter(tuning.values()))]
+    values = sorted(values) if all(type(value) in (int, float) for value in values) else values
+    names = list(dict.fromkeys(map(str, values)))
+    for arm, results in tuning.items():
+        scored = [(names.index(str(each.values[key])), each) for each in results if each.dev_success is not None]
+        best = {
+            place: max(each.dev_success or 0.0 for at, each in scored if at == place) for place in sorted(dict(scored))
+        }
+        axes.plot(list(best), list(best.values()), "-o", color=colour[arm], lw=1.8, ms=4)
+        for place, result in scored:
+            if result.chosen:
+                axes.plot([place], [result.dev_success or 0.0], "o", ms=11, mfc="none", mec=colour[arm], mew=1.5)
+    axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
+    axes.set_xticks(range(len(names)), list(map(_label, names)), rotation=0 if len(names) <= 6 else 45)
+    axes.set(xlabel=_label(key), ylabel="Dev success")
+    axes.grid()
+    _arm_legend(axes, colour, list(tuning))
+
+
 def _label(name: str) -> str:
     """Names that a sweep made often differ only at their ends, so the middle goes."""
     text, half = printable(name), _LABEL_LENGTH // 2
@@ -199,10 +237,14 @@ def _over_time(axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, st
     axes.autoscale_view()
     axes.set(xlabel="Device-seconds, start-up included", ylabel=label, xlim=(0, None))
     axes.grid()
+    _arm_legend(axes, colour, list(steps.arm.unique()))
+
+
+def _arm_legend(axes: Axes, colour: dict[str, str], drawn: list[str]) -> None:
     if len(colour) > len(_COLOURS):
         _legend(axes, {next(iter(colour)): _COLOURS[0], "other arms": _COLOURS[1]})
     elif len(colour) > 1:
-        _legend(axes, {arm: colour[arm] for arm in colour if arm in set(steps.arm.unique())})
+        _legend(axes, {arm: colour[arm] for arm in colour if arm in drawn})
 
 
 def _legend(axes: Axes, colour: dict[str, str]) -> None:

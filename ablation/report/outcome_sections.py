@@ -8,14 +8,15 @@ from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
-from ablation.report.sentences import follow_up_sentence, notices, winner_sentence
+from ablation.report.sentences import follow_up_sentence, next_step, notices, tuning_sentences, winner_sentence
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
 from ablation.study.record.plan import Plan
 
 _STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
 _COST_METHODS = {
-    1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches.",
+    1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches. "
+    "An arm that was added later is costed from its runs.",
     2: "Stage 2 compares the training runs, paired by seed.",
 }
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
@@ -32,15 +33,18 @@ def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block
             blocks: list[Block] = [Text(sentences[stage, arm.arm])]
             badge = "baseline" if len(arms) > 1 and arm.arm != "baseline" else ""
             if found := findings.comparisons.get((stage, arm.arm)):
-                badge = "failed the gate" if found.gate_passed is False else found.verdict or "no verdict"
+                badge = "failed the gate" if found.gate_passed is False else found.word or "no verdict"
                 badge = "refused" if found.refused else badge
                 if advice := follow_up_sentence(findings, found):
                     blocks.append(Text(advice, "note"))
-                if (follow_up := findings.follow_ups.get((stage, arm.arm))) and follow_up.command:
-                    blocks.append(Code(follow_up.command))
             yield Box("card", blocks, "" if study.plan.single else arm.arm, badge)
         if stage == 1 and (winner := winner_sentence(study)):
             yield Text(winner)
+        if step := next_step(findings, stage):
+            sentence, follow_up = step
+            yield Text(sentence)
+            if follow_up.command:
+                yield Code(follow_up.command, "In the study's folder")
 
 
 def related(plan: Plan, name: str, sentences: list[str]) -> Iterator[Block]:
@@ -58,15 +62,19 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
         if compared:
             caption = f"Each dot is a seed, and the band is the margin, \N{PLUS-MINUS SIGN}{settings.margin:g}."
             if any(found.difference for found in compared):
-                caption = f"The mean difference with its {percent(compared[0].confidence)} interval. {caption}"
+                levels = " or ".join(dict.fromkeys(percent(found.confidence) for found in compared))
+                caption = f"The mean difference with its {levels} interval. {caption}"
             svg = figures.differences(compared, colour, settings.margin)
             panels.insert(0, Figure(f"stage{stage}-differences", caption, svg))
+        if len(points := tables.curves[tables.curves.stage == stage]):
+            caption = "Held-out success at each mark, from the base model on. The metric is the mean of the four dots."
+            panels.append(Figure(f"stage{stage}-curve", caption, figures.held_out_curves(points, colour, base)))
         yield from _headed(findings, stage, Box("grid", panels))
         yield _success_table(findings, arms)
     if collapsible := [arm for arm in findings.arms.values() if arm.seeds and not study.plan.single]:
         collapses, runs = sum(len(arm.collapsed_seeds) for arm in collapsible), sum(len(a.seeds) for a in collapsible)
         yield Text(
-            "Intervals are paired by seed and item. Within a stage they are widened for the number of arms "
+            "Intervals are paired by seed and item. Within a stage they are widened for the number of arms and looks "
             "(Bonferroni), so that all hold together at 95%; gains over the base model are at 95% each. "
             "Gain per device-hour divides by the allowance used; it is not a rate that would continue.",
             "note",
@@ -77,7 +85,43 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
             "A few seeds can miss a rare collapse altogether, and the interval is then too narrow.",
             "note",
         )
+    if any(wave.look > 1 or wave.after_results for wave in study.plan.waves):
+        yield Text(
+            "An arm's success covers all its seeds, and a difference only those of the look that judged it.", "note"
+        )
     yield from _by_difficulty(tables)
+
+
+def tuning(findings: Findings) -> Iterator[Block]:
+    results = [result for own in findings.tuning.values() for result in own]
+    if not any(result.seed_success for result in results):
+        return
+    yield Text(
+        "Every arm tried the same candidates, on the same seeds and allowance, and kept its best on the dev split."
+    )
+    colour = figures.colours(findings.stage(2))
+    caption = (
+        "Mean dev success of each arm at each value, with any other tuned key at its best. Rings mark the choices."
+    )
+    yield Box(
+        "grid",
+        [
+            Figure(f"tuning-{index}", caption, figures.tuning_curves(findings.tuning, key, colour))
+            for index, key in enumerate(results[0].values, 1)
+        ],
+    )
+    columns = {
+        "Arm": lambda result: result.arm,
+        "Candidate": lambda result: result.candidate,
+        "Runs": lambda result: len(result.seed_success),
+        "Dev success": lambda result: number(result.dev_success),
+        "Chosen": lambda result: "yes" if result.chosen else "",
+    }
+    yield folded_if_long(counted(len(results), "candidate"), table(results, columns))
+    for arm in findings.tuning:
+        sentences = tuning_sentences(findings, arm)
+        if sentences[1:]:
+            yield Text(" ".join(sentences), "notice")
 
 
 def _success_table(findings: Findings, arms: list[ArmSummary]) -> Block:
@@ -89,9 +133,12 @@ def _success_table(findings: Findings, arms: list[ArmSummary]) -> Block:
         "Seeds": lambda arm: len(arm.seeds),
         "Success": lambda arm: number(arm.success),
     }
+    if findings.study.plan.config.study.metric == "curve":
+        columns["Success over the curve"] = columns.pop("Success")
+        columns["Final success"] = lambda arm: number(arm.final_success)
     if len(findings.stage(arms[0].stage)) > 1:
         columns["Minus the baseline"] = compared(lambda found: difference(found.difference))
-        columns["Verdict"] = compared(lambda found: found.verdict or "none")
+        columns["Verdict"] = compared(lambda found: found.word or "none")
     columns |= {
         "Gain over the base model": lambda arm: difference(arm.gain) if arm.gain else signed(arm.mean_gain),
         "Gain per device-hour": lambda arm: _rate(arm.gain_per_device_hour),
@@ -197,6 +244,17 @@ def time(findings: Findings) -> Iterator[Block]:
             " ".join([*dict.fromkeys(_COST_METHODS[c.stage] for c in costed), "Intervals are widened as for success."]),
             "note",
         )
+    if timed := [found for found in findings.comparisons.values() if found.head_cost]:
+        yield Heading("Kernels by themselves")
+        heads: dict[str, Callable[[Any], object]] = {
+            "Arm": lambda found: found.arm,
+            "Against the kernel of": lambda found: found.head_rival,
+            "Repeats": lambda found: len(findings.study.head_timings[found.arm].seconds),
+            "Cost of the head": lambda found: ratio(found.head_cost),
+            "Its share of a step": lambda found: number(found.head_share, ".0%"),
+            "Cost of a step": lambda found: ratio(found.head_step_cost),
+        }
+        yield table(timed, heads)
     if interpreted := [arm.arm for arm in findings.arms.values() if arm.interpreted]:
         yield Text(f"No times are shown for {listed(interpreted)}: Triton's interpreter says nothing of speed.", "note")
 

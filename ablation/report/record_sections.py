@@ -14,9 +14,9 @@ from ablation.report.document import Block, Box, Code, Figure, Heading, Table, T
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.schema import to_plain
-from ablation.study.record.plan import Arm
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 from ablation.training.support import as_run
 
 _EXAMPLE_PROBLEMS, _EXAMPLE_ARMS = 3, 12
@@ -25,7 +25,7 @@ _SPENT_ON = {
     "gate": "Gate",
     "timing": "Timing",
     "training": "Training",
-    "evaluation": "Final evaluations",
+    "evaluation": "Evaluations",
     "restarts": "Restarts",
     "failures": "Failed attempts",
 }
@@ -75,14 +75,14 @@ def _check_detail(check: Check) -> str:
 
 
 def budget(study: Study) -> Iterator[Block]:
-    plan, total = study.plan, study.plan.config.budget.device_seconds
+    plan, total = study.plan, study.plan.budget_seconds
     device = "Without a GPU, a worker is one device." if plan.device == "cpu" else "A GPU is one device."
     yield Text(f"Device time is wall time multiplied by the devices held. {device} Time in a queue is free.")
     if (settled := study.settlement) and not settled.refusal:
         steps = f", and stops after {counted(n, 'step')}" if (n := plan.config.budget.steps) else ""
         yield Text(
             f"A run's allowance is {settled.allowance:,.1f} device-seconds, start-up included{steps}. "
-            f"Its final evaluation has another {settled.evaluation_reserve:,.1f}."
+            f"Its evaluation has another {settled.evaluation_reserve:,.1f}."
         )
     spent = {_SPENT_ON.get(kind, kind): seconds for kind, seconds in study.spending.items()}
     columns = {
@@ -134,11 +134,15 @@ def runs(findings: Findings, tables: Tables) -> Iterator[Block]:
 def _run_note(findings: Findings, run: Run) -> str:
     differs = findings.foreign.get(run.job.name)
     collapsed = run.job.seed in findings.arms[run.job.arm.stage, run.job.arm.name].collapsed_seeds
+    was_evaluated = run.result.status == "completed" and run.job.split == "held_out"
+    metric = findings.study.plan.config.study.metric
     notes = [
         differs and f"Not compared: it differs from the study in {', '.join(differs)}.",
+        run.job.is_tuning and f"Tuning: a dev success of {number(run.result.dev_success)}.",
         "Diverged, and scores 0." if run.result.diverged else collapsed and "Collapsed.",
         run.mismatch and f"Not matched. {run.mismatch}",
-        run.result.status == "completed" and not run.evaluation and "Its held_out.json is missing.",
+        was_evaluated and not run.evaluation and "Its held_out.json is missing.",
+        was_evaluated and run.evaluation and not run.scores(metric) and "Its curve.json is missing.",
         run.result.cause and clipped(run.result.cause),
     ]
     return " ".join(str(note) for note in notes if note)
@@ -199,6 +203,7 @@ def _judged(example: Example) -> str:
 def setup(study: Study) -> Iterator[Block]:
     plan = study.plan
     yield Code(plan.command, "The command that repeats this " + ("run" if plan.single else "study"))
+    yield from (Code(added.command, "It was extended with") for added in plan.additions if added.command)
     yield from (Code(warning, "The plan warned") for warning in plan.warnings)
     yield Heading("Arms")
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}
@@ -221,7 +226,7 @@ def _changes(study: Study, arm: Arm) -> str:
     """All of a baseline's settings in its stage's groups, and of another arm those that differ."""
     baseline = study.plan.stage(arm.stage)[0]
     groups = STAGE_GROUPS[1] + STAGE_GROUPS[2] if study.plan.single else STAGE_GROUPS[arm.stage]
-    configs = (as_run(side.config) for side in (arm, baseline))
+    configs = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
     own, usual = (_flat({group: to_plain(getattr(config, group)) for group in groups}) for config in configs)
     changed = {key: value for key, value in own.items() if arm is baseline or usual.get(key) != value}
     return _settings(changed)

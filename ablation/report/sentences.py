@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from ablation.analysis.arms import ArmSummary
-from ablation.analysis.comparisons import Comparison, runs_of
+from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import ArmKey, Findings
+from ablation.analysis.follow_up import FollowUp
+from ablation.analysis.tuning import edge_keys
+from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import STAGE_GROUPS
 from ablation.printable import printable
-from ablation.report.text import bounds, counted, listed, number, percent, ratio, signed
-from ablation.stats import POWER, Interval
+from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed
+from ablation.stats import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
-from ablation.study.record.plan import Arm
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 from ablation.training.support import as_run
 
 _MOSTLY_USED = 0.9  # of the allowance
@@ -25,7 +28,8 @@ def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
     for key, summary in findings.arms.items():
         comparison = findings.comparisons.get(key)
         parts = _compared(findings.study, comparison) if comparison else _baseline(findings, summary)
-        sentences[key] = printable(" ".join(parts))
+        tuned = tuning_sentences(findings, summary.arm) if summary.stage == 2 else []
+        sentences[key] = printable(" ".join([*parts, *tuned]))
     return sentences
 
 
@@ -46,7 +50,13 @@ def notices(findings: Findings) -> list[str]:
             f"Left out of every comparison, mean and figure, for differing from the study in what must be frozen: "
             f"{counted(len(findings.foreign), 'run')}."
         )
-    if (budget := study.plan.config.budget.hours) < study.spent_hours:
+    asked, settled = study.plan.config.budget.run_hours, study.settlement
+    if asked and settled and not settled.refusal and settled.allowance < 3600 * asked:
+        found.append(
+            f"The checks cost more than was estimated, so every run got {settled.allowance / 3600:.3g} device-hours, "
+            f"and not budget.run_hours={asked:g}."
+        )
+    if (budget := study.plan.budget_hours) < study.spent_hours:
         found.append(f"It spent {study.spent_hours:.4g} device-hours, which is over its budget of {budget:g}.")
     return list(map(printable, [*found, *_obstacles(findings)]))
 
@@ -71,21 +81,56 @@ def winner_sentence(study: Study) -> str | None:
 
 
 def follow_up_sentence(findings: Findings, comparison: Comparison) -> str | None:
-    if comparison.verdict != "inconclusive" or not comparison.spread or comparison.reason:
+    """What the next look would do for one arm."""
+    step = findings.follow_ups.get((comparison.stage, comparison.arm))
+    if not step:
         return None
-    margin = findings.study.plan.config.study.margin
-    needed = findings.follow_ups.get((comparison.stage, comparison.arm))
-    if not needed:
-        return f"No number of seeds would resolve a difference of the margin, {margin:g}. Declare a wider study.margin."
-    more_items = needed.items > comparison.spread.items
-    return (
-        f"To resolve a difference of {margin:g} with {percent(POWER)} power, repeat the study with about "
-        f"{needed.seeds:,} new seeds{f' and {needed.items:,} held-out items' if more_items else ''}: "
-        f"{needed.hours:,g} device-hours. "
-        f"That is a rough figure, from the spread of {counted(comparison.spread.seeds, 'seed')}."
-        + (" The task's held-out split must be that large." if more_items else "")
-        + ("" if needed.command else " One study cannot hold so many runs: declare a wider study.margin.")
+    sentence = (
+        f"Look {step.look} would judge it on {step.seeds:,} {'new seeds alone' if step.after_results else 'seeds'}"
     )
+    if not (step.detectable and comparison.spread):
+        return f"{sentence}."
+    margin = findings.study.plan.config.study.margin
+    sentence += f", and detect a difference of about {step.detectable:.2g} with {percent(POWER)} power."
+    needed = size_to_detect(comparison.spread, margin, comparison.confidence) if step.detectable > margin else None
+    if needed:
+        more_items = f", and a new study with {needed.items:,} held-out items" if needed.items > step.items else ""
+        sentence += f" One as small as the margin, {margin:g}, would take about {needed.seeds:,} seeds{more_items}."
+    return f"{sentence} That is rough, from the spread of {counted(comparison.spread.seeds, 'seed')}."
+
+
+def next_step(findings: Findings, stage: int) -> tuple[str, FollowUp] | None:
+    """What another look at a stage would run and cost."""
+    steps = {arm: step for (number, arm), step in findings.follow_ups.items() if number == stage}
+    if not steps:
+        return None
+    step = next(iter(steps.values()))
+    arms = listed(steps) if len(steps) <= 8 else counted(len(steps), "arm")
+    sentence = f"Another look at {arms} takes {counted(step.runs, 'run')} and {step.hours:,g} device-hours"
+    return printable(f"{sentence}." if step.command else f"{sentence}, which is more than one study can hold."), step
+
+
+def tuning_sentences(findings: Findings, arm: str) -> list[str]:
+    """What an arm of stage 2 chose on dev, and what weakens that choice."""
+    results, plan = findings.tuning.get(arm, []), findings.study.plan
+    chosen = next((result for result in results if result.chosen), None)
+    if not chosen:
+        return []
+    sentences = [f"On dev, {arm} chose {chosen.candidate} of {counted(len(results), 'candidate')}."]
+    if len({result.dev_success for result in results}) == 1:
+        sentences.append("Warning: they all scored the same, so it kept the first.")
+    sentences += [
+        f"Warning: its best {key} is at the edge of the range, the {end} tried, so a better value may lie beyond it."
+        for key, end in edge_keys(results).items()
+    ]
+    if lost := plan.choices[plan.arm(2, arm).key].lost_runs:
+        sentences.append(f"Warning: {counted(lost, 'tuning run')} had failed, and played no part in the choice.")
+    return sentences
+
+
+def metric_words(study: Study) -> str:
+    metric = study.plan.config.study.metric
+    return "success over the curve" if metric == "curve" else f"{metric} success"
 
 
 def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
@@ -102,9 +147,13 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
             result.status, "is unfinished"
         )
         return [f"The run {state}.", result.cause or ""]
+    if study.plan.single and (dev_success := study.runs[0].result.dev_success) is not None:
+        return [f"The run reached a dev {metric_words(study)} of {number(dev_success)}, and read no held-out item."]
     if summary.success is None:
         return [f"{subject} has no result that can be compared."]
-    sentence = f"{subject} reached a held-out {study.plan.config.study.metric} success of {number(summary.success)}"
+    sentence = f"{subject} reached a held-out {metric_words(study)} of {number(summary.success)}"
+    if study.plan.config.study.metric == "curve":
+        sentence += f" (final success {number(summary.final_success)})"
     if summary.steps is not None:
         sentence += f" in {counted(round(summary.steps), 'step')}"
     if summary.mean_gain is not None:
@@ -125,13 +174,40 @@ def _compared(study: Study, found: Comparison) -> list[str]:
     subject = f"{arm.name} passed the gate and" if found.gate_passed else arm.name
     if found.refused or not (found.seeds or found.step_cost):
         return [f"{subject} has no verdict against {baseline.name}.", str(found.reason)]
-    own, usual = as_run(arm.config), as_run(baseline.config)
+    own, usual = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
     changed = [group for group in STAGE_GROUPS[arm.stage] if getattr(own, group) != getattr(usual, group)]
     fixed = [*(group for group in STAGE_GROUPS[2] if group not in changed), "model", "task", "evaluation"]
     fixed = fixed if arm.stage == 1 else ["implementation", *fixed]
     opening = f"{subject} differs from {baseline.name} only in its {listed(changed)}, with the {listed(fixed)} fixed"
+    if not changed:
+        opening = f"{subject} has the settings that tuning chose for {baseline.name}"
     clauses = [*_quantities(found), _success(study, found)]
-    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, [found.reason]), *_caveats(study, arm, baseline, found)]
+    remarks = [found.reason, _final_success(study, found), _kernel_claim(study, found)]
+    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, remarks), *_caveats(study, arm, baseline, found)]
+
+
+def _final_success(study: Study, found: Comparison) -> str | None:
+    if study.plan.config.study.metric != "curve" or not found.final_difference:
+        return None
+    return (
+        f"Final success was {number(found.arm_final_success)} against {number(found.baseline_final_success)}, "
+        f"a difference of {difference(found.final_difference)}."
+    )
+
+
+def _kernel_claim(study: Study, found: Comparison) -> str | None:
+    timing = study.head_timings.get(found.arm) if found.stage == 1 else None
+    if timing and timing.error:
+        return f"Its head could not be timed by itself: {timing.error.strip().splitlines()[-1]}"
+    if not (timing and (cost := found.head_cost)):
+        return None
+    speed = Interval(1 / cost.mean, 1 / cost.high, 1 / cost.low)
+    rough = f" The {len(timing.seconds)} repeats that it had time for do not fix that ratio to {PRECISION:.0%}."
+    return (
+        f"Timed by itself on the run's shapes, its kernel is {ratio(speed)} as fast as {found.head_rival}'s."
+        f"{'' if is_known(cost) else rough} The head is {number(found.head_share, '.0%')} of a step, "
+        f"so with this kernel a step costs {ratio(found.head_step_cost)} as much."
+    )
 
 
 def _quantities(found: Comparison) -> list[str]:
@@ -158,28 +234,33 @@ def _success(study: Study, found: Comparison) -> str:
     if not found.difference:
         return "there is no verdict on held-out success"
     budget = f"at an equal {counted(steps, 'step')}" if steps else "at equal device time"
+    look = f", look {found.look}" if max(found.look, settings.looks) > 1 else ""
     verdict = {
         "better": "was better",
         "worse": "was worse",
         "equivalent": f"was equivalent within \N{PLUS-MINUS SIGN}{settings.margin:g}",
-    }.get(str(found.verdict), "was inconclusive")
+        "no gain": f"showed no gain as large as {settings.margin:g}",
+    }.get(str(found.word), "was inconclusive")
     return (
-        f"held-out {settings.metric} success {'at unmatched budgets' if found.unmatched_seeds else budget} {verdict}, "
+        f"held-out {metric_words(study)} {'at unmatched budgets' if found.unmatched_seeds else budget} {verdict}, "
         f"{number(found.arm_success)} against {number(found.baseline_success)}, a difference of "
         f"{signed(found.difference.mean)} ({percent(found.confidence)} interval {bounds(found.difference)}, "
-        f"{counted(len(found.seeds), 'seed')})"
+        f"{counted(len(found.seeds), 'seed')}{look})"
     )
 
 
 def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[str]:
     caveats = []
+    if found.after_results:
+        what = "look" if found.look > study.plan.config.study.looks else "arm"
+        caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
     if found.difference and found.difference.low == found.difference.high and not found.reason:
         caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
     if found.missing_seeds and found.seeds:
         caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
     if found.unmatched_seeds:
-        runs = runs_of(study, baseline) + runs_of(study, arm)
-        first = next(run for run in runs if run.mismatch)
+        runs = study.runs_of(baseline) + study.runs_of(arm)
+        first = next(run for run in runs if run.mismatch and run.job.seed in found.unmatched_seeds)
         caveats.append(
             f"Runs are not matched in budget or hardware on {_seeds(found.unmatched_seeds)}, "
             f"such as {first.job.name}: {first.mismatch}"
@@ -194,7 +275,7 @@ def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[s
 
 
 def _unused_time(study: Study, arm: Arm) -> str | None:
-    runs = [run for run in runs_of(study, arm) if run.result.status == "completed" and run.matched]
+    runs = [run for run in study.runs_of(arm) if run.result.status == "completed" and run.matched]
     if not runs or (share := fmean(run.share or 0.0 for run in runs)) >= _MOSTLY_USED:
         return None
     steps = fmean(run.result.steps for run in runs)

@@ -6,6 +6,7 @@ from dataclasses import fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -13,16 +14,29 @@ import pandas as pd
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings, draw_findings
+from ablation.analysis.tuning import CandidateResult
 from ablation.contrast import no_contrast_chance
 from ablation.gate.results import Check
-from ablation.records import Evaluation, ItemOutcome, StepRecord
+from ablation.records import CURVE_MARKS, Evaluation, ItemOutcome, StepRecord
 from ablation.report.frames import frame_of_records, frame_of_rows
 from ablation.study.record.results import RunResult
 from ablation.study.record.runs import Run
 from ablation.study.record.study import read_study
 
 BASE_MODEL = (0, "base model")  # the stage and arm of its rows
-SUMMARIES = ("comparisons", "arms", "success", "outcomes", "timings", "gate", "spending", "attempts")
+SUMMARIES = (
+    "comparisons",
+    "arms",
+    "success",
+    "outcomes",
+    "timings",
+    "gate",
+    "spending",
+    "attempts",
+    "curves",
+    "tuning",
+    "head_timings",
+)
 
 _RUN_KEY = ("stage", "arm", "seed")
 
@@ -61,7 +75,37 @@ class Tables(Mapping[str, pd.DataFrame]):
             interpreted=[arms[_key(run)[:2]].interpreted for run in runs],
             differs_in=[", ".join(self._findings.foreign.get(run.job.name, ())) for run in runs],
             device=[run.result.hardware.get("device") for run in runs],
+            purpose=[run.job.wave and run.job.wave.purpose for run in runs],
+            look=[run.job.wave and run.job.wave.look for run in runs],
+            candidate=[_candidate(run) for run in runs],
         )
+
+    @cached_property
+    def curves(self) -> pd.DataFrame:
+        rows = [
+            (*_key(run), point.share, point.step, fmean(point.scores))
+            for run in self._findings.comparable_runs
+            for point in (run.curve.points if run.curve else ())
+        ]
+        if self._study.plan.config.study.metric == "curve":
+            diverged = [run for run in self._findings.comparable_runs if run.result.diverged]
+            rows += [(*_key(run), share, run.result.steps, 0.0) for run in diverged for share in (*CURVE_MARKS, 1.0)]
+        return frame_of_rows(rows, [*_RUN_KEY, "share", "step", "success"])
+
+    @cached_property
+    def tuning(self) -> pd.DataFrame:
+        results = [result for own in self._findings.tuning.values() for result in own]
+        values = {key: [result.values[key] for result in results] for key in (results[0].values if results else ())}
+        return frame_of_records(CandidateResult, results, without=("values",)).assign(**values)
+
+    @cached_property
+    def head_timings(self) -> pd.DataFrame:
+        rows = [
+            (arm, timing.rival, repeat, *seconds)
+            for arm, timing in self._study.head_timings.items()
+            for repeat, seconds in enumerate(zip(timing.seconds, timing.rival_seconds, strict=True))
+        ]
+        return frame_of_rows(rows, ["arm", "rival", "repeat", "seconds", "rival_seconds"])
 
     @cached_property
     def comparisons(self) -> pd.DataFrame:
@@ -75,7 +119,11 @@ class Tables(Mapping[str, pd.DataFrame]):
     def steps(self) -> pd.DataFrame:
         columns = [field.name for field in fields(StepRecord) if field.name != "outcomes"]
         rows = [
-            (*_key(run), run.job.arm.config.sampling.group_size, *(getattr(step, name) for name in columns))
+            (
+                *_key(run),
+                self._study.plan.tuned_config(run.job.arm).sampling.group_size,
+                *(getattr(step, name) for name in columns),
+            )
             for run in self._findings.comparable_runs
             for step in run.steps
         ]
@@ -172,6 +220,11 @@ def load_study(folder: str | PathLike[str]) -> Tables:
 
 def _key(run: Run) -> tuple[int, str, int]:
     return run.job.arm.stage, run.job.arm.name, run.job.seed
+
+
+def _candidate(run: Run) -> str | None:
+    index = run.job.candidate
+    return None if index is None else " ".join(run.job.arm.candidates[index].overrides)
 
 
 def _natural_order(label: str) -> list:

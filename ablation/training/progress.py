@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, pvariance
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -36,6 +36,18 @@ class Expected(NamedTuple):
     dev_evaluation: float = 0.0
 
 
+class Observer(Protocol):
+    """Looks at the weights between steps, on the main rank. It changes nothing, and tells the trainer nothing."""
+
+    def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        """Training goes on from `step` finished steps."""
+
+    def before_step(self, step: int, expected_seconds: float) -> None:
+        """`step` steps are finished. The next may take `expected_seconds` of wall time; 0 if that is unknown."""
+
+    def after_step(self, record: StepRecord) -> None: ...
+
+
 class Progress:
     """The main rank reads the clock and writes the files; the others follow its decisions."""
 
@@ -49,8 +61,9 @@ class Progress:
         step: int = 0,
         dev_success: Callable[[], float] | None = None,
         mirror: Callable[[StepRecord], None] | None = None,
+        observer: Observer | None = None,
     ) -> None:
-        self.step, self._mirror = step, mirror
+        self.step, self._mirror, self._observer = step, mirror, observer
         self._config, self.folder, self._clock, self._save = config, folder, clock, save
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
@@ -66,6 +79,8 @@ class Progress:
             return False
         if self._ranks.from_main(self._ranks.is_main and self._checkpoint_if_due()):
             raise Interrupted(f"Stopped on request after {self.step} steps.")
+        if self._observer:
+            self._observer.before_step(self.step, self._step_seconds())
         # With torch's own stream restarted at each step, a checkpoint's step number is all its random state.
         torch.manual_seed(stream_seed(self._config.seed, "step", self.step, self._ranks.index))
         self._started = time.perf_counter()
@@ -80,6 +95,8 @@ class Progress:
         seconds = time.perf_counter() - self._started
         self._recent_seconds.append(seconds)
         record = _summary(self.step, self._clock.spent(), seconds, work)
+        if self._observer:
+            self._observer.after_step(record)
         finished = self._is_finished()
         due = self._dev_points_due()
         # A point on the way is left out if the final one could not follow it.
@@ -96,8 +113,11 @@ class Progress:
     def _is_finished(self, dev_points: int = 1) -> bool:
         """Whether the steps are done, or the slowest recent step would overrun the allowance."""
         steps = self._config.budget.steps
-        needed = max(self._recent_seconds, default=self._first_step_seconds) + dev_points * self._dev_seconds
+        needed = self._step_seconds() + dev_points * self._dev_seconds
         return (steps is not None and self.step >= steps) or self._clock.wall_seconds_left() <= needed
+
+    def _step_seconds(self) -> float:
+        return max(self._recent_seconds, default=self._first_step_seconds)
 
     def _dev_points_due(self) -> int:
         config, spent = self._config, self._clock.spent()

@@ -10,7 +10,7 @@ from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy
 from ablation.records import CHECKPOINT, STEPS, Clock, Problem
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
-from ablation.training.progress import Expected, Progress
+from ablation.training.progress import Expected, Observer, Progress
 from ablation.training.ranks import Ranks
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
@@ -24,8 +24,12 @@ def train(
     clock: Clock,
     dev_success: Callable[[], float] | None = None,
     expected: Expected | None = None,
+    observer: Observer | None = None,
 ) -> int:
-    """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken."""
+    """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken.
+
+    Only the main rank may bring an `observer`.
+    """
     checkpoint = folder / CHECKPOINT
     # The trainer comes before the checkpoint, because it copies its reference model from the base weights.
     with closing(build_trainer(config, policy, problems)) as trainer, ExitStack() as cleanup:
@@ -36,11 +40,13 @@ def train(
             kept = [line for line in read_lines(folder / STEPS) if line["step"] <= step]
             write_text(folder / STEPS, "".join(json.dumps(line) + "\n" for line in kept))
             mirror = cleanup.enter_context(closing(Mirror(config, folder))).log
+        if observer:
+            observer.start(step, trainer.optimizer)
 
         def save(step: int) -> None:
             save_checkpoint(checkpoint, trainer, step, clock.spent())
 
-        progress = Progress(config, folder, clock, save, expected or Expected(), step, dev_success, mirror)
+        progress = Progress(config, folder, clock, save, expected or Expected(), step, dev_success, mirror, observer)
         trainer.train(progress)
         trainer.optimizer.state.clear()  # evaluation gets the memory
     return progress.step

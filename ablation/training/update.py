@@ -14,7 +14,7 @@ from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
 from ablation.objective import Objective
 from ablation.training.batch import Batch
-from ablation_kernels import Kernel
+from ablation_kernels import HeadOutput, Kernel
 
 _TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
 
@@ -56,16 +56,30 @@ class Update(ABC):
                 with self.running(part):
                     hidden, states = self._hidden(part)
                     # In two passes, a tied embedding's gradient is added to the head's in place, not to a copy.
-                    leaf = hidden.detach().requires_grad_()
-                    output = head_loss(self.kernel, self.objective, part.loss, leaf, self.head, part.tokens, states)
-                    output.loss.backward()
-                    hidden.backward(leaf.grad)
+                    output, gradient = self.head_backward(part, hidden, states)
+                    hidden.backward(gradient)
                 logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, output.logprobs.to(logprobs.dtype))
                 computed[rows] = part.loss.mask
                 losses.append(output.loss.detach())
                 entropies += [] if output.entropy is None else [output.entropy]
         entropy = float(torch.cat(entropies).mean()) if entropies else None
         return UpdateOutput(float(sum(losses)), logprobs, computed, entropy)
+
+    def head_backward(self, part: Batch, hidden: Tensor, states: Tensor | None) -> tuple[HeadOutput, Tensor | None]:
+        """The kernel's share of a micro-batch. Returns the gradient of `hidden`, and adds the head's to its `.grad`."""
+        leaf = hidden.detach().requires_grad_()
+        output = head_loss(self.kernel, self.objective, part.loss, leaf, self.head, part.tokens, states)
+        output.loss.backward()
+        return output, leaf.grad
+
+    @torch.no_grad()
+    def head_inputs(self, batch: Batch) -> list[tuple[Batch, Tensor, Tensor | None]]:
+        """What `backward` would hand to `head_backward`."""
+        inputs = []
+        for _, part in self._parts(batch, training=True):
+            with self.running(part):
+                inputs.append((part, *self._hidden(part)))
+        return inputs
 
     @torch.no_grad()
     def logprobs(self, batch: Batch) -> Tensor:

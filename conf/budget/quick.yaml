@@ -1,7 +1,7 @@
-# Two workers spend it in 13 minutes.
+# Two workers spend it in 12 minutes.
 defaults:
   - laptop
   - _self_
 
-hours: 0.43
+hours: 0.4
 contingency: 0.01

@@ -1,23 +1,36 @@
 # @package _global_
-# A whole study in a quarter of an hour on two CPU cores.
+# A whole study in about ten minutes on two CPU cores.
 defaults:
   - default
   - override /budget: quick
   - _self_
 
-# A run gets 10 to 35 steps, and in so few this rate did better on the dev split than the default.
+# Start-up would take a third of so short an allowance, so runs are matched on steps. A fast machine then has budget
+# left for the second look.
+budget:
+  steps: 4
+task:
+  numbers: 3
+sampling:
+  prompts_per_step: 4
+eval:
+  items: 48
+  samples: 2
+# In so few steps, this rate did better on the dev split than the default.
 optimizer:
   lr: 2.0e-5
 
 study:
-  seeds: [0, 1, 2]
+  metric: curve
+  looks: 2
+  seeds: [0, 1, 2, 3]
   timing_repeats: 4
   stage1:
     reference: [kernel=reference]
     fused: [kernel=fused]
     triton: [kernel=triton]
   stage2:
-    baseline: []
+    grpo: []
     dr_grpo: [objective=dr_grpo]
-    group_16: [sampling.group_size=16]
-    curriculum: [sampling=curriculum]
+    # A control with a known effect: it cannot learn, so it must come out worse.
+    control_no_learning: [optimizer.lr=0]

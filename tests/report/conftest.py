@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +27,7 @@ from ablation.study.record.results import (
     TimingResult,
 )
 from ablation.study.record.runs import summarise_steps
+from ablation.study.record.waves import planned_waves, single_wave
 from ablation.study.store import read_study
 
 ALLOWANCE, STARTUP, SAMPLES = 60.0, 6.0, 4
@@ -34,15 +36,16 @@ PROCESS = Process("private-host", 1, 0.0)
 
 
 @cache
-def quick_request():
-    return read_request(["study=quick", "budget.hours=0.5"], None)
+def made_up_request():
+    own = Path(__file__).parent / "own_options"
+    return read_request(["study=made_up", "budget.hours=0.5"], str(own))
 
 
 class MadeStudy:
-    """Has the arms of `study=quick`, or those named, whose objective is the baseline's with another epsilon."""
+    """Has the arms of `study=made_up`, or those named, whose objective is the baseline's with another epsilon."""
 
     def __init__(self, folder, *, seeds=3, items=200, stage2=None, text="min(4, 2, 7) =", single=False, **settings):
-        request = quick_request()
+        request = made_up_request()
         self.folder, self.items, self.text = folder, items, text
         self.rng = np.random.default_rng(0)
         arms = [
@@ -57,6 +60,8 @@ class MadeStudy:
         if single:
             arms = [replace(next(arm for arm in arms if arm.name == single), stage=2, gates=(), interpreted=False)]
         changes = {group: replace(getattr(arms[0].config, group), **keys) for group, keys in settings.items()}
+        arms = tuple(replace(arm, config=replace(arm.config, **changes)) for arm in arms)
+        seeds = (0,) if single else tuple(range(seeds))
         self.plan = Plan(
             single=bool(single),
             command=request.command,
@@ -64,8 +69,9 @@ class MadeStudy:
             config_dir=None,
             working_dir=str(folder),
             created="2026-01-01T00:00:00+00:00",
-            arms=tuple(replace(arm, config=replace(arm.config, **changes)) for arm in arms),
-            seeds=(0,) if single else tuple(range(seeds)),
+            arms=arms,
+            seeds=seeds,
+            waves=(single_wave(arms[0], 0),) if single else planned_waves(arms, seeds),
             device="cpu",
             workers=2,
             slurm=None,
@@ -100,7 +106,7 @@ class MadeStudy:
         outcomes = {"right": int(right.sum()), "wrong": int((~right).sum())}
         return Evaluation(items, outcomes, (Example(self.text, self.text, "2", success > 0.5),) * 2, 1.0)
 
-    def check(self, failing=(), fused_update=0.5):
+    def check(self, failing=(), fused_update=0.5, heads=None):
         """The base model's evaluation, the gate, the timing and the settlement."""
         self.base = self.evaluation(0.2)
         write_json(self.folder / BASE, BaseResult(evaluation=self.base, startup_seconds=STARTUP, hardware=HARDWARE))
@@ -114,7 +120,7 @@ class MadeStudy:
             if job.kind == "timing":
                 fused = ArmTiming((1.02, 0.97, 1.01, 1.0), tuple(fused_update * t for t in (2.02, 1.98, 2.0, 2.0)))
                 arms = {"reference": ArmTiming((1.0,) * 4, (2.0,) * 4), "fused": fused}
-                write_json(path, TimingResult(arms=arms, hardware=HARDWARE))
+                write_json(path, TimingResult(arms=arms, heads=heads or {}, hardware=HARDWARE))
         settled = {"allowance": ALLOWANCE, "evaluation_reserve": 5.0, "restart_reserve": STARTUP}
         winner = None if self.plan.single else "fused"
         write_json(self.folder / SETTLEMENT, Settlement(winner=winner, reason="It was cheapest.", **settled))

@@ -1,11 +1,10 @@
-import shlex
 from dataclasses import replace
 
 import pytest
 
-from ablation.analysis.comparisons import judge
 from ablation.analysis.findings import draw_findings
-from ablation.cli.arms import read_request
+from ablation.analysis.verdicts import judge
+from ablation.bench.timing import HeadTiming
 from ablation.files import write_json
 from ablation.records import STEPS
 from ablation.report.sentences import arm_sentences, follow_up_sentence, notices
@@ -125,7 +124,7 @@ def test_a_collapse_stays_in_the_comparison_and_is_counted(pair, success):
 
 def test_arms_that_solve_nothing_are_not_called_equivalent(make_study):
     made = make_study(stage2=["baseline", "arm"]).check().train(baseline=[0.0] * 3, arm=[0.0] * 3)
-    assert conclude(made)[0].verdict == "inconclusive"
+    assert (conclude(made)[0].verdict, conclude(made)[0].gain_ruled_out) == ("inconclusive", False)
 
 
 def test_an_interval_without_width_is_not_passed_off_as_certainty(make_study):
@@ -204,20 +203,46 @@ def test_a_key_that_a_later_release_added_refuses_nothing(pair):
     assert conclude(pair)[0].verdict == "better"
 
 
-def test_the_follow_up_command_plans_the_study_that_was_advised(whole_study):
+def test_the_advice_is_to_extend_the_undecided_arms_alone(whole_study):
     findings = draw_findings(whole_study[0].read())
     assert list(findings.follow_ups) == [(2, "curriculum")]
-    needed = findings.follow_ups[2, "curriculum"]
-    request = read_request(shlex.split(needed.command)[2:], None)
-    assert request.seeds == tuple(range(3, 3 + needed.seeds))
-    assert request.arms[0].config.budget.hours == needed.hours
-    usable_seconds = needed.hours * 3600 * (1 - request.arms[0].config.budget.contingency)
-    assert usable_seconds == pytest.approx(50 + 6 * needed.seeds * 65, rel=0.01)
-    assert f"{needed.seeds} new seeds" in follow_up_sentence(findings, findings.comparisons[2, "curriculum"])
+    step = findings.follow_ups[2, "curriculum"]
+    assert (step.look, step.seeds, step.runs, step.after_results) == (2, 6, 12, True)
+    assert step.hours * 3600 * 0.99 == pytest.approx(12 * 65, rel=0.01)
+    assert step.command == f"ablate extend . budget.hours={step.hours}"
+    assert f"ablate extend {whole_study[0].folder} budget.hours={step.hours}" in whole_study[1].advice[0]
+    assert "6 new seeds alone" in follow_up_sentence(findings, findings.comparisons[2, "curriculum"])
 
 
-def test_where_items_limit_the_interval_the_follow_up_has_more(make_study):
+def test_where_items_limit_the_interval_the_advice_says_so(make_study):
     made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.5] * 3, arm=[0.6] * 3)
-    needed = draw_findings(made.read()).follow_ups[2, "arm"]
-    config = read_request(shlex.split(needed.command)[2:], None).arms[0].config
-    assert config.eval.items == config.task.options["sizes"]["held_out"] == needed.items > 512
+    findings = draw_findings(made.read())
+    assert "a new study with" in follow_up_sentence(findings, findings.comparisons[2, "arm"])
+
+
+@pytest.mark.parametrize(
+    ("arm", "word", "ruled_out"),
+    [
+        ([0.495, 0.5, 0.455], "no gain", True),
+        ([0.52, 0.51, 0.5], "inconclusive", False),
+        ([0.2, 0.23, 0.18], "worse", True),
+    ],
+)
+def test_ruling_out_a_gain_of_the_margin_is_an_answer(make_study, arm, word, ruled_out):
+    made = make_study(stage2=["baseline", "arm"], items=4000).check().train(baseline=BASELINE, arm=arm)
+    found, sentence = conclude(made)
+    assert (found.word, found.gain_ruled_out, found.decided) == (word, ruled_out, ruled_out)
+    assert (found.verdict, "showed no gain as large as 0.02" in sentence) == (
+        ("inconclusive", True) if word == "no gain" else (word, False)
+    )
+    assert bool(draw_findings(made.read()).follow_ups) != ruled_out
+
+
+@pytest.mark.parametrize(("noise", "known"), [(0.01, True), (0.2, False)])
+def test_a_kernel_claim_says_how_much_faster_what_share_and_what_that_is_worth(make_study, noise, known):
+    head = HeadTiming("reference", (0.25 * (1 + noise), 0.25 / (1 + noise)) * 4, (0.5,) * 8, (1, 2, 3, 3) * 2)
+    found, sentence = conclude(make_study().check(fused_update=0.875, heads={"fused": head}), "fused", stage=1)
+    assert (found.head_cost.mean, found.head_share) == pytest.approx((0.5, 0.5 / 3), rel=0.01)
+    assert found.head_step_cost.mean == pytest.approx(2.75 / 3, rel=0.01)
+    assert "its kernel is 2.00\u00d7" in sentence and "17% of a step" in sentence and "costs 0.92\u00d7" in sentence
+    assert ("do not fix that ratio to 5%" in sentence) != known

@@ -7,15 +7,19 @@ from pathlib import Path
 
 import pytest
 
+from ablation.analysis.decisions import due_addition
 from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
+from ablation.cli.main import dispatch
 from ablation.files import write_json
 from ablation.gate.results import Check, GateResult
 from ablation.records import Evaluation, ItemOutcome
+from ablation.schema import to_plain
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance
 from ablation.study.planning.draft import create_study
 from ablation.study.record.ledger import Charge, Ending
+from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import Process
 from ablation.study.record.results import BaseResult, RunResult, TimingResult
 
@@ -74,7 +78,7 @@ def wait_for():
 class Rehearsal:
     """A real plan and ledger, whose jobs are played by the test: it says what each cost and found."""
 
-    EVALUATION = Evaluation(tuple(ItemOutcome(f"item-{n}", "", (n < 2,), False) for n in range(4)), {}, (), 5.0)
+    EVALUATION = Evaluation(tuple(ItemOutcome(f"item-{n}", "", (n < 2,) * 100, False) for n in range(4)), {}, (), 5.0)
 
     def __init__(self, study):
         self._study = study
@@ -84,6 +88,8 @@ class Rehearsal:
         return self._study.reread()
 
     def due(self):
+        if addition := due_addition(study := advance(self.study)[0]):
+            append(study.plan, study.folder, addition)
         return [job.name for job in advance(self.study)[1]]
 
     def launch(self, *names):
@@ -94,11 +100,11 @@ class Rehearsal:
         attempt.charge(Charge(at=time.time(), device_seconds=seconds, process=Process.current()))
         attempt.end(Ending(status=status, **ending))
 
-    def pass_checks(self, failing=(), step_seconds=None):
+    def pass_checks(self, failing=(), step_seconds=None, heads=None):
         """Each check costs 10 s."""
-        while due := [name for name in self.due() if not name.startswith("stage")]:
+        while due := [name for name in self.due() if not name.startswith(("stage", "tune"))]:
             for attempt in self.launch(*due):
-                job = self._study.plan.jobs[attempt.reservation.job]
+                job = self.study.plan.jobs[attempt.reservation.job]
                 path = self._study.job_folder(job) / "result.json"
                 if job.kind == "base":
                     base = BaseResult(evaluation=self.EVALUATION, startup_seconds=4.0, hardware={})
@@ -109,20 +115,39 @@ class Rehearsal:
                 else:
                     times = step_seconds or {arm.name: (1.0, 1.1) for arm in self.study.contenders}
                     arms = {name: ArmTiming(seconds, (0.0,) * len(seconds)) for name, seconds in times.items()}
-                    write_json(path, TimingResult(arms=arms, hardware={}))
+                    write_json(path, TimingResult(arms=arms, heads=heads or {}, hardware={}))
                 self.end(attempt, 10.0)
 
-    def complete(self, attempt, **changes):
-        job, terms = self._study.plan.jobs[attempt.reservation.job], attempt.reservation
+    def complete(self, attempt, evaluation=None, **changes):
+        study, terms = self._latest_plan(), attempt.reservation
+        job = study.plan.jobs[terms.job]
         result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=9)
         result = replace(result, allowance=terms.allowance, allowance_used=terms.allowance, evaluation_seconds=5.0)
-        result = replace(
-            result,
-            **{"held_out_success": 0.5, "hashes": self._study.plan.hashes, "hardware": {"device": "A"}} | changes,
-        )
-        write_json(self._study.job_folder(job) / "held_out.json", self.EVALUATION)
-        write_json(self._study.job_folder(job) / "result.json", result)
+        described = {"hashes": study.plan.hashes_of(job.arm), "config": to_plain(study.config_of(job))}
+        success = {"split": "dev"} if job.is_tuning else {"held_out_success": 0.5}
+        result = replace(result, **described | success | {"hardware": {"device": "A"}} | changes)
+        if not job.is_tuning:
+            write_json(study.job_folder(job) / "held_out.json", evaluation or self.EVALUATION)
+        write_json(study.job_folder(job) / "result.json", result)
         self.end(attempt, result.allowance_used - terms.kept + 5.0 + (4.0 if terms.kept else 0.0))
+
+    def train(self, success, runs=None, **changes):
+        """Plays the runs that are due, wave after wave, or only so many. `success` maps a job to its result."""
+        played = []
+        while (due := self.due()) and len(played) != runs:
+            for attempt in self.launch(*due[: None if runs is None else runs - len(played)]):
+                job = self._latest_plan().plan.jobs[attempt.reservation.job]
+                share = success(job)
+                right = tuple(sample < round(100 * share) for sample in range(100))
+                items = tuple(replace(item, sampled=right) for item in self.EVALUATION.items)
+                found = {"dev_success" if job.is_tuning else "held_out_success": share}
+                self.complete(attempt, replace(self.EVALUATION, items=items), **found | changes)
+                played.append(job)
+        return played
+
+    def _latest_plan(self):
+        self._study = replace(self._study, plan=with_additions(self._study.plan, self._study.folder))
+        return self._study
 
 
 @pytest.fixture
@@ -132,3 +157,16 @@ def rehearse(tiny_model, tmp_path):
         return Rehearsal(create_study(read_request([*shared, *overrides], config_dir), tmp_path / "study"))
 
     return plan
+
+
+@pytest.fixture
+def extend(monkeypatch):
+    """The real command, up to where it would launch jobs: a rehearsal plays those."""
+    monkeypatch.setattr("ablation.cli.extend.finish", lambda study, wait: 0)
+    return lambda play, *words: dispatch(["extend", str(play.study.folder), *words])
+
+
+@pytest.fixture
+def stored():
+    """Every file of a folder, with its bytes."""
+    return lambda folder: {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

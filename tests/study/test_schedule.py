@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from ablation.bench.timing import HeadTiming
 from ablation.study.launch.control import cancel, reopen
-from ablation.study.launch.reserving import uncommitted
 from ablation.study.record.ledger import Charge
 from ablation.study.record.processes import Process
 
@@ -54,6 +54,16 @@ def test_the_winner_passed_the_gate_and_is_clearly_cheaper(rehearse, fused, fail
     config = study.config_of(study.plan.jobs["stage2-objective-dr_grpo-seed1"])
     assert (config.kernel.name, config.objective.name, config.seed) == (winner, "dr_grpo", 1)
     assert {run.result.arm for run in study.runs if run.result.status == "skipped"} == set(failing)
+
+
+@pytest.mark.parametrize(("head", "winner"), [((0.09, 0.1, 0.11), "fused"), ((0.1, 0.2, 0.3), "reference")])
+def test_where_whole_steps_cannot_tell_kernels_apart_their_heads_do(rehearse, head, winner):
+    play = rehearse("kernel=reference,fused", *TWO_ARMS)
+    steps = {"kernel=reference": (1.0, 1.01, 0.99), "kernel=fused": (0.7, 1.2, 0.8)}
+    play.pass_checks(
+        step_seconds=steps, heads={"kernel=fused": HeadTiming("kernel=reference", head, (0.2,) * 3, (0, 1, 2))}
+    )
+    assert play.study.winner == f"kernel={winner}"
 
 
 @pytest.mark.parametrize(("varied", "winner"), [("objective=grpo,dapo", "trl"), ("sampling=uniform,refill", "native")])
@@ -112,7 +122,7 @@ def test_no_run_of_bad_luck_overspends(rehearse, seed):
     play.pass_checks()
     while due := play.due():
         for attempt in play.launch(*due[: rng.randint(1, 4)]):
-            assert uncommitted(play.study) >= -0.01 * 3600
+            assert play.study.uncommitted >= -0.01 * 3600
             if rng.random() < 0.3:
                 play.complete(attempt)
             else:

@@ -2,6 +2,8 @@
 
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ablation.study.record.processes import STOP_SIGNALS
 
@@ -14,7 +16,8 @@ class AllowanceClock:
     """
 
     def __init__(self, allowance: float, kept: float, devices: int, launched: float) -> None:
-        self._allowance, self._kept, self._devices = allowance, kept, devices
+        self.allowance, self._kept, self.devices = allowance, kept, devices
+        self.paused_seconds = 0.0  # device-seconds
         self._since = None if kept else launched  # on `time.monotonic`
         self._stop = False
 
@@ -27,10 +30,19 @@ class AllowanceClock:
         now = time.monotonic()
         if self._since is None:
             self._since = now
-        return self._kept + (now - self._since) * self._devices
+        return self._kept + (now - self._since) * self.devices - self.paused_seconds
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For work that the evaluation reserve pays."""
+        before = self.spent()
+        try:
+            yield
+        finally:
+            self.paused_seconds += self.spent() - before
 
     def wall_seconds_left(self) -> float:
-        return (self._allowance - self.spent()) / self._devices
+        return (self.allowance - self.spent()) / self.devices
 
     def stop_requested(self) -> bool:
         return self._stop

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ablation.config import RunConfig
-from ablation.study.record.plan import Arm, Estimate, Job, Plan
+from ablation.files import digest
+from ablation.records import CURVE_MARKS
+from ablation.study.record.plan import Estimate, Job, Plan
+from ablation.study.record.waves import Arm
 from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, uses_vllm
 
 USEFUL_STEPS = 3
@@ -18,6 +21,8 @@ _SHORT_COMPLETION = 16  # tokens, when a stop string ends it
 _ROLLOUT_SHARE = 0.3  # of the work on a token
 _PLAIN_COST = 2.0  # of a row that is computed whole: padded, and never skipped
 _TRL_CPU_COST = 1.8  # of its update over the dense one, since its head covers the prompts there
+_CURVE_COPYING = 1e-8  # seconds a parameter, for the handful of copies of the weights that a curve takes
+_HEAD_TIMING_STEPS = 4  # what timing a kernel by itself usually costs, in whole steps
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ _SPEEDS = {"cpu": _Speed(5.0, 2e-8, 4.5e-11, 0.005), "cuda": _Speed(12.0, 3e-9, 
 
 @dataclass(frozen=True)
 class Price:
-    """In device-seconds. The parts sum to the budget."""
+    """In device-seconds. With what is left for later looks, the parts sum to the budget."""
 
     checks: float
     contingency: float
@@ -44,9 +49,13 @@ class Price:
     evaluation_reserve: float
     smallest_hours: float  # the budget that buys the slowest arm a useful number of steps
     hours_for_all_steps: float  # and the one that buys it `budget.steps`
+    smallest_run_hours: float  # the allowance that buys it a useful number of steps
+    run_hours_for_all_steps: float
 
 
-def estimate_costs(arms: Sequence[Arm], parameters: int, device: str, prompt_tokens: float, items: int) -> Estimate:
+def estimate_costs(
+    arms: Sequence[Arm], parameters: int, device: str, prompt_tokens: float, items: int, dev_items: int
+) -> Estimate:
     config = arms[0].config
     speed, decoding, sampling = _SPEEDS[device], config.decoding, config.sampling
     length = min(
@@ -61,11 +70,22 @@ def estimate_costs(arms: Sequence[Arm], parameters: int, device: str, prompt_tok
         for arm in arms
         if arm.stage == arms[0].stage and not arm.interpreted
     }
-    evaluation = token / 3 * items * (prompt_tokens + (config.eval.samples + 1) * length) + 2 * speed.decode * length
-    startup = speed.imports + speed.load * parameters
-    saving = 2e-8 * parameters if config.runtime.save_model else 0.0
-    gate = startup + 1 + 2000 * token
-    return Estimate(startup=startup, steps=steps, evaluation=evaluation, gate=gate, saving=saving)
+
+    def evaluation(samples: int) -> float:
+        return token / 3 * items * (prompt_tokens + samples * length) + 2 * speed.decode * length
+
+    startup, has_curve = speed.imports + speed.load * parameters, config.study.metric == "curve"
+    return Estimate(
+        startup=startup,
+        steps=steps,
+        evaluation=evaluation(config.eval.samples + 1),
+        gate=startup + 1 + 2000 * token,
+        saving=2e-8 * parameters if config.runtime.save_model else 0.0,
+        items=items,
+        mark=evaluation(config.eval.curve_samples) if has_curve else 0.0,
+        copying=_CURVE_COPYING * parameters if has_curve else 0.0,
+        dev_excess=max(1.0, dev_items / items) if config.study.tune else 1.0,
+    )
 
 
 def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) -> float:
@@ -80,61 +100,89 @@ def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) ->
 
 def worker_bytes(config: RunConfig, parameters: int) -> float:
     """Weights, with gradients and Adam's two moments unless only adapters train, and a reference model for KL."""
-    copies = (1.5 if config.model.lora.rank else 4.1) + bool(config.objective.beta)
+    for_curve = config.study.metric == "curve" and not config.budget.steps
+    copies = (1.5 if config.model.lora.rank else 4.1 + for_curve) + bool(config.objective.beta)
     return _CPU_WORKER_BYTES + 4 * copies * parameters
+
+
+def head_timing_cap(config: RunConfig) -> float:
+    """The most seconds that timing kernels by themselves may take. The timing job's watchdog leaves room for it."""
+    return min(config.study.head_timing_share * config.budget.device_seconds, config.budget.watchdog_seconds / 2)
 
 
 def check_cost(plan: Plan, job: Job) -> float:
     estimate = plan.estimate
     if job.kind == "timing":
-        steps = (plan.config.study.timing_repeats + 1) * sum(estimate.steps.values())
-        return estimate.startup + steps if len(estimate.steps) > 1 else 0.0
-    return estimate.gate if job.kind == "gate" else estimate.startup + estimate.evaluation
+        step = sum(estimate.steps.values())
+        kernels = {digest(plan.arm(1, name).config.kernel) for name in estimate.steps}
+        heads = min(head_timing_cap(plan.config), _HEAD_TIMING_STEPS * step) if len(kernels) > 1 else 0.0
+        steps = (plan.config.study.timing_repeats + 1) * step
+        return estimate.startup + steps + heads if len(estimate.steps) > 1 else 0.0
+    return estimate.gate if job.kind == "gate" else estimate.startup + estimate.evaluation + estimate.mark
 
 
 def price_plan(plan: Plan) -> Price:
     checks = sum(check_cost(plan, job) for job in plan.jobs.values() if job.kind != "run")
     if plan.single:
-        checks = plan.estimate.evaluation * plan.config.runtime.world_size
-    runs = sum(not (job.arm.interpreted and not plan.single) for job in plan.jobs_of("run"))
+        checks = (plan.estimate.evaluation + plan.estimate.mark) * plan.config.runtime.world_size
+    runs = sum(not job.arm.interpreted for job in plan.jobs_of("run"))
     return divide_budget(plan.config, plan.estimate, checks, runs)
 
 
 def divide_budget(config: RunConfig, costs: Estimate, checks: float, runs: int) -> Price:
+    """`runs` are those of the first look, and of tuning."""
     budget, devices = config.budget, config.runtime.world_size
     contingency = budget.contingency * budget.device_seconds
-    reserve = devices * (1.1 * costs.evaluation + costs.saving + 0.5)
+    evaluations = costs.dev_excess * (costs.evaluation + len(CURVE_MARKS) * costs.mark)
+    reserve = devices * (1.1 * evaluations + costs.copying + costs.saving + 0.5)
     allowance = (budget.device_seconds - contingency - checks) / runs - reserve
+    if budget.run_hours:  # if the checks cost more than expected, the contingency gives way first
+        allowance = min(3600 * budget.run_hours, allowance + contingency / runs)
 
-    def hours_for(steps: int) -> float:
-        run = devices * costs.startup + steps * max(costs.steps.values()) + reserve
-        return (checks + runs * run) / (1 - budget.contingency) / 3600
+    def run_hours_for(steps: int) -> float:
+        return (devices * costs.startup + steps * max(costs.steps.values())) / 3600
 
-    smallest = hours_for(min(budget.steps or USEFUL_STEPS, USEFUL_STEPS))
-    return Price(checks, contingency, runs, allowance, reserve, smallest, hours_for(budget.steps or 0))
+    def hours_for(run_hours: float) -> float:
+        return (checks / 3600 + runs * (run_hours + reserve / 3600)) / (1 - budget.contingency)
+
+    useful, whole = run_hours_for(min(budget.steps or USEFUL_STEPS, USEFUL_STEPS)), run_hours_for(budget.steps or 0)
+    smallest = hours_for(budget.run_hours or useful)
+    return Price(checks, contingency, runs, allowance, reserve, smallest, hours_for(whole), useful, whole)
 
 
 def shortfall(config: RunConfig, price: Price) -> str | None:
     """The message that refuses a budget, if it is too small."""
-    if config.budget.hours >= price.smallest_hours:
+    budget = config.budget
+    if budget.run_hours and budget.run_hours < price.smallest_run_hours:
+        return (
+            f"budget.run_hours={budget.run_hours:g} is too small: after start-up it does not buy a useful number of "
+            f"steps. The smallest that would do is budget.run_hours={rounded_up(price.smallest_run_hours):g}."
+        )
+    if budget.hours >= price.smallest_hours:
         return None
     what, fewer = (f"each of {price.runs} runs", ", or plan fewer arms or seeds") if price.runs > 1 else ("the run", "")
+    lack = f"after start-up and evaluation it does not buy {what} a useful number of steps"
+    if budget.run_hours:
+        lack = f"it buys no whole look, which gives {what} budget.run_hours={budget.run_hours:g} and an evaluation"
     return (
-        f"budget.hours={config.budget.hours:g} is too small: after start-up and evaluation it does not buy {what} "
-        f"a useful number of steps. The smallest that would do is "
-        f"budget.hours={_rounded_up(price.smallest_hours)}. Give that or more{fewer}."
+        f"budget.hours={budget.hours:g} is too small: {lack}. The smallest that would do is "
+        f"budget.hours={rounded_up(price.smallest_hours):g}. Give that or more{fewer}."
     )
 
 
 def steps_warning(config: RunConfig, price: Price) -> str | None:
-    if config.budget.hours >= price.hours_for_all_steps:
+    budget = config.budget
+    key, given, needed = "hours", budget.hours, price.hours_for_all_steps
+    if budget.run_hours:
+        key, given, needed = "run_hours", budget.run_hours, price.run_hours_for_all_steps
+    if given >= needed:
         return None
     return (
-        f"budget.hours={config.budget.hours:g} may stop a run before budget.steps={config.budget.steps}. By the "
-        f"estimates all the steps need budget.hours={_rounded_up(price.hours_for_all_steps)}; the rest is not spent."
+        f"budget.{key}={given:g} may stop a run before budget.steps={budget.steps}. By the "
+        f"estimates all the steps need budget.{key}={rounded_up(needed):g}; the rest is not spent."
     )
 
 
-def _rounded_up(hours: float) -> str:
-    unit = 10.0 ** (math.floor(math.log10(hours)) - 1)
-    return f"{math.ceil(hours / unit) * unit:.6g}"
+def rounded_up(hours: float, digits: int = 2) -> float:
+    places = digits - 1 - math.floor(math.log10(hours))
+    return round(math.ceil(hours * 10**places) / 10**places, places)

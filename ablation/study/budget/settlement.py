@@ -17,13 +17,19 @@ def settle(study: Study, base: BaseResult) -> Settlement:
     plan, devices = study.plan, study.plan.config.runtime.world_size
     checks = sum(attempt.device_seconds for attempt in study.attempts if attempt.ending)
     if plan.single:
-        winner, reason, runs = None, "A single run has no stage 1.", 1
-        checks += base.evaluation.seconds * devices
+        winner, reason = None, "A single run has no stage 1."
+        checks += (base.evaluation.seconds + base.mark_seconds) * devices
     else:
         winner, reason = choose_winner(study)
-        runs = sum(not study.exclusion(job.arm) for job in plan.jobs_of("run"))
+    runs = sum(not study.reason_to_skip(job) for job in plan.jobs_of("run"))
     steps = {name: fmean(study.timed_steps(name) or [guess]) for name, guess in plan.estimate.steps.items()}
-    costs = replace(plan.estimate, startup=base.startup_seconds, evaluation=base.evaluation.seconds, steps=steps)
+    costs = replace(
+        plan.estimate,
+        startup=base.startup_seconds,
+        evaluation=base.evaluation.seconds,
+        mark=base.mark_seconds,
+        steps=steps,
+    )
     price = divide_budget(plan.config, costs, checks, runs)
     # Budget is spent by now, and the first start-up is the slowest, so only a hopeless allowance is refused.
     hopeless = price.allowance < devices * min(costs.startup, plan.estimate.startup)
@@ -39,7 +45,7 @@ def settle(study: Study, base: BaseResult) -> Settlement:
 
 def choose_winner(study: Study) -> tuple[str | None, str]:
     """The arm with the fewest seconds a step. The baseline stays unless the cost interval excludes "no change"."""
-    later = [arm.config for arm in study.plan.stage(2)]
+    later = [config for arm in study.plan.stage(2) for config in arm.configs]
     barred = {
         arm.name: unsupported([with_implementation(config, arm.config) for config in later]) for arm in study.contenders
     }
@@ -52,7 +58,7 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
     seconds = {arm.name: times for arm in able if (times := study.timed_steps(arm.name))}
     if not seconds:
         return able[0].name, f"The timing failed, so {able[0].name} stays.{note}"
-    name, reason = _cheapest(seconds, study.plan.comparisons(1))
+    name, reason = _cheapest(study, seconds)
     return name, reason + note
 
 
@@ -65,17 +71,27 @@ def unsupported(configs: Sequence[RunConfig]) -> str | None:
     return None
 
 
-def _cheapest(seconds: dict[str, list[float]], comparisons: int) -> tuple[str, str]:
-    from ablation.stats import bonferroni, cost_ratio  # here, because scipy would slow the start of every job
+def _cheapest(study: Study, seconds: dict[str, list[float]]) -> tuple[str, str]:
+    from ablation.bench.head_claim import claim_of  # here, because scipy would slow the start of every job
+    from ablation.stats import cost_ratio
 
     baseline, *others = seconds
     if not others:
         return baseline, f"{baseline} is the only arm whose timing finished."
-    confidence = bonferroni(comparisons)
+    usual = study.plan.arm(1, baseline)
+    confidence = study.plan.looks_at(usual)[0].confidence
     ratios = {name: cost_ratio(seconds[baseline], seconds[name], confidence=confidence) for name in others}
+    methods = dict.fromkeys(others, "A")
+    for name, whole in ratios.items():
+        head, own = study.head_timings.get(name), study.plan.arm(1, name).config
+        # Whole steps are too noisy to show a kernel that is a small part of them.
+        if head and whole.low < 1 <= whole.high and replace(own, kernel=usual.config.kernel) == usual.config:
+            claim = claim_of(head, study.timings[name], confidence) if head.rival == baseline else None
+            if claim:
+                ratios[name], methods[name] = claim.step_cost, "Going by its head, timed alone, a"
     cheaper = [name for name, ratio in ratios.items() if ratio.high < 1]
     if not cheaper:
         return baseline, f"{baseline} stays: no other arm's cost interval lies below it."
-    name = min(cheaper, key=lambda name: fmean(seconds[name]))
-    ratio = ratios[name]
-    return name, f"A step of {name} costs {ratio.mean:.2f} ({ratio.low:.2f} to {ratio.high:.2f}) times {baseline}'s."
+    name = min(cheaper, key=lambda name: ratios[name].mean)
+    cost = f"{ratios[name].mean:.2f} ({ratios[name].low:.2f} to {ratios[name].high:.2f})"
+    return name, f"{methods[name]} step of {name} costs {cost} times {baseline}'s."

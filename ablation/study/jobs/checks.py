@@ -11,12 +11,14 @@ import torch
 from ablation import machine
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError
-from ablation.evaluate import evaluate_held_out
+from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import digest, write_json
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, load_policy
+from ablation.records import Split
+from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.record.plan import SPLITS, Job
-from ablation.study.record.results import BASE, RESULT, BaseResult, TimingResult
+from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, TimingResult
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
 from ablation.training.support import uses_trl
@@ -30,7 +32,7 @@ def base_job(study: Study, job: Job, launched: float) -> None:
     policy = load_policy(config.model, config.runtime, config.seed)
     startup_seconds = time.monotonic() - launched
     build_components(study, policy)
-    evaluate_base(study, config, policy, startup_seconds)
+    evaluate_base(study, config, policy, startup_seconds, job.split)
 
 
 def gate_job(study: Study, job: Job, launched: float) -> None:
@@ -44,18 +46,26 @@ def gate_job(study: Study, job: Job, launched: float) -> None:
 
 def timing_job(study: Study, job: Job, launched: float) -> None:
     from ablation.bench.arms import time_arms
+    from ablation.bench.heads import HeadGoal
 
     config = job.arm.config
     prepare_process(config.runtime)
     configs = {arm.name: _on_one_device(arm.config) for arm in study.reread().contenders}
-    arms = time_arms(configs, study.folder / SPLITS, config.study.timing_repeats)
-    write_json(study.job_folder(job) / RESULT, TimingResult(arms=arms, hardware=describe_hardware(config)))
+    goal = HeadGoal(study.plan.looks_at(job.arm)[0].confidence, head_timing_cap(config))
+    arms, heads = time_arms(configs, study.folder / SPLITS, config.study.timing_repeats, goal)
+    result = TimingResult(arms=arms, heads=heads, hardware=describe_hardware(config))
+    write_json(study.job_folder(job) / RESULT, result)
 
 
-def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float) -> BaseResult:
-    evaluation = evaluate_held_out(config, policy, study.folder / SPLITS)
+def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float, split: Split) -> BaseResult:
+    data = study.folder / SPLITS
+    evaluation = evaluate(config, policy, data, split)
     base = BaseResult(evaluation=evaluation, startup_seconds=startup_seconds, hardware=describe_hardware(config))
-    write_json(study.folder / BASE, base)
+    if config.study.metric == "curve":  # only to learn what the runs must reserve for it
+        start = time.monotonic()
+        evaluate_mark(config, policy, data, split, 0)
+        base = replace(base, mark_seconds=time.monotonic() - start)
+    write_json(study.folder / (BASE_DEV if split == "dev" else BASE), base)
     return base
 
 
@@ -71,11 +81,12 @@ def build_components(study: Study, policy: Policy) -> None:
         ("rollout",): lambda config: _bind(config.rollout, policy, config.decoding, config.seed),
         ("trainer",): lambda config: _bind(config.trainer, config, policy, problems),
     }
+    configs = [(arm, config) for arm in study.plan.arms for config in arm.configs]
     for groups, build in builders.items():
-        distinct = {digest([getattr(arm.config, group) for group in groups]): arm for arm in study.plan.arms}
-        for arm in distinct.values():
+        distinct = {digest([getattr(config, group) for group in groups]): (arm, config) for arm, config in configs}
+        for arm, config in distinct.values():
             try:
-                build(arm.config)
+                build(config)
             except UsageError:
                 raise
             except Exception as error:

@@ -4,12 +4,13 @@ import time
 import traceback
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from ablation import machine
 from ablation.config import RunConfig
 from ablation.errors import Diverged, UsageError
-from ablation.evaluate import evaluate_dev, evaluate_held_out
+from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import write_json
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy, load_policy
@@ -18,9 +19,20 @@ from ablation.schema import to_plain
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.budget.settlement import settle
 from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base
+from ablation.study.jobs.curve import CurveRecorder
 from ablation.study.record.ledger import Ending, Reservation
 from ablation.study.record.plan import SPLITS, Job
-from ablation.study.record.results import HELD_OUT, MODEL, RESULT, SETTLEMENT, RunResult
+from ablation.study.record.results import (
+    BASE_DEV,
+    DEV,
+    HELD_OUT,
+    MODEL,
+    RESULT,
+    SETTLEMENT,
+    BaseResult,
+    RunResult,
+    read_record,
+)
 from ablation.study.record.runs import summarise_steps
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_dev, read_train
@@ -36,24 +48,28 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
     policy = load_policy(config.model, config.runtime, config.seed)
     folder.mkdir(parents=True, exist_ok=True)
     allowance, counted_from = reservation.allowance, launched
-    if study.plan.single and not allowance:
+    if not allowance:
         before = time.monotonic()
-        allowance = ranks.from_main(_settle_single(study, config, policy, before - launched) if ranks.is_main else 0.0)
+        allowance = ranks.from_main(_settle_alone(study, job, policy, before - launched) if ranks.is_main else 0.0)
         counted_from += time.monotonic() - before
     clock = AllowanceClock(allowance, reservation.kept, reservation.devices, counted_from)
     clock.catch_stop_signals()
+    recorder = None
+    if config.study.metric == "curve" and ranks.is_main:
+        at_mark = partial(evaluate_mark, config, policy, data, job.split)
+        recorder = CurveRecorder(policy, folder, clock, config.budget.steps, at_mark)
     outcome: dict[str, Any] = {"status": "completed"}
     try:
-        dev_success = partial(_dev_success, study, config, policy)
-        train(config, policy, read_train(data), folder, clock, dev_success, _expected(study.reread_job(job), job))
-        used, evaluating = clock.spent(), time.monotonic()
+        dev_success, expected = partial(_dev_success, study, config, policy), _expected(study.reread_job(job), job)
+        steps = train(config, policy, read_train(data), folder, clock, dev_success, expected, recorder)
+        used = clock.spent()
         if ranks.is_main:
-            outcome |= _evaluate(study, job, config, policy)
-            outcome["evaluation_seconds"] = (time.monotonic() - evaluating) * reservation.devices
+            outcome |= _evaluate(study, job, config, policy, recorder, steps)
     except Diverged as error:
         used = min(clock.spent(), allowance)
         outcome = {"status": "failed", "diverged": True, "cause": f"It diverged: {error}"}
-        outcome |= {"traceback": traceback.format_exc()} | _successes("held_out", None, config)
+        nothing: dict[str, float] = dict.fromkeys(("sampled", "greedy", config.study.metric), 0.0)
+        outcome |= {"traceback": traceback.format_exc()} | _success_fields(job, config, nothing)
     if not ranks.is_main:
         return Ending(status="completed")
     study = study.reread_job(job)
@@ -62,6 +78,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
         stage=job.arm.stage,
         arm=job.arm.name,
         seed=job.seed,
+        split=job.split,
         device_seconds=earlier + (time.monotonic() - launched) * reservation.devices,
         allowance=allowance,
         allowance_used=used,
@@ -69,22 +86,28 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
         model_revision=policy.revision,
         hardware=describe_hardware(config),
         library_versions=machine.library_versions(),
-        hashes=study.plan.hashes,
+        hashes=study.plan.hashes_of(job.arm),
         config=to_plain(config),
         **outcome,
         **summarise_steps(folder),
     )
-    if study.base:
-        result = replace(result, **_successes("base_held_out", study.base.evaluation, config))
+    if study.base and job.split == "held_out":
+        base = study.base.evaluation
+        result = replace(
+            result,
+            base_held_out_success=base.success(config.study.metric),
+            base_held_out_sampled=base.success("sampled"),
+            base_held_out_greedy=base.success("greedy"),
+        )
     write_json(folder / RESULT, result)
     (folder / CHECKPOINT).unlink(missing_ok=True)
     return Ending(status="failed" if result.diverged else "completed", cause=result.cause, traceback=result.traceback)
 
 
-def _settle_single(study: Study, config: RunConfig, policy: Policy, startup_seconds: float) -> float:
+def _settle_alone(study: Study, job: Job, policy: Policy, startup_seconds: float) -> float:
     """A single run evaluates the base model itself, which saves a start-up. Returns its allowance."""
     build_components(study, policy)
-    settlement = settle(study, evaluate_base(study, config, policy, startup_seconds))
+    settlement = settle(study, evaluate_base(study, study.config_of(job), policy, startup_seconds, job.split))
     if settlement.refusal:
         raise UsageError(settlement.refusal)
     write_json(study.folder / SETTLEMENT, settlement)
@@ -92,7 +115,8 @@ def _settle_single(study: Study, config: RunConfig, policy: Policy, startup_seco
 
 
 def _expected(study: Study, job: Job) -> Expected:
-    config, base = study.plan.config, study.base
+    config = study.plan.config
+    base = study.base or read_record(BaseResult, study.folder / BASE_DEV)
     timed = study.timed_steps(job.arm.name if job.arm.stage == 1 else study.winner)
     # Every arm evaluates with one engine, so an arm's own rollouts say nothing of this cost.
     item = base.evaluation.seconds / len(base.evaluation.items) if base else 0.0
@@ -101,18 +125,33 @@ def _expected(study: Study, job: Job) -> Expected:
 
 
 def _dev_success(study: Study, config: RunConfig, policy: Policy) -> float:
-    return evaluate_dev(config, policy, study.folder / SPLITS).success(config.study.metric)
+    return evaluate(config, policy, study.folder / SPLITS, "dev").success(config.study.metric)
 
 
-def _evaluate(study: Study, job: Job, config: RunConfig, policy: Policy) -> dict[str, Any]:
+def _evaluate(
+    study: Study, job: Job, config: RunConfig, policy: Policy, recorder: CurveRecorder | None, steps: int
+) -> dict[str, Any]:
+    """The fields of `RunResult` that come from evaluating the trained model."""
+    folder, start = study.job_folder(job), time.monotonic()
     if config.runtime.save_model:  # first, so that an evaluation that fails does not cost the weights
-        save_model(policy, study.job_folder(job) / MODEL)
-    evaluation = evaluate_held_out(config, policy, study.folder / SPLITS)
-    write_json(study.job_folder(job) / HELD_OUT, evaluation)
-    return _successes("held_out", evaluation, config)
+        save_model(policy, folder / MODEL)
+    evaluation = evaluate(config, policy, study.folder / SPLITS, job.split)
+    write_json(folder / (DEV if job.split == "dev" else HELD_OUT), evaluation)
+    successes = _successes(evaluation)
+    seconds = (time.monotonic() - start) * config.runtime.world_size
+    if recorder:
+        curve = recorder.finish(steps, evaluation.scores())
+        successes["curve"] = fmean(curve.scores())
+        seconds += sum(point.device_seconds for point in curve.points)
+    return _success_fields(job, config, successes) | {"evaluation_seconds": seconds}
 
 
-def _successes(prefix: str, evaluation: Evaluation | None, config: RunConfig) -> dict[str, Any]:
-    """A run that diverged has no evaluation, and scores 0."""
-    metrics = {"success": config.study.metric, "sampled": "sampled", "greedy": "greedy"}
-    return {f"{prefix}_{name}": evaluation.success(metric) if evaluation else 0.0 for name, metric in metrics.items()}
+def _successes(evaluation: Evaluation) -> dict[str, float]:
+    return {metric: evaluation.success(metric) for metric in ("sampled", "greedy")}
+
+
+def _success_fields(job: Job, config: RunConfig, successes: dict[str, float]) -> dict[str, Any]:
+    primary = successes[config.study.metric]
+    if job.split == "dev":
+        return {"dev_success": primary}
+    return {"held_out_success": primary} | {f"held_out_{metric}": value for metric, value in successes.items()}

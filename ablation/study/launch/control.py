@@ -36,8 +36,8 @@ def reopen(study: Study, *, retry_failed: bool) -> Study:
     forgiven = dict(study.control.forgiven)
     for job in study.plan.jobs.values():
         ending = study.last_ending(job)
-        # Once the winner is fixed, a check that failed stays failed.
-        retry = retry_failed and (job.kind == "run" or not study.settlement)
+        # Once the winner is fixed, a check that could have changed it stays failed.
+        retry = retry_failed and (job.kind == "run" or job.arm.added or not study.settlement)
         if ending and (ending.status == "interrupted" or (ending.status == "failed" and retry)):
             forgiven[job.name] = len(study.attempts_of(job))
     write_json(study.folder / CONTROL, Control(forgiven=forgiven))

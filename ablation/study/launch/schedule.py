@@ -35,17 +35,10 @@ def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[S
 def due_jobs(study: Study) -> list[Job]:
     if study.control.cancelled or study.refusal:
         return []
-    training = study.settlement or study.plan.single
-    return [job for job in (waiting_runs(study) if training else _awaited_checks(study)) if _may_start(study, job)]
-
-
-def waiting_runs(study: Study) -> list[Job]:
-    """The runs that still have a claim on the budget, and no attempt under way."""
-    return [
-        job
-        for job in study.plan.jobs_of("run")
-        if not (study.is_open(job) or study.is_done(job) or study.has_failed(job) or study.exclusion(job.arm))
-    ]
+    # A run without checks before it settles its own allowance.
+    may_train = study.settlement or "base" not in study.plan.jobs
+    ready = [job for job in study.waiting_runs if not study.plan.awaits_choice(job)] if may_train else []
+    return [job for job in _awaited_checks(study) or ready if _may_start(study, job)]
 
 
 def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bool:
@@ -73,7 +66,7 @@ def close(study: Study, attempt: Attempt, ending: Ending) -> None:
     attempt.end(replace(ending, progressed=progressed))
     if job.kind == "run" and not study.is_done(job):
         result = study.reread_job(job).result_of(job)
-        described = {"config": to_plain(study.config_of(job)), "hashes": study.plan.hashes}
+        described = {"config": to_plain(study.config_of(job)), "hashes": study.plan.hashes_of(job.arm)}
         with suppress(OSError):  # on a full disk; readers take all of this from the ledger anyway
             write_json(study.job_folder(job) / RESULT, replace(result, **described))
 

@@ -30,7 +30,8 @@ def move_on(study: Study) -> bool:
     study, due = advance(study.reread(), queue())
     attempts = reserve_jobs(study, due)
     try:
-        for _, wave in groupby(attempts, lambda attempt: _array_key(study, attempt)):
+        # The checks are one array, and each wave's runs another.
+        for _, wave in groupby(attempts, lambda attempt: study.plan.jobs[attempt.reservation.job].wave):
             same = list(wave)
             for start in range(0, len(same), _MAX_ARRAY):
                 _submit_array(study, same[start : start + _MAX_ARRAY])
@@ -105,12 +106,6 @@ def _own_id() -> str:
     if "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     return os.environ.get("SLURM_JOB_ID", "")
-
-
-def _array_key(study: Study, attempt: Attempt) -> int:
-    """The checks are one array, and each stage's runs another."""
-    job = study.plan.jobs[attempt.reservation.job]
-    return job.arm.stage if job.kind == "run" else 0
 
 
 def _submit_array(study: Study, attempts: list[Attempt]) -> None:

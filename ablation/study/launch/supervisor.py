@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ablation.records import STEPS
+from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.launch import slurm
-from ablation.study.launch.reserving import OVERDRAFT, uncommitted
 from ablation.study.launch.schedule import close
 from ablation.study.record.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
 from ablation.study.record.plan import read_plan
@@ -100,7 +100,7 @@ class Supervisor:
             return _watchdog(f"it had used {spent:.0f} device-seconds, of {reservation.reserved:.0f} reserved")
         if spent >= self._next_budget_check:
             study = self._study.reread()
-            headroom = uncommitted(study) + OVERDRAFT * study.plan.config.budget.device_seconds
+            headroom = study.uncommitted + OVERDRAFT * study.plan.budget_seconds
             if headroom <= 0:
                 return _watchdog("it was past its reservation, and the budget had run out")
             self._next_budget_check = spent + headroom / (2 * len(study.open_attempts) or 1)

@@ -1,33 +1,33 @@
 """Validates a study's arms, prices them, and freezes the plan in a new folder."""
 
 import shutil
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 from ablation import machine
-from ablation.config import STAGE_GROUPS, Component, RunConfig
+from ablation.config import RunConfig
 from ablation.errors import UsageError, require
-from ablation.files import digest, write_json
-from ablation.records import STEPS
+from ablation.files import write_json
+from ablation.records import STEPS, Split
 from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning, worker_bytes
 from ablation.study.budget.settlement import unsupported
 from ablation.study.launch import slurm_options
+from ablation.study.planning.arms import check_arm, with_gates
 from ablation.study.planning.frozen import split_files_hash
 from ablation.study.planning.model_files import FoundModel, find_model, fingerprint
 from ablation.study.record.ledger import LEDGER
-from ablation.study.record.plan import PLAN, SPLITS, Arm, Plan, group_hashes, with_implementation
+from ablation.study.record.plan import PLAN, SPLITS, Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study, read_study
+from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
 from ablation.tasks.prepare import Splits, prepare_splits, write_splits
-from ablation.training.support import NATIVE_TRAINER, check_supported, runs_interpreted, uses_trl, uses_vllm
-
-MAX_RUNS = 10_000
+from ablation.training.support import check_supported
 
 _CHARACTERS_A_TOKEN = 3
+_FEW_DEV_ITEMS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +42,7 @@ class Request:
     seeds: tuple[int, ...]
     slurm: dict[str, Any] | None = None
     warnings: tuple[str, ...] = ()
+    split: Split = "held_out"  # that a single run is evaluated on
 
 
 @dataclass(frozen=True)
@@ -60,13 +61,25 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     workers, threads = _workers(request, device, model.parameters)
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
     runtime = replace(first.runtime, threads=threads, save_model=save_model)
-    arms = [replace(arm, config=replace(arm.config, model=model.config, runtime=runtime)) for arm in request.arms]
-    if not request.single:
-        arms = _with_gates(arms, device)
+    arms = [_pinned(arm, model=model.config, runtime=runtime) for arm in request.arms]
+    if request.single:
+        waves: tuple[Wave, ...] = (single_wave(arms[0], request.seeds[0], request.split),)
+    else:
+        arms = with_gates(arms, device)
+        _require_trainable(arms)
+        waves = planned_waves(arms, request.seeds)
     config = arms[0].config
     splits = prepare_splits(config)
     prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / _CHARACTERS_A_TOKEN
-    items = len(splits.held_out[: config.eval.items])
+    dev_items = len(splits.dev[: config.eval.dev_items])
+    if request.split == "dev":  # what is not stored cannot be read
+        splits = replace(splits, held_out=[])
+    items = len(splits.held_out[: config.eval.items]) or dev_items
+    require(
+        dev_items >= 2 or not config.study.tune,
+        "study.tune chooses on the dev split, and one dev item cannot tell candidates apart. "
+        "Give the task a larger dev split (task.dev, task.dev_size or task.sizes.dev), and check eval.dev_items.",
+    )
     plan = Plan(
         single=request.single,
         command=request.command,
@@ -76,14 +89,16 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
         created=datetime.now(UTC).isoformat(timespec="seconds"),
         arms=tuple(arms),
         seeds=request.seeds,
+        waves=waves,
         device=device,
         workers=workers,
         slurm=request.slurm,
         parameters=model.parameters,
-        estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items),
+        estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items, dev_items),
         library_versions=machine.library_versions(),
-        warnings=(*request.warnings, *splits.warnings, *_warnings(request, config)),
-        hashes=group_hashes(config) | {"arms": digest(arms)},
+        warnings=(*request.warnings, *splits.warnings, *_warnings(request, config, dev_items)),
+        hashes=group_hashes(config),
+        arm_hashes=hash_arms(arms),
         sources=splits.sources,
     )
     price = price_plan(plan)
@@ -128,22 +143,30 @@ def create_study(request: Request, folder: Path) -> Study:
 def _check_arms(request: Request) -> None:
     first = request.arms[0].config
     for arm in request.arms:
-        for group in (field.name for field in fields(RunConfig) if field.name not in STAGE_GROUPS[arm.stage]):
-            require(
-                getattr(arm.config, group) == getattr(first, group),
-                f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
-                f"{', '.join(STAGE_GROUPS[arm.stage])}. For a plain grid, add hydra/sweeper=basic.",
-            )
-        for part in (part for part in vars(arm.config).values() if isinstance(part, Component)):
-            module = part.target.partition(":")[0].partition(".")[0]
-            if not (part.import_path or (module.isidentifier() and find_spec(module))):
-                part.resolve()  # explains; what is missing inside a module that exists is found by the first job
-        if arm.stage == 1 or request.single:
-            check_supported(arm.config)
+        check_arm(arm, first)
+        for config in arm.configs if arm.stage == 1 or request.single else ():
+            check_supported(config)
     require(
         first.runtime.nodes == 1 or request.slurm is not None,
         f"runtime.nodes={first.runtime.nodes} needs a cluster. Add -m hydra/launcher=submitit_slurm.",
     )
+
+
+def _require_trainable(arms: list[Arm]) -> None:
+    trainable = [arm for arm in arms if arm.stage == 1 and not arm.interpreted]
+    require(
+        trainable,
+        "Without a GPU, kernel=triton runs in Triton's interpreter, and a study spends no training budget on that. "
+        "Sweep it beside another kernel (kernel=fused,triton), or train it in a single run, without -m.",
+    )
+    later = [config for arm in arms if arm.stage == 2 for config in arm.configs]
+    reasons = [unsupported([with_implementation(own, arm.config) for own in later]) for arm in trainable]
+    require(not all(reasons), str(reasons[0]))
+
+
+def _pinned(arm: Arm, **groups: Any) -> Arm:
+    candidates = tuple(replace(each, config=replace(each.config, **groups)) for each in arm.candidates)
+    return replace(arm, config=replace(arm.config, **groups), candidates=candidates)
 
 
 def _device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:
@@ -172,51 +195,20 @@ def _workers(request: Request, device: str, parameters: int) -> tuple[int, int |
         fitting = machine.gpu_count() // runtime.devices
         asked = min(asked or fitting, fitting)
     else:
-        hungriest = max(worker_bytes(arm.config, parameters) for arm in request.arms)
+        hungriest = max(worker_bytes(config, parameters) for arm in request.arms for config in arm.configs)
         fitting = int(min(cores / (runtime.threads or 1), 0.85 * machine.memory_bytes() / hungriest) / runtime.devices)
     workers = 1 if request.single else asked or max(1, fitting)
     return workers, runtime.threads or max(1, cores // (workers * runtime.devices))
 
 
-def _with_gates(arms: list[Arm], device: str) -> list[Arm]:
-    """Name the options that each stage-1 arm uses. Arms that share an option share its gate job."""
-    variants: dict[str, list[str]] = {}
-
-    def option(config: RunConfig, group: str) -> str:
-        part = getattr(config, group)
-        seen = variants.setdefault(label := f"{group}={part.name}", [])
-        if digest(part) not in seen:
-            seen.append(digest(part))
-        index = seen.index(digest(part))
-        return f"{label} ({index + 1})" if index else label
-
-    gated, later = [], [arm for arm in arms if arm.stage == 2]
-    for arm in (arm for arm in arms if arm.stage == 1):
-        groups = _gated_groups(arm.config)
-        interpreted = runs_interpreted(arm.config, device)
-        gated.append(replace(arm, gates=tuple(option(arm.config, group) for group in groups), interpreted=interpreted))
-    trainable = [arm for arm in gated if not arm.interpreted]
-    require(
-        trainable,
-        "Without a GPU, kernel=triton runs in Triton's interpreter, and a study spends no training budget on that. "
-        "Sweep it beside another kernel (kernel=fused,triton), or train it in a single run, without -m.",
-    )
-    reasons = [unsupported([with_implementation(own.config, arm.config) for own in later]) for arm in trainable]
-    require(not all(reasons), str(reasons[0]))
-    return gated + later
-
-
-def _gated_groups(config: RunConfig) -> tuple[str, ...]:
-    if uses_trl(config):  # it has its own kernel and update
-        return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
-    return ("kernel", "update", "rollout") + (() if config.trainer.target == NATIVE_TRAINER else ("trainer",))
-
-
-def _warnings(request: Request, config: RunConfig) -> list[str]:
+def _warnings(request: Request, config: RunConfig, dev_items: int) -> list[str]:
     found = {
         "decoding.top_k or decoding.top_p is on, so training is off-policy: log-probs cover the whole vocabulary.": (
             config.decoding.top_k > 0 or config.decoding.top_p < 1
         ),
         "Under 3 seeds there is no verdict. Add seed=0,1,2.": not request.single and len(request.seeds) < 3,
+        f"Tuning has only {dev_items} dev items to choose by. Raise eval.dev_items, or the dev split's size.": (
+            bool(config.study.tune) and dev_items < _FEW_DEV_ITEMS
+        ),
     }
     return [warning for warning, applies in found.items() if applies]

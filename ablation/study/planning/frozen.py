@@ -6,7 +6,7 @@ from ablation import machine
 from ablation.errors import require
 from ablation.files import digest, digest_file, read_json
 from ablation.study.planning.model_files import find_model, fingerprint
-from ablation.study.record.plan import PLAN, SPLITS, group_hashes
+from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
 from ablation.study.record.study import Study
 
 _START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
@@ -15,10 +15,7 @@ _START_ANEW = "Results from before and after would not compare. Put it back, or 
 def check_unchanged(study: Study) -> list[str]:
     """Refuse if the data, the model or the plan changed since planning. Returns what else is worth knowing."""
     plan, notes = study.plan, []
-    arms = read_json(study.folder / PLAN)["arms"]  # as stored, so that a key which a later release adds changes no hash
-    for group, found in (group_hashes(arms[0]["config"]) | {"arms": digest(arms)}).items():
-        what = {"gate": "The gate's tolerances", "arms": "The arms"}.get(group, f"The {group} settings")
-        require(found == plan.hashes[group], f"{what} in {study.folder / PLAN} have changed. {_START_ANEW}")
+    _check_plan(study)
     require(
         split_files_hash(study.folder) == plan.hashes["split_files"],
         f"The data in {study.folder / SPLITS} has changed. {_START_ANEW}",
@@ -41,3 +38,20 @@ def check_unchanged(study: Study) -> list[str]:
 
 def split_files_hash(folder: Path) -> str:
     return digest({path.name: digest_file(path) for path in (folder / SPLITS).glob("[!.]*")})
+
+
+def _check_plan(study: Study) -> None:
+    """By the arms as they are stored, so that a key which a later release adds changes no hash."""
+    plan, path = study.plan, study.folder / PLAN
+    planned = read_json(path)["arms"]
+    for group, found in group_hashes(planned[0]["config"]).items():
+        what = "The gate's tolerances" if group == "gate" else f"The {group} settings"
+        require(found == plan.hashes[group], f"{what} in {path} have changed. {_START_ANEW}")
+    hashed = [] if "arms" in plan.hashes else list(planned)  # format 1 has one hash for them all
+    for number in range(1, len(plan.additions) + 1):
+        hashed += read_json(addition_path(study.folder, number))["arms"]
+    require(
+        {f"{arm['stage']}/{arm['name']}": digest(arm) for arm in hashed} == plan.arm_hashes
+        and plan.hashes.get("arms") in (None, digest(planned)),
+        f"The arms of the plan in {study.folder} have changed. {_START_ANEW}",
+    )

@@ -1,20 +1,16 @@
 """The budget's ledger: a folder for each attempt at a job, which readers sum.
 
-It takes no locks, since cluster file systems do not keep them. Renaming a folder into place claims an attempt,
-and only the attempt's own supervisor appends to its charges.
+It takes no locks: an attempt is claimed by creating its folder, and only its own supervisor appends to its charges.
 """
 
-import errno
 import json
 import os
-import shutil
-import uuid
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ablation.files import append_line, write_json
+from ablation.files import append_line, claim, write_json
 from ablation.schema import from_plain
 from ablation.study.record.processes import Process
 from ablation.study.record.results import read_record
@@ -114,17 +110,7 @@ class Attempt:
 def reserve(study: Path, reservation: Reservation) -> Attempt | None:
     """Claim an attempt. Returns None if another process was first."""
     folder = study / LEDGER / f"{reservation.job}.{reservation.number}"
-    scratch = folder.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        write_json(scratch / _RESERVED, reservation)
-        scratch.rename(folder)
-    except OSError as error:
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-            return None
-        raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-    return Attempt(folder, reservation)
+    return Attempt(folder, reservation) if claim(folder / _RESERVED, reservation) else None
 
 
 def read_attempt(folder: Path) -> Attempt | None:

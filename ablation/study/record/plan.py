@@ -1,28 +1,23 @@
-"""The frozen plan: everything that a study's jobs need, fixed before the first one starts."""
+"""The plan: all that a study's jobs need. It is frozen before the first one starts, and grows only by additions."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
 from ablation.errors import require
-from ablation.files import digest, read_json
+from ablation.files import claim, digest, read_json, read_versioned
+from ablation.records import Split
 from ablation.schema import from_plain, to_plain
+from ablation.study.record.waves import Addition, Arm, Choice, Wave, planned_waves, single_wave
 
 PLAN = "plan.json"
+ADDITIONS = "additions"
 SPLITS = "splits"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Arm:
-    stage: int
-    name: str
-    overrides: tuple[str, ...]  # what the arm adds to the command line
-    config: RunConfig  # in stage 2 it has the stage-1 baseline's options, which the winner's replace
-    gates: tuple[str, ...] = ()  # the options that must pass the gate, such as "kernel=fused"
-    interpreted: bool = False  # expected to run in Triton's interpreter: gated, and neither timed nor trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +29,10 @@ class Estimate:
     evaluation: float
     gate: float
     saving: float
+    items: int = 0  # that are evaluated
+    mark: float = 0.0  # the evaluation at one of the curve's marks
+    copying: float = 0.0  # the weights, for all of those marks
+    dev_excess: float = 1.0  # tuning's evaluations over the others, if they have more items
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,16 @@ class Job:
     arm: Arm
     option: str = ""  # of a gate job
     seed: int = 0  # of a run
+    wave: Wave | None = None  # the first that holds a run
+    candidate: int | None = None  # of a tuning run
+
+    @property
+    def split(self) -> Split:
+        return self.wave.split if self.wave else "held_out"
+
+    @property
+    def is_tuning(self) -> bool:
+        return self.candidate is not None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,7 +65,8 @@ class Plan:
     working_dir: str
     created: str
     arms: tuple[Arm, ...]  # the first of each stage is its baseline
-    seeds: tuple[int, ...]
+    seeds: tuple[int, ...]  # of the first look
+    waves: tuple[Wave, ...] = ()
     device: Literal["cpu", "cuda"]  # what the plan expects; each run records what it got
     workers: int
     slurm: dict[str, Any] | None  # the keys of `hydra.launcher`, if the jobs go to Slurm
@@ -65,45 +75,60 @@ class Plan:
     library_versions: dict[str, str]
     warnings: tuple[str, ...] = ()
     hashes: dict[str, str] = field(default_factory=dict)  # of each frozen group and split, and the model's files
+    arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each data file that was read, by its path
+    additions: tuple[Addition, ...] = ()  # stored apart; `arms`, `waves` and `arm_hashes` include theirs
 
     @property
     def config(self) -> RunConfig:
         """The baseline's config. Its frozen groups, budget and study settings are every arm's."""
         return self.arms[0].config
 
+    @property
+    def budget_hours(self) -> float:
+        return self.config.budget.hours + sum(addition.hours for addition in self.additions)
+
+    @property
+    def budget_seconds(self) -> float:
+        return self.budget_hours * 3600
+
     def stage(self, number: int) -> list[Arm]:
         return [arm for arm in self.arms if arm.stage == number]
 
     def arm(self, stage: int, name: str) -> Arm:
-        return next(arm for arm in self.stage(stage) if arm.name == name)
-
-    def comparisons(self, stage: int) -> int:
-        """The stage's family for Bonferroni. The plan fixes it, so an arm that drops out narrows no interval."""
-        return max(1, sum(not arm.interpreted for arm in self.stage(stage)[1:]))
+        return self._arms_by_key[f"{stage}/{name}"]
 
     def trains(self, stage: int) -> bool:
-        """Stage 1 with one arm is the gate alone."""
-        return len(self.stage(stage)) > (1 if stage == 1 else 0)
+        return any(wave.stage == stage for wave in self.waves)
+
+    def looks_at(self, arm: Arm) -> list[Wave]:
+        return [
+            wave for wave in self.waves if (wave.purpose, wave.stage) == ("look", arm.stage) and arm.name in wave.arms
+        ]
+
+    def hashes_of(self, arm: Arm) -> dict[str, str]:
+        """What a run of `arm` must have been made under."""
+        return self.hashes | ({"arm": self.arm_hashes[arm.key]} if arm.key in self.arm_hashes else {})
+
+    @cached_property
+    def choices(self) -> dict[str, Choice]:
+        """What tuning has chosen so far, by `Arm.key`."""
+        return {key: choice for addition in self.additions for key, choice in addition.choices.items()}
+
+    def tuned_config(self, arm: Arm) -> RunConfig:
+        """An arm's config, with its first candidate until tuning has chosen one."""
+        return arm.configs[self.choices[arm.key].candidate] if arm.key in self.choices else arm.config
+
+    def awaits_choice(self, job: Job) -> bool:
+        return bool(job.arm.candidates) and not job.is_tuning and job.arm.key not in self.choices
 
     @cached_property
     def jobs(self) -> dict[str, Job]:
-        """Every job by name, in the order of launch. Runs go seed by seed, so that drift hits all arms alike."""
-        jobs = [] if self.single else [Job("base", "base", self.arms[0])]
-        first_users = {option: arm for arm in reversed(self.arms) for option in arm.gates}
-        options = list(dict.fromkeys(option for arm in self.arms for option in arm.gates))
-        for option, label in zip(options, _file_names(options), strict=True):
-            jobs.append(Job("gate", f"gate-{label}", first_users[option], option=option))
-        if self.trains(1):
-            jobs.append(Job("timing", "timing", self.arms[0]))
-        for stage in filter(self.trains, STAGE_GROUPS):
-            arms = self.stage(stage)
-            labels = _file_names([arm.name for arm in arms])
-            for seed in self.seeds:
-                for arm, label in zip(arms, labels, strict=True):
-                    name = "run" if self.single else f"stage{stage}-{label}-seed{seed}"
-                    jobs.append(Job("run", name, arm, seed=seed))
-        return {job.name: job for job in jobs}
+        """Every job by name, in the order of launch."""
+        jobs: dict[str, Job] = {}
+        for job in (*self._checks(), *(run for wave in self.waves for run in self._runs(wave))):
+            jobs.setdefault(job.name, job)
+        return jobs
 
     def jobs_of(self, kind: str) -> list[Job]:
         return [job for job in self.jobs.values() if job.kind == kind]
@@ -113,6 +138,53 @@ class Plan:
 
     def devices(self, job: Job) -> int:
         return self.config.runtime.world_size if job.kind == "run" else 1
+
+    def grown(self, addition: Addition) -> "Plan":
+        return replace(
+            self,
+            arms=self.arms + addition.arms,
+            waves=self.waves + addition.waves,
+            arm_hashes=self.arm_hashes | addition.arm_hashes,
+            additions=(*self.additions, addition),
+        )
+
+    @cached_property
+    def _arms_by_key(self) -> dict[str, Arm]:
+        return {arm.key: arm for arm in self.arms}
+
+    @cached_property
+    def _arm_labels(self) -> dict[str, str]:
+        labels: dict[str, str] = {}
+        for stage in STAGE_GROUPS:
+            arms = self.stage(stage)
+            labels |= dict(zip((arm.key for arm in arms), _labels([(a.added, a.name) for a in arms]), strict=True))
+        return labels
+
+    def _checks(self) -> Iterator[Job]:
+        if self.single:
+            return
+        yield Job("base", "base", self.arms[0])
+        first_users: dict[str, Arm] = {}
+        for arm in self.arms:
+            first_users |= {option: arm for option in arm.gates if option not in first_users}
+        labels = _labels([(arm.added, option) for option, arm in first_users.items()])
+        for (option, arm), label in zip(first_users.items(), labels, strict=True):
+            yield Job("gate", f"gate-{label}", arm, option=option)
+        if sum(not arm.added for arm in self.stage(1)) > 1:
+            yield Job("timing", "timing", self.arms[0])
+
+    def _runs(self, wave: Wave) -> Iterator[Job]:
+        """Seed by seed, so that drift hits all arms alike."""
+        for seed in wave.seeds:
+            for arm in (self.arm(wave.stage, name) for name in wave.arms):
+                label = self._arm_labels[arm.key]
+                if wave.purpose == "tuning":
+                    for index in range(len(arm.candidates)):
+                        name = f"tune-{label}-try{index + 1}-seed{seed}"
+                        yield Job("run", name, arm, seed=seed, wave=wave, candidate=index)
+                else:
+                    name = "run" if wave.purpose == "single" else f"stage{wave.stage}-{label}-seed{seed}"
+                    yield Job("run", name, arm, seed=seed, wave=wave)
 
 
 def with_implementation(config: RunConfig, winner: RunConfig) -> RunConfig:
@@ -125,17 +197,51 @@ def group_hashes(config: RunConfig | dict[str, Any]) -> dict[str, str]:
     return {group: digest(plain[group]) for group in FROZEN_GROUPS}
 
 
+def hash_arms(arms: Sequence[Arm]) -> dict[str, str]:
+    return {arm.key: digest(arm) for arm in arms}
+
+
 def read_plan(folder: Path) -> Plan:
     require(
         (folder / PLAN).is_file(),
         f"{folder} holds no study: it has no {PLAN}. Name the folder that `ablate` printed when it started.",
     )
-    return from_plain(Plan, read_json(folder / PLAN), str(folder / PLAN))
+    stored, version = read_versioned(folder / PLAN)
+    plan = from_plain(Plan, stored, str(folder / PLAN))
+    return with_additions(_from_format_1(plan) if version == 1 else plan, folder)
 
 
-def _file_names(names: list[str]) -> list[str]:
-    """Short names that stay distinct on file systems that ignore case."""
-    labels = [re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-")[:80] for name in names]
-    if len(set(labels)) == len(labels):
-        return labels
-    return [f"{index}-{label}" for index, label in enumerate(labels)]
+def with_additions(plan: Plan, folder: Path) -> Plan:
+    """`plan` with what has been appended in `folder` since it was read. If that is nothing, `plan` itself."""
+    while (path := addition_path(folder, len(plan.additions) + 1)).is_file():
+        plan = plan.grown(from_plain(Addition, read_json(path), str(path)))
+    return plan
+
+
+def append(plan: Plan, folder: Path, addition: Addition) -> bool:
+    """Returns False, and stores nothing, if another process has added to the plan since it was read."""
+    return claim(addition_path(folder, len(plan.additions) + 1), addition)
+
+
+def addition_path(folder: Path, number: int) -> Path:
+    return folder / ADDITIONS / str(number) / "addition.json"
+
+
+def _from_format_1(plan: Plan) -> Plan:
+    """It names no waves, and one hash, "arms", covers all its arms. Every other record of format 1 reads as it is."""
+    waves = (single_wave(plan.arms[0], plan.seeds[0]),) if plan.single else planned_waves(plan.arms, plan.seeds)
+    return replace(plan, waves=waves)
+
+
+def _labels(names: list[tuple[int, str]]) -> list[str]:
+    """Short names that stay distinct on file systems that ignore case.
+
+    Each name comes with the number of its addition, and a later addition changes no earlier label.
+    """
+    labels: list[str] = []
+    for added, batch in groupby(names, lambda pair: pair[0]):
+        own = [re.sub(r"[^a-z0-9_.]+", "-", name.lower()).strip("-")[:80] for _, name in batch]
+        if len(set(own)) < len(own):
+            own = [f"{index}-{label}" for index, label in enumerate(own)]
+        labels += [f"{label}+{added}" if label in labels else label for label in own]
+    return labels

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal, TypeVar
 
-from ablation.bench.timing import ArmTiming
+from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.files import read_json
-from ablation.records import Evaluation
+from ablation.records import Evaluation, Split
 from ablation.schema import from_plain
 
 T = TypeVar("T")
@@ -14,24 +15,46 @@ Status = Literal["completed", "failed", "interrupted", "skipped"]
 
 RESULT = "result.json"
 HELD_OUT = "held_out.json"
+DEV = "dev.json"
+CURVE = "curve.json"
 MODEL = "model"
 BASE = "base.json"
+BASE_DEV = "base_dev.json"
 SETTLEMENT = "settlement.json"
 
 
 @dataclass(frozen=True, kw_only=True)
 class BaseResult:
-    """The held-out evaluation of the model before any training."""
+    """The evaluation of the model before any training."""
 
     evaluation: Evaluation
     startup_seconds: float  # from the launch until the model was loaded
     hardware: dict[str, Any]
+    mark_seconds: float = 0.0  # of an evaluation at one of the curve's marks
 
 
 @dataclass(frozen=True, kw_only=True)
 class TimingResult:
     arms: dict[str, ArmTiming]
     hardware: dict[str, Any]
+    heads: dict[str, HeadTiming] = field(default_factory=dict)  # by arm
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvePoint:
+    share: float  # of the allowance, or of `budget.steps`
+    step: int  # whose weights were evaluated
+    scores: tuple[float, ...]  # each item's sampled success
+    device_seconds: float = 0.0  # what it cost the evaluation reserve, beyond the final evaluation
+
+
+@dataclass(frozen=True)
+class Curve:
+    points: tuple[CurvePoint, ...]
+
+    def scores(self) -> list[float]:
+        """Each item's mean over the points."""
+        return list(map(fmean, zip(*(point.scores for point in self.points), strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,15 +96,23 @@ class RunResult:
     base_held_out_greedy: float | None = None
     allowance: float | None = None  # device-seconds granted: the study's, or less once the contingency ran out
     allowance_used: float = 0.0
-    evaluation_seconds: float = 0.0  # device-seconds, saving the model included
+    evaluation_seconds: float = 0.0  # device-seconds, the curve's marks and saving the model included
     diverged: bool = False  # its status is "failed", and it stays in the comparison
     cause: str | None = None  # why it did not complete, in a line
     traceback: str | None = None
     model_revision: str | None = None
+    split: Split = "held_out"  # a run that is evaluated on dev has no held-out success
+    held_out_curve: float | None = None
+    dev_success: float | None = None  # by `study.metric`; 0 if the run diverged
     hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
     library_versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def final_success(self) -> float | None:
+        """Held-out success at the end of the run, also where the metric is the curve."""
+        return self.held_out_success if self.held_out_curve is None else self.held_out_sampled
 
     @property
     def is_final(self) -> bool:

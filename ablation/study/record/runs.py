@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
+from ablation.config import Metric
 from ablation.errors import UsageError
 from ablation.files import read_lines, safetensors_header
 from ablation.records import CHECKPOINT, STEPS, Evaluation, StepRecord
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
-from ablation.study.record.results import HELD_OUT, RunResult, read_record
+from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record
 
 MATCH_TOLERANCE = 0.05
 
@@ -42,10 +43,17 @@ class Run:
     def evaluation(self) -> Evaluation | None:
         return read_record(Evaluation, self.folder / HELD_OUT) if self.result.status == "completed" else None
 
-    def scores(self, metric: Literal["sampled", "greedy"]) -> list[float] | None:
+    @cached_property
+    def curve(self) -> Curve | None:
+        """Held-out success on the way, if the metric is the curve."""
+        return read_record(Curve, self.folder / CURVE) if self.evaluation else None
+
+    def scores(self, metric: Metric) -> list[float] | None:
         """Held-out success on each item: 0 if the run diverged, and None if its pair is missing."""
         if self.result.diverged:
             return [0.0] * self.item_count
+        if metric == "curve":
+            return self.curve.scores() if self.curve else None
         return self.evaluation.scores(metric) if self.evaluation else None
 
 

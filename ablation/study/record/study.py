@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from ablation.bench.timing import ArmTiming
+from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.config import RunConfig
 from ablation.gate.results import GateResult
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
-from ablation.study.record.plan import Arm, Job, Plan, read_plan, with_implementation
+from ablation.study.record.plan import Job, Plan, read_plan, with_additions, with_implementation
 from ablation.study.record.results import (
     BASE,
     RESULT,
@@ -21,6 +21,7 @@ from ablation.study.record.results import (
     read_record,
 )
 from ablation.study.record.runs import Run, checkpointed_seconds, mismatch, summarise_steps
+from ablation.study.record.waves import Arm
 
 CONTROL = "control.json"
 SPENDING_KINDS = ("base", "gate", "timing", "training", "evaluation", "restarts", "failures")
@@ -44,7 +45,8 @@ class Study:
     _results: dict[str, RunResult | None] = field(default_factory=dict, repr=False, compare=False)
 
     def reread(self) -> "Study":
-        return Study(self.folder, self.plan, read_attempts(self.folder))
+        attempts = read_attempts(self.folder)  # before the plan, which then holds the job of each
+        return Study(self.folder, with_additions(self.plan, self.folder), attempts)
 
     def reread_open(self) -> "Study":
         """Cheaper than `reread`, and blind to attempts that others have reserved since."""
@@ -113,6 +115,11 @@ class Study:
         """By stage-1 arm. Only arms that can train are timed, and only if there are two or more."""
         return self.timing.arms if self.timing else {}
 
+    @property
+    def head_timings(self) -> dict[str, HeadTiming]:
+        """By stage-1 arm, for those whose kernel is not the first arm's."""
+        return self.timing.heads if self.timing else {}
+
     def timed_steps(self, arm: str | None) -> list[float]:
         """The wall seconds of a stage-1 arm's timed steps, if it has any."""
         return self.timings[arm].step_seconds if arm in self.timings else []
@@ -141,17 +148,32 @@ class Study:
         interpreter = "Without a GPU it runs in Triton's interpreter, so it is gated and not trained."
         return self._gate_failure(arm) or (interpreter if self.is_interpreted(arm) else None)
 
+    def reason_to_skip(self, job: Job) -> str | None:
+        """Why a run will not train, if so. A baseline's new runs are only there for the arms added beside them."""
+        if (exclusion := self.exclusion(job.arm)) or not (job.wave and job.wave.after_results):
+            return exclusion
+        added = (self.plan.arm(job.wave.stage, name) for name in job.wave.arms[1:])
+        return "The arms that it was to be compared with cannot train." if all(map(self.exclusion, added)) else None
+
+    @cached_property
+    def waiting_runs(self) -> list[Job]:
+        """Those that still have a claim on the budget, and no attempt under way."""
+        return [
+            job
+            for job in self.plan.jobs_of("run")
+            if not (self.is_open(job) or self.is_done(job) or self.has_failed(job) or self.reason_to_skip(job))
+        ]
+
     @cached_property
     def contenders(self) -> list[Arm]:
-        """The stage-1 arms that nothing has excluded so far."""
-        return [arm for arm in self.plan.stage(1) if not self.exclusion(arm)]
+        """The planned stage-1 arms that nothing has excluded so far."""
+        return [arm for arm in self.plan.stage(1) if not (arm.added or self.exclusion(arm))]
 
     @cached_property
     def refusal(self) -> str | None:
         """Why no run of this study can train, if so."""
-        if self.plan.single:
+        if not (base := self.plan.jobs.get("base")):  # a run without checks says so itself
             return None
-        base = self.plan.jobs["base"]
         if not self.base and self.has_failed(base) and (ending := self.last_ending(base)):
             return ending.cause if ending.needs_user else f"The base model's evaluation failed: {ending.cause}"
         if not self.contenders:
@@ -160,8 +182,9 @@ class Study:
         return self.settlement.refusal if self.settlement else None
 
     def config_of(self, job: Job) -> RunConfig:
-        """What a run trains with. In stage 2 that is known only once there is a winner."""
-        config = replace(job.arm.config, seed=job.seed)
+        """What a run trains with. That is known only once there is a winner, and tuning has chosen."""
+        tuned = self.plan.tuned_config(job.arm) if job.candidate is None else job.arm.configs[job.candidate]
+        config = replace(tuned, seed=job.seed)
         if job.arm.stage == 2 and self.winner:
             return with_implementation(config, self.plan.arm(1, self.winner).config)
         return config
@@ -185,6 +208,18 @@ class Study:
             )
             for job, result in results
         ]
+
+    def runs_of(self, arm: Arm) -> list[Run]:
+        """An arm's runs in every look, without those of its tuning."""
+        return [run for run in self._runs_by_arm[arm.key] if not run.job.is_tuning]
+
+    def tuning_runs_of(self, arm: Arm) -> list[Run]:
+        return [run for run in self._runs_by_arm[arm.key] if run.job.is_tuning]
+
+    @property
+    def uncommitted(self) -> float:
+        """Device-seconds that no attempt has spent or reserved."""
+        return self.plan.budget_seconds - sum(attempt.committed for attempt in self.attempts)
 
     @property
     def spent_hours(self) -> float:
@@ -220,6 +255,13 @@ class Study:
         return by_job
 
     @cached_property
+    def _runs_by_arm(self) -> dict[str, list[Run]]:
+        by_arm = defaultdict(list)
+        for run in self.runs:
+            by_arm[run.job.arm.key].append(run)
+        return by_arm
+
+    @cached_property
     def _gate_jobs(self) -> dict[str, Job]:
         return {job.option: job for job in self.plan.jobs_of("gate")}
 
@@ -244,11 +286,13 @@ class Study:
         charged = sum(attempt.device_seconds for attempt in attempts)
         if stored and stored.is_final:
             return replace(stored, device_seconds=max(charged, stored.device_seconds))
-        result = stored or RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="interrupted")
-        if self.base:
+        result = stored or RunResult(
+            stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="interrupted", split=job.split
+        )
+        if self.base and job.split == "held_out":
             result = replace(result, base_held_out_success=self.base.evaluation.success(self.plan.config.study.metric))
         if not attempts:
-            skipped = self.exclusion(job.arm) or self.refusal
+            skipped = self.reason_to_skip(job) or self.refusal
             return replace(result, status="skipped" if skipped else "interrupted", cause=skipped or "Not started yet.")
         return replace(
             result,
@@ -262,4 +306,4 @@ class Study:
 
 def read_study(folder: Path) -> Study:
     """Raises UsageError if `folder` holds no study."""
-    return Study(folder.absolute(), read_plan(folder), read_attempts(folder.absolute()))
+    return Study(folder.absolute(), read_plan(folder), []).reread()

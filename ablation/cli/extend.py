@@ -1,0 +1,95 @@
+"""`ablate extend DIR`: more seeds for a finished study's undecided arms, or another arm."""
+
+import math
+import shlex
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablation.analysis.comparisons import compare_arms, foreign_runs
+from ablation.analysis.decisions import default_stage, further_looks
+from ablation.cli.added_arms import read_added_arms
+from ablation.cli.arms import last_of_each_key
+from ablation.cli.compose import split_arguments
+from ablation.cli.driving import finish
+from ablation.cli.resume import require_unchanged
+from ablation.cli.views import say, show_addition
+from ablation.config import STAGE_GROUPS
+from ablation.errors import UsageError, require
+from ablation.study.launch import slurm
+from ablation.study.launch.control import reopen
+from ablation.study.planning.extension import extend, require_finished, with_arms
+from ablation.study.record.study import Study, read_study
+from ablation.study.record.waves import Addition
+
+_DESCRIPTION = """\
+Add hours to a finished study, and spend them on its next look or on a new arm. No finished job is repeated.
+
+  ablate extend DIR budget.hours=2                   doubles the seeds of the baseline and the undecided arms
+  ablate extend DIR budget.hours=2 --stage 1         the same for stage 1
+  ablate extend DIR objective=dapo budget.hours=2    adds an arm, beside new runs of its baseline
+
+What the study has not spent counts too. On Slurm, study.wait=false returns once the jobs are submitted."""
+
+
+def main(argv: list[str]) -> int:
+    parser = ArgumentParser(
+        prog="ablate extend",
+        usage="ablate extend DIR [budget.hours=H] [KEY=VALUE ...] [--stage N] [--config-dir DIR]",
+        description=_DESCRIPTION,
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", metavar="DIR", type=Path)
+    parser.add_argument("--stage", type=int, choices=list(STAGE_GROUPS), help="the stage to look at again")
+    arguments, words = parser.parse_known_args(argv)
+    overrides, config_dir = split_arguments(words)
+    hours, wait, arm_overrides = _read_overrides(overrides)
+    require(not (arm_overrides and arguments.stage), "A new arm's keys say which stage it is in. Leave out --stage.")
+    study = read_study(arguments.folder)
+    terms = require_finished(study, None if study.plan.slurm is None else slurm.queue())
+    notes = require_unchanged(study)
+    if foreign := foreign_runs(study):
+        name, differing = next(iter(foreign.items()))
+        raise UsageError(
+            f"{name} differs from the study in what must be frozen ({', '.join(differing)}), so its comparisons are "
+            "refused, and more runs would not change that. Put the study's own run back."
+        )
+    if arm_overrides:
+        addition = with_arms(study, read_added_arms(study.plan, arm_overrides, config_dir))
+    else:
+        addition = _next_look(study, arguments.stage or default_stage(study))
+    flags = ["--stage", str(arguments.stage)] if arguments.stage else []
+    command = shlex.join(["ablate", "extend", ".", *words, *flags])
+    extended = extend(study, terms, replace(addition, hours=hours, command=command))
+    for note in notes:
+        say(f"Note: {note}")
+    show_addition(extended.plan.additions[len(study.plan.additions)])
+    return finish(reopen(extended, retry_failed=False), wait=wait)
+
+
+def _read_overrides(overrides: list[str]) -> tuple[float, bool | None, list[str]]:
+    """The hours to add, whether to wait for Slurm, and the overrides of new arms."""
+    own: dict[str, Any] = {"budget.hours": 0.0, "study.wait": None}
+    parsed = last_of_each_key(overrides)
+    own |= {override.key_or_group: override.value() for override in parsed if override.key_or_group in own}
+    hours, wait = own.values()
+    require(
+        type(hours) in (int, float) and 0 <= hours < math.inf,
+        f"budget.hours is the number of device-hours to add, and cannot be {hours}.",
+    )
+    require(wait is None or type(wait) is bool, f"study.wait must be true or false, not {wait}.")
+    return float(hours), wait, [str(override.input_line) for override in parsed if override.key_or_group not in own]
+
+
+def _next_look(study: Study, stage: int) -> Addition:
+    comparisons = compare_arms(study, {})
+    if waves := further_looks(study, [found for found in comparisons if found.stage == stage]):
+        return Addition(waves=waves)
+    fix = "To add an arm, name it, as in objective=dapo."
+    if other := next((found for found in comparisons if found.is_open), None):
+        fix = f"For those of stage {other.stage}, add --stage {other.stage}."
+    elif any(found.missing_seeds for found in comparisons):
+        fix = "To try its failed runs again, use `ablate resume --retry-failed`."
+    raise UsageError(f"Stage {stage} has no undecided arm that more seeds could decide. {fix}")

@@ -1,0 +1,55 @@
+"""What can be known of arms before they run: whether they are sound, and which options the gate must see."""
+
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from importlib.util import find_spec
+
+from ablation.config import STAGE_GROUPS, Component, RunConfig
+from ablation.errors import require
+from ablation.files import digest
+from ablation.study.record.waves import Arm
+from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, uses_trl, uses_vllm
+
+
+def check_arm(arm: Arm, first: RunConfig) -> None:
+    """`first` is the config of the study's first arm."""
+    for group in (field.name for field in fields(RunConfig) if field.name not in STAGE_GROUPS[arm.stage]):
+        require(
+            getattr(arm.config, group) == getattr(first, group),
+            f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
+            f"{', '.join(STAGE_GROUPS[arm.stage])}. For a plain grid, add hydra/sweeper=basic.",
+        )
+    for part in (part for config in arm.configs for part in vars(config).values() if isinstance(part, Component)):
+        module = part.target.partition(":")[0].partition(".")[0]
+        if not (part.import_path or (module.isidentifier() and find_spec(module))):
+            part.resolve()  # explains; what is missing inside a module that exists is found by the first job
+
+
+def identity(arm: Arm) -> str:
+    """Equal for arms that would train alike."""
+    return digest([as_run(config) for config in arm.configs])
+
+
+def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
+    """Name the options that each stage-1 arm uses. Arms that share an option share its gate job."""
+    variants: dict[str, list[object]] = {}
+
+    def option(config: RunConfig, group: str) -> str:
+        part = getattr(config, group)
+        seen = variants.setdefault(label := f"{group}={part.name}", [])
+        if part not in seen:
+            seen.append(part)
+        index = seen.index(part)
+        return f"{label} ({index + 1})" if index else label
+
+    def gated(arm: Arm) -> Arm:
+        gates = tuple(option(arm.config, group) for group in _gated_groups(arm.config))
+        return replace(arm, gates=gates, interpreted=runs_interpreted(arm.config, device))
+
+    return [gated(arm) if arm.stage == 1 else arm for arm in arms]
+
+
+def _gated_groups(config: RunConfig) -> tuple[str, ...]:
+    if uses_trl(config):  # it has its own kernel and update
+        return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
+    return ("kernel", "update", "rollout") + (() if config.trainer.target == NATIVE_TRAINER else ("trainer",))

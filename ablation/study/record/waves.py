@@ -1,0 +1,122 @@
+"""A study is a list of waves: arms x seeds, each with a purpose. Waves are appended, and never rewritten."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, islice
+from typing import Any, Literal
+
+from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.records import Split
+
+MAX_RUNS = 10_000
+
+_FIRST_TUNING_SEED = 1_000_000  # far from the seeds that later looks count on to
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """One setting of the tuned keys."""
+
+    overrides: tuple[str, ...]
+    values: dict[str, Any]  # by key
+    config: RunConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arm:
+    stage: int
+    name: str
+    overrides: tuple[str, ...]  # what the arm adds to the command line
+    config: RunConfig  # in stage 2 it has the stage-1 baseline's options, which the winner's replace
+    gates: tuple[str, ...] = ()  # the options that must pass the gate, such as "kernel=fused"
+    interpreted: bool = False  # expected to run in Triton's interpreter: gated, and neither timed nor trained
+    candidates: tuple[Candidate, ...] = ()  # if it has any, its looks wait until tuning has chosen one
+    added: int = 0  # the number of the addition that brought it; 0 if it was planned
+
+    @property
+    def key(self) -> str:
+        return f"{self.stage}/{self.name}"
+
+    @property
+    def configs(self) -> list[RunConfig]:
+        """All that it may train with."""
+        return [candidate.config for candidate in self.candidates] or [self.config]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Wave:
+    """A run that an earlier wave holds is not made again: a look names all the seeds that it is judged on."""
+
+    purpose: Literal["single", "tuning", "look"]
+    stage: int
+    arms: tuple[str, ...]  # in a look, the baseline is the first
+    seeds: tuple[int, ...]
+    split: Split = "held_out"
+    look: int = 1
+    confidence: float = 0.95  # of each of a look's intervals
+    after_results: bool = False  # it was decided on after results were seen, and shares no run with what was planned
+    prices: dict[str, float] = field(default_factory=dict)  # by arm, if a run is expected to need less than it may use
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """What tuning chose for an arm."""
+
+    candidate: int
+    lost_runs: int = 0  # tuning runs that had failed, and so played no part
+
+
+@dataclass(frozen=True, kw_only=True)
+class Addition:
+    """What a decision, or `ablate extend`, appends to a plan."""
+
+    waves: tuple[Wave, ...] = ()
+    arms: tuple[Arm, ...] = ()
+    arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
+    choices: dict[str, Choice] = field(default_factory=dict)  # by `Arm.key`
+    hours: float = 0.0
+    command: str | None = None  # None if the study decided on it by itself
+
+
+def confidence_level(comparisons: int, looks: int = 1) -> float:
+    """What each interval needs, for all of a stage's to hold together at 95% whichever looks are taken."""
+    return 1 - 0.05 / (comparisons * looks)
+
+
+def family_size(arms: Sequence[Arm]) -> int:
+    """The comparisons among a stage's arms. One that drops out later still counts, and so narrows no interval."""
+    return max(1, sum(not arm.interpreted for arm in arms[1:]))
+
+
+def planned_waves(arms: Sequence[Arm], seeds: tuple[int, ...]) -> tuple[Wave, ...]:
+    """Tuning, then the first look at each stage. Stage 1 with one arm is the gate alone."""
+    settings = arms[0].config.study
+    waves = tuning_waves(arms, unused_seeds(seeds, _FIRST_TUNING_SEED, settings.tune_seeds))
+    for stage in STAGE_GROUPS:
+        own = [arm for arm in arms if arm.stage == stage]
+        if len(own) > (stage == 1):
+            names, confidence = tuple(arm.name for arm in own), confidence_level(family_size(own), settings.looks)
+            waves.append(Wave(purpose="look", stage=stage, arms=names, seeds=seeds, confidence=confidence))
+    return tuple(waves)
+
+
+def single_wave(arm: Arm, seed: int, split: Split = "held_out") -> Wave:
+    return Wave(purpose="single", stage=arm.stage, arms=(arm.name,), seeds=(seed,), split=split)
+
+
+def tuning_waves(arms: Iterable[Arm], seeds: tuple[int, ...]) -> list[Wave]:
+    """Stage 1 keeps the algorithm fixed, so its arms take what the baseline of stage 2 chose."""
+    names = tuple(arm.name for arm in arms if arm.stage == 2 and arm.candidates)
+    return [Wave(purpose="tuning", stage=2, arms=names, seeds=seeds, split="dev")] if names else []
+
+
+def new_seeds(waves: Sequence[Wave], stage: int, size: int) -> tuple[int, ...]:
+    """Seeds after those of the looks at `stage`, on which no run of that stage has trained."""
+    looked = [seed for wave in waves if wave.purpose == "look" and wave.stage == stage for seed in wave.seeds]
+    tuned = [seed for wave in waves if wave.purpose == "tuning" for seed in wave.seeds]
+    return unused_seeds(tuned, max(looked or waves[-1].seeds) + 1, size)
+
+
+def unused_seeds(used: Iterable[int], first: int, size: int) -> tuple[int, ...]:
+    taken = set(used)
+    return tuple(islice((seed for seed in count(first) if seed not in taken), size))
