@@ -1,18 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+RUNNABLE := .venv/.runnable
 
-.PHONY: install demo test lint test-faults test-slurm test-vllm gpu-check
+.PHONY: install demo test lint test-faults test-simulation test-slurm test-vllm gpu-check
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(RUNNABLE): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("Python 3.11 to 3.13 is needed. Name one: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+# The tools for tests come apart, so that the demo does not wait for them.
+$(INSTALLED): $(RUNNABLE)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
-demo: install
+demo: $(RUNNABLE)
 	$(BIN)/ablate -m study=quick
 
 test: install
@@ -26,6 +32,9 @@ lint: install
 
 test-faults: install
 	$(BIN)/pytest -m faults
+
+test-simulation: install
+	$(BIN)/pytest -n 2 -m simulation -rP
 
 # Starts a one-node cluster of its own, as root. SLOW=1 adds the cases that wait for a real time limit.
 test-slurm: install

@@ -7,8 +7,8 @@ from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm, Wave, new_seeds
 
 # A look past the planned ones may err this many times less often than the one before it, so that any number of them
-# together risk a third of what one planned look does.
-_UNPLANNED_STRICTNESS = 4
+# together risk a ninth of what one planned look does.
+_UNPLANNED_STRICTNESS = 10
 
 
 def last_complete_look(study: Study, arm: Arm) -> Wave | None:

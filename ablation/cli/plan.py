@@ -94,6 +94,8 @@ def _show_forecasts(plan: Plan, price: Price, prior: Prior) -> None:
         f"\nThe smallest difference in success that each look is likely to detect ({POWER:.0%} power), "
         f"if {prior.source}:\n{columns(rows if plan.config.study.looks > 1 else [row[:-1] for row in rows])}"
     )
+    if plan.config.study.looks == 1:
+        say("With study.looks=2 or 3, `ablate extend` could build on these runs. Now it would start on new seeds.")
 
 
 def _cost(plan: Plan, price: Price, forecast: Forecast) -> str:

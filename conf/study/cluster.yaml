@@ -15,6 +15,8 @@ optimizer:
   lr: 1.0e-6
 
 study:
+  metric: curve
+  looks: 3
   seeds: [0, 1, 2, 3, 4]
   stage1:
     trl: [trainer=trl]

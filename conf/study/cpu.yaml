@@ -16,6 +16,7 @@ eval:
   dev_points: 4
 
 study:
+  looks: 2
   seeds: [0, 1, 2, 3, 4]
   timing_repeats: 4
   stage1:

@@ -14,6 +14,8 @@ optimizer:
   lr: 1.0e-6
 
 study:
+  metric: curve
+  looks: 2
   seeds: [0, 1, 2]
   stage1:
     fused: [kernel=fused]

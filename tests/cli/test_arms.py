@@ -31,8 +31,12 @@ def names(found):
             "trainer=trl,native update=dense,packed",
             "trainer=trl,update=dense trainer=native,update=dense trainer=native,update=packed|",
         ),
-        ("study=quick", "reference fused triton|baseline dr_grpo group_16 curriculum"),
-        ("study=quick kernel=fused objective=dr_grpo", "baseline|baseline group_16 curriculum"),
+        ("study=quick", "reference fused triton|grpo dr_grpo control_no_learning"),
+        ("study=quick kernel=fused objective=dr_grpo", "baseline|grpo control_no_learning"),
+        (
+            "study=quick optimizer.lr=1,2 study.tune=[optimizer.lr]",
+            "reference fused triton|grpo dr_grpo control_no_learning",
+        ),
         ("study=quick optimizer.lr=1,2", "reference fused triton|optimizer.lr=1 optimizer.lr=2"),
     ],
 )

@@ -114,7 +114,7 @@ def test_the_advised_command_takes_the_next_look_and_rewrites_nothing(rehearse, 
 
 def test_a_look_past_the_last_has_new_seeds_alone_and_says_so(rehearse, extend):
     play = finished(rehearse, *ARMS, *FIXED)
-    for look, seeds, error in (2, range(3, 9), 0.025 / 4), (3, range(9, 21), 0.025 / 16):
+    for look, seeds, error in (2, range(3, 9), 0.025 / 10), (3, range(9, 21), 0.025 / 100):
         extend(play)
         play.train(noisy)
         found = comparison(play, "objective=dr_grpo")

@@ -69,6 +69,25 @@ def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wai
     assert [step.step for step in run.steps] == list(range(1, 31))
 
 
+def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
+    folder = tmp_path / "study"
+    arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.004", "budget.contingency=0")
+    ablate.run(*ON_SLURM, *arms, "budget.hours=0.024", "sampling.pause=0.2", "gate.capture=false", *ablate.tiny)
+    finished = stored(folder / "runs")
+    assert len(read_study(folder).runs) == 2
+
+    ablate.run("extend", folder, "budget.hours=0.05", "study.wait=false")
+    assert "still running" in ablate.run("extend", folder, "budget.hours=1", status=2)
+    wait_for(lambda: not slurm("squeue", "--noheader"), 600)
+
+    study, verdict = read_study(folder), json.loads((folder / "verdict.json").read_text())
+    assert [bool(addition.command) for addition in study.plan.additions] == [True, False]
+    assert [endings(run) for run in study.runs] == [["completed"]] * 8
+    assert all(attempt.slurm_job for attempt in study.attempts) and finished.items() <= stored(folder / "runs").items()
+    assert verdict["comparisons"][0]["seeds"] == [0, 1, 2, 3]
+    assert verdict["spent_hours"] <= verdict["budget_hours"] == pytest.approx(0.074)
+
+
 @pytest.mark.parametrize(
     ("key", "message"),
     [("hydra.launcher.partition=nowhere", "Choose from: main, short"), ("hydra.launcher.mem_gb=999", "Slurm refused")],

@@ -1,0 +1,161 @@
+"""Seeded simulations of whole stages, through the code that rules on a look and plans the next.
+
+`make test-simulation` prints the figures that docs/statistics.md gives. The scenario is fitted to the example study.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pytest
+
+from ablation.analysis.looks import next_looks
+from ablation.analysis.verdicts import is_decided, rule
+from ablation.study.record.waves import Wave, confidence_level
+
+ITEMS, MARGIN = 128, 0.02
+RUN_SHARE = 0.83  # of the variance of a run's success; the rest is its own luck on each item
+
+
+@dataclass(frozen=True)
+class Scenario:
+    baseline: float
+    deviation: float  # of the baseline's runs; another arm's is scaled by sqrt(p (1 - p))
+    correlation: float  # between arms on one seed
+    effects: tuple[float, ...]
+    cost: float = 1.0  # of a run
+
+    @cached_property
+    def means(self):
+        return self.baseline + np.array((0, *self.effects))[:, None]
+
+    @cached_property
+    def deviations(self):
+        return self.deviation * np.sqrt(self.means * (1 - self.means) / (self.baseline * (1 - self.baseline)))
+
+    def draw(self, rng, arms, seeds):
+        """A seeds x items table for each of `arms`, where 0 is the baseline."""
+        runs, luck = self.runs(rng, seeds)[..., None], self.deviations * np.sqrt((1 - RUN_SHARE) * ITEMS)
+        return {arm: runs[int(arm)] + rng.normal(0, luck[int(arm), 0], (seeds, ITEMS)) for arm in arms}
+
+    def runs(self, rng, seeds):
+        shared, own = rng.normal(size=seeds), rng.normal(size=(len(self.means), seeds))
+        noise = np.sqrt(self.correlation) * shared + np.sqrt(RUN_SHARE - self.correlation) * own
+        return self.means + self.deviations * noise
+
+
+class NearTheCeiling(Scenario):
+    """Equal means, but runs cannot pass 1, and the arms' spreads cover the range of the example's."""
+
+    deviations = np.array([0.008, 0.02, 0.039, 0.039, 0.06, 0.074])[:, None]
+
+    def runs(self, rng, seeds):
+        size = self.means * (1 - self.means) / (RUN_SHARE * self.deviations**2) - 1
+        return rng.beta(self.means * size, (1 - self.means) * size, (len(size), seeds))
+
+
+class Collapsing(Scenario):
+    """Equal means, but one arm's runs score 0 one time in ten, and that much more otherwise."""
+
+    def runs(self, rng, seeds):
+        runs = super().runs(rng, seeds)
+        runs[1] *= (rng.random(seeds) >= 0.1) / 0.9
+        return runs
+
+
+# Five arms that learn at 0.67, 0.8, 1, 1.25 and 1.5 times the baseline's speed, on a task that plateaus.
+FINAL = Scenario(0.949, 0.039, 0.0, (-0.054, -0.026, 0.0, 0.0197, 0.032))
+CURVE = Scenario(0.813, 0.050, 0.23, (-0.094, -0.049, 0.0, 0.043, 0.072), cost=1.1)
+EQUAL = replace(CURVE, effects=(0.0,) * 5)
+
+
+def run_stage(scenario, rng, seeds, looks, taken, worth_extending):
+    """Returns each arm's last ruling, and the cost in runs."""
+    arms = tuple(map(str, range(len(scenario.effects) + 1)))
+    confidence = confidence_level(len(arms) - 1, looks)
+    waves = [Wave(purpose="look", stage=2, arms=arms, seeds=tuple(range(seeds)), confidence=confidence)]
+    rows, rulings = {}, {}
+    for _ in range(taken):
+        wave = waves[-1]
+        new = [seed for seed in wave.seeds if ("0", seed) not in rows]
+        for arm, table in scenario.draw(rng, wave.arms, len(new)).items():
+            rows |= {(arm, seed): row for seed, row in zip(new, table, strict=True)}
+        baseline, *others = (np.array([rows[arm, seed] for seed in wave.seeds]) for arm in wave.arms)
+        rulings |= {
+            arm: rule(baseline, own, wave.confidence, MARGIN) for arm, own in zip(wave.arms[1:], others, strict=True)
+        }
+        undecided = [arm for arm in wave.arms[1:] if not is_decided(rulings[arm].verdict, rulings[arm].gain_ruled_out)]
+        if not (later := next_looks({arm: wave for arm in undecided if worth_extending(rulings[arm])}, waves, looks)):
+            break
+        waves += later
+    return list(rulings.values()), scenario.cost * len(rows)
+
+
+def simulate(scenario, studies, seeds, looks, taken=None, worth_extending=bool, no_gain_counts=True):
+    """The right decisions and the runs of a study, and the share of studies with a false verdict."""
+    rng, right, runs, false = np.random.default_rng(0), [], [], []
+    for _ in range(studies):
+        rulings, cost = run_stage(scenario, rng, seeds, looks, taken or looks, worth_extending)
+        decided = [
+            {"better": effect > 0, "worse": effect < 0, "equivalent": abs(effect) < MARGIN}.get(
+                r.verdict, effect < MARGIN
+            )
+            for r, effect in zip(rulings, scenario.effects, strict=True)
+            if is_decided(r.verdict, no_gain_counts and r.gain_ruled_out)
+        ]
+        right.append(sum(decided))
+        runs.append(cost)
+        false.append(not all(decided))
+    return np.mean(right), np.mean(runs), np.mean(false)
+
+
+def test_looks_at_the_curve_need_a_third_of_the_runs_of_one_look_at_the_end():
+    """That one look is the first release's design, in which an inconclusive arm is never decided."""
+    right, runs, _ = simulate(CURVE, 1000, seeds=5, looks=3)
+    fewer, more, _ = simulate(FINAL, 1000, int(np.ceil(3 * runs / 6)), looks=1, no_gain_counts=False)
+    assert more >= 3 * runs and fewer < right
+
+
+@pytest.mark.simulation
+@pytest.mark.parametrize(("no_gain_counts", "least"), [(False, 3.0), (True, 1.75)])
+def test_how_many_runs_one_look_at_the_end_needs_to_draw_level(no_gain_counts, least):
+    right, runs, _ = simulate(CURVE, 4000, seeds=5, looks=3)
+    seeds = bisect_left(range(80), right, lo=20, key=lambda n: simulate(FINAL, 1000, n, 1, 1, bool, no_gain_counts)[0])
+    print(f"\n{right:.2f} right in {runs:.0f} runs; one look needs {6 * seeds}, with {no_gain_counts=}")
+    assert 6 * seeds >= least * runs
+
+
+def is_promising(ruling):
+    return abs(ruling.difference.mean) > (ruling.difference.high - ruling.difference.low) / 4
+
+
+@pytest.mark.simulation
+@pytest.mark.parametrize(
+    ("looks", "taken", "worth_extending"),
+    [(3, 3, bool), (3, 5, bool), (3, 6, is_promising), (2, 4, bool), (1, 1, bool), (1, 4, bool)],
+)
+def test_five_equal_arms_rarely_get_a_false_verdict_however_they_are_extended(looks, taken, worth_extending):
+    false = simulate(EQUAL, 10_000, 5, looks, taken, worth_extending)[2]
+    print(f"\n{taken} looks taken of {looks} planned, by {worth_extending.__name__}: a false verdict in {false:.1%}")
+    assert false <= 0.05
+
+
+@pytest.mark.simulation
+def test_extending_without_the_correction_would_not_do(monkeypatch):
+    monkeypatch.setitem(globals(), "confidence_level", lambda comparisons, _: 1 - 0.05 / comparisons)
+    false = simulate(EQUAL, 4000, 5, 3)[2]
+    print(f"\nuncorrected for its looks: {false:.1%}")
+    assert false > 0.07
+
+
+@pytest.mark.simulation
+@pytest.mark.parametrize(
+    "scenario",
+    [NearTheCeiling(0.949, 0.039, 0.0, EQUAL.effects), Collapsing(0.813, 0.05, 0.23, EQUAL.effects)],
+    ids=["ceiling", "collapses"],
+)
+def test_skewed_runs_and_collapses_defeat_the_guarantee(scenario):
+    false = simulate(scenario, 4000, 5, 3)[2]
+    print(f"\n{type(scenario).__name__}: a false verdict in {false:.1%}")
+    assert false > 0.05

@@ -1,0 +1,49 @@
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ablation.analysis.forecast import read_prior
+from ablation.analysis.verdicts import rule
+from ablation.cli.main import dispatch
+from ablation.config import StudyConfig
+from ablation.errors import UsageError
+
+EXAMPLE = Path(__file__).parents[2] / "multirun" / "example"
+
+
+@pytest.fixture
+def forecast(tiny_model, capsys):
+    """The rows that `ablate plan` prints: look, seeds, the difference it detects, and the seeds that halve it."""
+
+    def plan(*overrides):
+        assert (
+            dispatch(["plan", f"model.name={tiny_model}", "objective=grpo,dr_grpo", "budget.hours=9", *overrides]) == 0
+        )
+        rows = re.findall(r"^2 +(\d+) +(\d+) +([\d.]+) +(\d+) seeds", capsys.readouterr().out, re.MULTILINE)
+        return [tuple(map(float, row)) for row in rows]
+
+    return plan
+
+
+def test_the_difference_that_plan_names_is_detected_four_times_in_five(forecast):
+    _, (look, seeds, difference, _) = forecast("seed=range(5)", "study.looks=2", "study.prior=0.05")
+    runs = np.random.default_rng(0).normal(0.5, 0.05, (1000, 2, 10, 1))
+    power = np.mean([rule(usual, own + difference, 0.975, 0.0).verdict == "better" for usual, own in runs])
+    assert (look, seeds) == (2, 10) and 0.76 < power < 0.84
+
+
+def test_the_seeds_that_plan_names_halve_it(forecast):
+    [(_, _, difference, seeds)] = forecast("seed=range(5)")
+    assert forecast(f"seed=range({seeds:.0f})")[0][2] <= difference / 2 < forecast(f"seed=range({seeds - 1:.0f})")[0][2]
+
+
+def test_an_earlier_study_gives_the_spread_that_it_measured(forecast, tmp_path):
+    prior = read_prior(StudyConfig(prior=str(EXAMPLE)))
+    assert 0.04 < prior.seed < 0.06 and prior.item > 0
+    assert forecast("seed=range(5)", f"study.prior={EXAMPLE}") != forecast("seed=range(5)")
+    shutil.copy(EXAMPLE / "plan.json", tmp_path)
+    with pytest.raises(UsageError, match="no comparison on 3 seeds"):
+        read_prior(StudyConfig(prior=str(tmp_path)))
