@@ -37,6 +37,7 @@ class GateConfig:
     samples: int
     batches: tuple[str, ...]
     groups: str | None
+    run_sizes: bool = True
 
     def __post_init__(self) -> None:
         require(self.precisions, "gate.precisions is empty, so nothing would be checked. Name fp32, bf16 or fp16.")

@@ -20,28 +20,28 @@ PAST_A_TILE = 4097
 
 def built_in_cases(trajectory_steps: int) -> Iterator[Case]:
     # On policy the loss is about 0 for any kernel, so the gradients decide.
-    yield _random("on policy")
-    yield with_logps(_random("clipping and KL", beta=BETA))
-    yield with_logps(_random("temperature", temperature=0.5, beta=BETA))
-    yield with_logps(_random("head bias", bias=torch.linspace(-2, 2, 131).cos()))
-    yield _random("logit scale with temperature", logit_scale=0.375, temperature=0.7)
-    yield _random("soft cap with temperature", softcap=3.0, logit_scale=1.5, temperature=0.7)
-    yield _random("tied head", tied=True)
-    yield _random("frozen head", frozen=True)
-    yield _random("head in low precision, scaled loss", master=False, loss_scale=-3.0)
+    yield random_case("on policy")
+    yield with_logps(random_case("clipping and KL", beta=BETA))
+    yield with_logps(random_case("temperature", temperature=0.5, beta=BETA))
+    yield with_logps(random_case("head bias", bias=torch.linspace(-2, 2, 131).cos()))
+    yield random_case("logit scale with temperature", logit_scale=0.375, temperature=0.7)
+    yield random_case("soft cap with temperature", softcap=3.0, logit_scale=1.5, temperature=0.7)
+    yield random_case("tied head", tied=True)
+    yield random_case("frozen head", frozen=True)
+    yield random_case("head in low precision, scaled loss", master=False, loss_scale=-3.0)
     yield from _reward_cases()
     yield from _mask_cases()
     yield from _vocabulary_cases()
     yield _shared_states()
     yield _upstream()
     yield _long()
-    yield with_logps(_random("trajectory", tied=True, beta=BETA, steps=trajectory_steps), off_policy=False)
+    yield with_logps(random_case("trajectory", tied=True, beta=BETA, steps=trajectory_steps), off_policy=False)
 
 
 def huge_cases() -> Iterator[Case]:
     """Shapes that overflow 32-bit offsets and a launch grid's second axis. They need a GPU."""
     for name, width, vocabulary in ("over 2^31 logits", 2080, 131_072), ("over 65,535 rows", 8256, 256):
-        case = _random(name, rows=8, width=width, vocabulary=vocabulary, chunk_rows=8 * width)
+        case = random_case(name, rows=8, width=width, vocabulary=vocabulary, chunk_rows=8 * width)
         yield replace(case, mask=torch.ones_like(case.mask))
 
 
@@ -57,12 +57,20 @@ def _generator(*name: str) -> torch.Generator:
     return torch.Generator().manual_seed(stream_seed("gate", *name))
 
 
-def _random(name: str, rows: int = 12, width: int = 6, vocabulary: int = 131, **settings: Any) -> Case:
+def random_case(
+    name: str,
+    rows: int = 12,
+    width: int = 6,
+    vocabulary: int = 131,
+    features: int = 32,
+    group_size: int = GROUP_SIZE,
+    **settings: Any,
+) -> Case:
     """Completions of every length: a one-token answer, padded rows, and truncated ones that fill the width."""
-    generator, features = _generator(name), 32
+    generator = _generator(name)
     lengths = torch.tensor([width, 1, *torch.randint(1, width + 1, (rows - 2,), generator=generator)])
     rewards = torch.rand(rows, generator=generator).round(decimals=1)
-    rewards[::GROUP_SIZE] = 1.5
+    rewards[::group_size] = 1.5
     return Case(
         name=name,
         hidden=torch.randn(rows, width, features, generator=generator),
@@ -70,7 +78,7 @@ def _random(name: str, rows: int = 12, width: int = 6, vocabulary: int = 131, **
         tokens=torch.randint(vocabulary, (rows, width), generator=generator),
         mask=torch.arange(width) < lengths[:, None],
         rewards=rewards,
-        group_size=GROUP_SIZE,
+        group_size=group_size,
         max_tokens=width + 2,
         **settings,
     )
@@ -78,31 +86,31 @@ def _random(name: str, rows: int = 12, width: int = 6, vocabulary: int = 131, **
 
 def _reward_cases() -> Iterator[Case]:
     # In groups of 7, the mean of equal rewards rounds to another number.
-    uniform = replace(_random("uniform rewards", rows=14), rewards=torch.full((14,), 0.2), group_size=7)
+    uniform = replace(random_case("uniform rewards", rows=14), rewards=torch.full((14,), 0.2), group_size=7)
     yield uniform
     yield with_logps(replace(uniform, name="uniform rewards with KL", beta=BETA))
-    mixed = _random("one uniform group")
+    mixed = random_case("one uniform group")
     yield replace(mixed, rewards=mixed.rewards.index_fill(0, torch.arange(GROUP_SIZE), 1.0))
 
 
 def _mask_cases() -> Iterator[Case]:
-    case = with_logps(_random("NaN and a log-ratio of 100 in padding", beta=BETA))
+    case = with_logps(random_case("NaN and a log-ratio of 100 in padding", beta=BETA))
     assert case.old_logps is not None and case.ref_logps is not None
     garbage = torch.tensor([math.nan, -100.0, math.inf]).repeat(case.mask.numel() // 3).view(case.mask.shape)
     old, reference = case.old_logps.where(case.mask, garbage), case.ref_logps.where(case.mask, -garbage)
     yield replace(case, old_logps=old, ref_logps=reference)
-    case = _random("a truncated row masked")
+    case = random_case("a truncated row masked")
     yield replace(case, mask=case.mask.index_fill(0, torch.tensor(0), False))
     yield replace(case, name="every row masked", mask=torch.zeros_like(case.mask))
 
 
 def _vocabulary_cases() -> Iterator[Case]:
-    case = _random("vocabulary one past a tile, logits far below zero", rows=4, width=4, vocabulary=PAST_A_TILE)
+    case = random_case("vocabulary one past a tile, logits far below zero", rows=4, width=4, vocabulary=PAST_A_TILE)
     case.weight[-1] *= 3  # so that the last token often carries most of the probability
     case.tokens[::2, 0] = PAST_A_TILE - 1
     yield _shifted(case, -30.0)
-    yield _shifted(_random("200 subtracted from every logit"), -200.0)
-    case = _random("confident model")
+    yield _shifted(random_case("200 subtracted from every logit"), -200.0)
+    case = random_case("confident model")
     likeliest = (case.hidden @ case.weight.T).argmax(-1)
     yield replace(case, hidden=case.hidden * 4, tokens=likeliest)
 
@@ -115,13 +123,13 @@ def _shifted(case: Case, shift: float) -> Case:
 
 def _shared_states() -> Case:
     """Unsorted states, some unused, and (state, token) pairs that repeat."""
-    case = _random("shared states")
+    case = random_case("shared states")
     states = torch.randint(2, 9, case.mask.shape, generator=_generator("states")) * 2
     return with_logps(replace(case, hidden=case.hidden.flatten(0, 1)[:20], states=states, tokens=case.tokens % 5))
 
 
 def _upstream() -> Case:
-    case = _random("upstream gradients 1 and -3")
+    case = random_case("upstream gradients 1 and -3")
     upstream = torch.zeros(case.mask.shape)
     upstream[0, 0], upstream[1, 0] = 1.0, -3.0
     return replace(case, upstream=upstream)
@@ -131,7 +139,7 @@ def _long() -> Case:
     """Every logit is exact in bf16, which leaves only the kernel's own rounding and accumulation to be seen."""
     # Many rows, so that no rounding of one advantage passes for bias. Peaked logits, so that the softmax's part of
     # the gradient weighs about as much as the targets'.
-    case = _random("long batch", rows=512, width=4, vocabulary=64)
+    case = random_case("long batch", rows=512, width=4, vocabulary=64)
 
     def coarse(tensor: Tensor) -> Tensor:
         return tensor.sign() * (tensor.abs() > 0.7 * tensor.std())

@@ -29,4 +29,6 @@ def _lines(label: str, result: GateResult) -> Iterator[str]:
     if shown and (kept := shown[0].replay):
         again = {"kernel": f"gate.batches=[{kept}]", "rollout": ""}.get(result.group, f"gate.groups={kept}")
         yield f"  To replay the first, add '{again}'" if again else f"  The samples are in {kept}"
+    if result.sizes:
+        yield f"  Sizes reached, not all in one case: {result.reach}."
     yield from (f"  Note: {note}" for note in result.notes)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor
 
 from ablation.config.gate import GateConfig
+from ablation.gate import sized_cases
 from ablation.gate.built_in import built_in_cases, huge_cases
 from ablation.gate.case import DTYPES, Case
 from ablation.gate.case_files import write_case
 from ablation.gate.measures import largest_error, relative_error, signed_error
 from ablation.gate.reference import GateReference, exact_logprobs
 from ablation.gate.results import Check, GateResult
+from ablation.gate.sizes import Reach, Sizes
 from ablation.gate.trial import Trial
 from ablation.objective import Objective
-from ablation.own_kernel import LogprobsKernel, WholeLossKernel
+from ablation.own_kernel import HeadLossKernel, LogprobsKernel, NoForm, WholeLossKernel
 from ablation_kernels import Kernel
 from ablation_kernels.chunked import ChunkedKernel
 
@@ -33,17 +35,25 @@ class KernelGate:
     """Collects the checks of one kernel, and notes on what could not be checked."""
 
     def __init__(
-        self, kernel: Kernel, objective: Objective, config: GateConfig, device: torch.device, folder: Path
+        self,
+        kernel: Kernel,
+        objective: Objective,
+        config: GateConfig,
+        device: torch.device,
+        folder: Path,
+        reach: Reach | None = None,
     ) -> None:
         self._kernel, self._objective, self._config = kernel, objective, config
         self._device, self._folder = device, folder
         self._checks: list[Check] = []
-        self._notes: list[str] = []
+        self._reach = reach or Reach()
         self._kept = count(1)
 
     def result(self, option: str) -> GateResult:
         interpreted = self._kernel.is_interpreted(self._device)
-        return GateResult("kernel", option, tuple(self._checks), interpreted, tuple(self._notes))
+        return GateResult(
+            "kernel", option, tuple(self._checks), interpreted, tuple(self._reach.notes), self._reach.sizes
+        )
 
     def check_built_in(self) -> None:
         for case in built_in_cases(self._config.trajectory_steps):
@@ -53,10 +63,23 @@ class KernelGate:
                 split = replace(case, name=f"long batch in {chunks} chunks", chunk_rows=case.mask.numel() // chunks)
                 self.check(split, self._config.precisions)
         if self._device.type != "cuda" or self._kernel.is_interpreted(self._device):
-            self.note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
+            self._reach.note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
             return
         for case in huge_cases():
             self.check(case, self._config.precisions, may_not_fit=True)
+
+    def check_sizes(self, sizes: Sizes, vocabulary: int, width: int, run_precision: str) -> None:
+        interpreted = self._kernel.is_interpreted(self._device)
+        self.check(sized_cases.whole_head(vocabulary, width), [run_precision], may_not_fit=True)
+        if interpreted:
+            self._reach.note("The whole vocabulary and a whole micro-batch were not tried together in the interpreter.")
+        else:
+            case = sized_cases.whole_vocabulary_in_a_micro_batch(vocabulary, sizes, self._device)
+            self.check(case, [run_precision], may_not_fit=True)
+        # No run uses fp16, where so many tokens' gradients underflow in a kernel that fuses its backward pass.
+        precisions = [name for name in self._config.precisions if name != "fp16" and not interpreted]
+        for case in sized_cases.longest_rows(sizes), sized_cases.many_tokens(sizes):
+            self.check(self._within_reach(case), precisions or [run_precision])
 
     def check(self, case: Case, precisions: Iterable[str], may_not_fit: bool = False) -> None:
         for precision in precisions:
@@ -65,17 +88,26 @@ class KernelGate:
             try:
                 actual = Trial(self._kernel, self._objective, given, dtype).results()
             except Exception as error:
+                # What it returns is part of its form, unless it has shown that it can return the right thing.
+                if isinstance(error, NoForm) and not self._reach.sizes:
+                    raise
                 if may_not_fit and isinstance(error, torch.OutOfMemoryError):
-                    self.note(f"The case '{case.name}' did not fit in this GPU's memory in {precision}.")
+                    self._reach.note(f"The case '{case.name}' did not fit in this GPU's memory in {precision}.")
                     continue
                 checks = [Check.raised(case.name, precision, error)]
             else:
                 checks = list(self._compare(given, precision, actual))
+                self._note_sizes(case)
             if not all(check.passed for check in checks):
                 name = re.sub(r"[^a-z0-9]+", "-", f"{next(self._kept)} {case.name[:60].lower()} {precision}")
                 write_case(given, path := self._folder / f"{name}.safetensors")
                 checks = [check if check.passed else replace(check, replay=str(path)) for check in checks]
             self._checks += checks
+
+    def _note_sizes(self, case: Case) -> None:
+        (vocabulary, width), tokens = case.weight.shape, int(case.mask.sum())
+        self._reach.add(vocabulary=vocabulary, width=width, rows=len(case.mask), completion_tokens=case.mask.shape[1])
+        self._reach.add(batch_tokens=tokens, logits=tokens * vocabulary)
 
     def _compare(self, case: Case, precision: str, actual: dict[str, Tensor]) -> Iterator[Check]:
         config, exact_trial = self._config, Trial(GateReference(), self._objective, case, torch.float64)
@@ -130,16 +162,13 @@ class KernelGate:
             absent = _HEAD_FEATURES
         elif isinstance(kernel, WholeLossKernel):
             absent = {"old_logps": None, "beta": self._objective.config.beta}
+            absent |= {"bias": None, "softcap": None} if isinstance(kernel, HeadLossKernel) else {}
         else:
             return case
         for key in sorted(absent.keys() - kernel.takes):
-            self.note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
+            self._reach.note(f"It has no `{key}` argument, so that was not varied. A run that needs it is refused.")
             case = case.changed({key: absent[key]})
         return replace(case, beta=0.0) if case.ref_logps is None else case
-
-    def note(self, text: str) -> None:
-        if text not in self._notes:
-            self._notes.append(text)
 
 
 def _rounded(case: Case, dtype: torch.dtype) -> Case:

@@ -2,13 +2,22 @@
 
 import math
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ablation.config import STAGE_GROUPS
 from ablation.errors import UsageError
 
 GROUPS = STAGE_GROUPS[1]
+AXES = {
+    "vocabulary": "a vocabulary of {:,}",
+    "width": "a width of {:,}",
+    "prompt_tokens": "prompts of {:,} tokens",
+    "completion_tokens": "completions of {:,} tokens",
+    "rows": "{:,} rows",
+    "batch_tokens": "{:,} tokens at once",
+    "logits": "{:,} logits at once",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +60,11 @@ class GateResult:
     checks: tuple[Check, ...]
     interpreted: bool = False  # it ran in Triton's interpreter, so its times are not speed
     notes: tuple[str, ...] = ()  # what was left unchecked, and why
+    sizes: dict[str, int] = field(default_factory=dict)  # the largest checked, on each of `AXES`
+
+    @property
+    def reach(self) -> str:
+        return ", ".join(words.format(self.sizes[axis]) for axis, words in AXES.items() if axis in self.sizes)
 
     @property
     def passed(self) -> bool:

@@ -1,92 +1,160 @@
-"""Gates one stage-1 option of a run's config."""
+"""Gates one stage-1 option of a run's config: on small cases that are hard, and then at the run's own sizes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from ablation.config import RunConfig
-from ablation.errors import require
+from ablation.errors import UsageError, require
 from ablation.files import write_json
+from ablation.gate import sized_cases
 from ablation.gate.capture import capture_groups, captured_case, short_decoding, short_prompts, write_groups
 from ablation.gate.case import precision_name
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
+from ablation.gate.miniature import miniature
 from ablation.gate.results import GROUPS, Check, GateResult
 from ablation.gate.rollout import RolloutGate
-from ablation.gate.update import check_update
+from ablation.gate.sized_groups import RandomRows, ids_from_everywhere, longest_prompt, whole_vocabulary
+from ablation.gate.sizes import Reach, Sizes
+from ablation.gate.update import check_update, check_update_on
 from ablation.head_loss import build_kernel
-from ablation.model.device import pick_device
-from ablation.model.policy import load_policy
+from ablation.model.device import pick_device, pick_precision
+from ablation.model.policy import Policy, load_policy
+from ablation.own_objective import build_objective
+from ablation.records import Group
+from ablation.training.support import uses_vllm
+
+_FAILED_SMALL = "It failed on the real model, so long rows and large batches were not tried."
+_SAMPLED_SHARE = 0.7  # of the limit: less than a miniature's completions reach on average
 
 
 def needs_model(group: str, config: RunConfig) -> bool:
     return group != "kernel" or config.gate.capture
 
 
-def check_option(group: str, config: RunConfig, data: Path, folder: Path) -> GateResult:
-    """`data` holds the frozen splits. The batches of failed checks are kept in `folder`."""
+def check_option(
+    group: str, config: RunConfig, data: Path, folder: Path, other_runs: Sequence[RunConfig] = ()
+) -> GateResult:
+    """`data` holds the frozen splits. The batches of failed checks are kept in `folder`.
+
+    `other_runs` may train with this option too, so their sizes are reached as well.
+    """
     require(group in GROUPS, f"The gate covers {', '.join(GROUPS)}; not {group}.")
+    sizes = Sizes.of([config, *other_runs], pick_device(config.runtime)) if config.gate.run_sizes else None
+    reach = Reach(notes=[] if sizes else ["Nothing was checked at the run's own sizes (gate.run_sizes=false)."])
     if group == "kernel":
-        return _check_kernel(config, data, folder)
-    checks = (
-        _check_rollout(config, data, folder) if group == "rollout" else _check_gradients(group, config, data, folder)
-    )
-    return GateResult(group, getattr(config, group).name, tuple(checks))
+        return _check_kernel(config, data, folder, sizes, reach)
+    policy = load_policy(config.model, config.runtime, config.seed)
+    if group == "rollout":
+        checks = _check_rollout(config, policy, data, folder, sizes, reach)
+    else:
+        checks = _check_gradients(group, config, policy, data, folder, sizes, reach)
+    return GateResult(group, getattr(config, group).name, tuple(checks), notes=tuple(reach.notes), sizes=reach.sizes)
 
 
-def _check_kernel(config: RunConfig, data: Path, folder: Path) -> GateResult:
-    objective, device = config.objective.build(config.objective), pick_device(config.runtime)
+def _check_kernel(config: RunConfig, data: Path, folder: Path, sizes: Sizes | None, reach: Reach) -> GateResult:
+    device = pick_device(config.runtime)
+    objective, precision = build_objective(config.objective, device), pick_precision(config.runtime, device)
     own_cases = [
         read_case(Path(path), config.sampling.group_size, config.objective.beta) for path in config.gate.batches
     ]
     try:
         kernel = build_kernel(config.kernel)
+    except UsageError:
+        raise
     except Exception as error:
         return GateResult("kernel", config.kernel.name, (Check.raised("start", "any", error),))
-    gate = KernelGate(kernel, objective, config.gate, device, folder)
+    gate = KernelGate(kernel, objective, config.gate, device, folder, reach)
     if config.gate.capture:
         policy = load_policy(config.model, config.runtime, config.seed)
         case = captured_case(config, policy, objective, capture_groups(config, policy, data))
-        precision = precision_name(policy.precision)
         del policy
         # In the run's precision only: the others are slow at a real head's size, and on some CPUs very slow.
-        gate.check(case, [precision])
+        gate.check(case, [precision_name(precision)])
+        head: tuple[int, int] | None = len(case.weight), case.weight.shape[1]
+        del case
     else:
-        gate.note("No batch was captured from the model (gate.capture=false).")
+        reach.note("No batch was captured from the model (gate.capture=false).")
+        head = sized_cases.head_shape(config.model) if sizes else None
     gate.check_built_in()
+    if sizes:
+        if not head:
+            reach.note("The model's config is not on this machine, so a stand-in took the place of its head.")
+        gate.check_sizes(sizes, *head or sized_cases.STAND_IN_HEAD, precision_name(precision))
     for case in own_cases:
         gate.check(case, config.gate.precisions)
     return gate.result(config.kernel.name)
 
 
-def _check_gradients(group: str, config: RunConfig, data: Path, folder: Path) -> list[Check]:
-    policy = load_policy(config.model, config.runtime, config.seed)
+def _check_gradients(
+    group: str, config: RunConfig, policy: Policy, data: Path, folder: Path, sizes: Sizes | None, reach: Reach
+) -> list[Check]:
     groups = capture_groups(config, policy, data)
-    if group == "update":
-        objective, decoding = config.objective.build(config.objective), config.decoding
-        checks = check_update(
-            config.update, policy, objective, groups, config.gate, decoding.temperature, decoding.max_tokens
-        )
-    else:
-        try:
-            from ablation.gate.trainer import check_trainer
-
-            checks = check_trainer(config, policy, groups)
-        except Exception as error:
-            checks = [Check.raised("start", precision_name(policy.precision), error)]
+    checks = _compare_gradients(group, None, config, policy, groups, reach)
     if not all(check.passed for check in checks):
         write_groups(groups, folder / "groups.json")
-    return _pointing_to(folder / "groups.json", checks)
+        reach.note(_FAILED_SMALL)
+        return _pointing_to(folder / "groups.json", checks)
+    if not sizes:
+        return checks
+    prompt = longest_prompt(policy, data)
+    groups = whole_vocabulary(policy, prompt, sizes.max_tokens)
+    checks += _compare_gradients(group, "whole vocabulary and width", config, policy, groups, reach)
+    reach.add(vocabulary=policy.architecture.vocab_size, width=policy.architecture.hidden_size)
+    with miniature(config, policy.architecture, reach) as small:
+        if small:
+            rows = RandomRows(small[1], sizes, len(prompt))
+            for name, groups in ("longest rows", rows.longest()), ("many tokens", rows.many()):
+                checks += _compare_gradients(group, name, *small, groups, reach)
+    return checks
 
 
-def _check_rollout(config: RunConfig, data: Path, folder: Path) -> list[Check]:
-    policy = load_policy(config.model, config.runtime, config.seed)
-    gate = RolloutGate(policy, short_decoding(config), config.gate, config.seed)
-    gate.check(config.rollout, [prompt for _, prompt in short_prompts(config, policy, data)])
+def _compare_gradients(
+    group: str, sized_case: str | None, config: RunConfig, policy: Policy, groups: Sequence[Group], reach: Reach
+) -> list[Check]:
+    reach.add_groups(groups)
+    max_tokens = max(config.decoding.max_tokens, *(len(row.tokens) for each in groups for row in each.completions))
+    if group == "update":
+        objective = build_objective(config.objective, policy.device)
+        arguments = config.update, policy, objective, groups, config.gate, config.decoding.temperature, max_tokens
+        return check_update_on(sized_case, *arguments) if sized_case else check_update(*arguments)
+    config = replace(config, decoding=replace(config.decoding, max_tokens=max_tokens))
+    try:
+        from ablation.gate.trainer import CASES, check_trainer
+
+        # On policy alone: among so many tokens, rounding would carry some ratio across a clip's edge.
+        return check_trainer(config, policy, groups, (sized_case,) if sized_case else CASES)
+    except Exception as error:
+        return [Check.raised(sized_case or "start", precision_name(policy.precision), error)]
+
+
+def _check_rollout(
+    config: RunConfig, policy: Policy, data: Path, folder: Path, sizes: Sizes | None, reach: Reach
+) -> list[Check]:
+    gate = RolloutGate(policy, short_decoding(config), config.gate, config.seed, reach)
+    prompt = longest_prompt(policy, data)
+    whole = [prompt, ids_from_everywhere(policy, min(16, config.decoding.max_prompt_tokens))] if sizes else []
+    gate.check(config.rollout, [prompt for _, prompt in short_prompts(config, policy, data)], whole)
     if not all(check.passed for check in gate.checks):
         samples = [{"prompt": prompt, "completion": completion} for prompt, completion in gate.samples]
         write_json(folder / "samples.json", {"samples": samples})
-    return _pointing_to(folder / "samples.json", gate.checks)
+        reach.note(_FAILED_SMALL)
+        return _pointing_to(folder / "samples.json", gate.checks)
+    if not sizes:
+        return gate.checks
+    reach.add(vocabulary=policy.architecture.vocab_size, width=policy.architecture.hidden_size)
+    option = config.rollout
+    if uses_vllm(config):  # it lets only one engine of a process sleep
+        option = replace(option, options=option.options | {"sleep": False})
+    with miniature(config, policy.architecture, reach) as small:
+        if not small:
+            return gate.checks
+        rows = RandomRows(small[1], sizes, len(prompt))
+        many = rows.short_prompts(sizes.many_rows(_SAMPLED_SHARE * sizes.max_tokens) // sizes.group_size)
+        sized = RolloutGate(small[1], small[0].decoding, config.gate, config.seed, reach)
+        sized.check_sizes(option, rows.long_prompts(), many, sizes.group_size)
+    return gate.checks + sized.checks
 
 
 def _pointing_to(kept: Path, checks: Sequence[Check]) -> list[Check]:

@@ -31,17 +31,21 @@ TRIAL_MOVE = 0.003
 Gradient = list[Tensor]  # one for each trainable parameter
 
 
-def check_trainer(config: RunConfig, policy: Policy, groups: Sequence[Group]) -> list[Check]:
-    """`policy` must hold the weights of `model.name`, which TRL loads again as its reference. It is left unchanged."""
+def check_trainer(
+    config: RunConfig, policy: Policy, groups: Sequence[Group], cases: Sequence[str] = CASES
+) -> list[Check]:
+    """`cases` names the iterations. `policy` must hold the weights of `model.name`, which TRL loads again as its
+    reference, and is left unchanged.
+    """
     policy = Policy(policy.model, policy.tokenizer, torch.float32)
     groups = [_as_trl_reads_it(group, policy.stop_tokens(config.decoding)) for group in groups]
     plain = plain_config(config)
     move = move_size(plain, policy, groups)
-    expected = gradients(plain, policy, groups, move)
-    found = gradients(config, policy, groups, move)
+    expected = gradients(plain, policy, groups, move, len(cases))
+    found = gradients(config, policy, groups, move, len(cases))
     return [
         Check.measured(case, "parameter gradients", "fp32", error, config.gate.model_floor)
-        for case, error in zip(CASES, map(gradient_error, found, expected), strict=True)
+        for case, error in zip(cases, map(gradient_error, found, expected), strict=True)
     ]
 
 
@@ -54,14 +58,16 @@ def plain_config(config: RunConfig) -> RunConfig:
     )
 
 
-def gradients(config: RunConfig, policy: Policy, groups: Sequence[Group], move: float) -> list[Gradient]:
-    """The unclipped gradient of each of `CASES`, one and two moves away from the reference model."""
+def gradients(
+    config: RunConfig, policy: Policy, groups: Sequence[Group], move: float, iterations: int = len(CASES)
+) -> list[Gradient]:
+    """The unclipped gradient of each iteration. Each is one move further from the reference model."""
     sampling = replace(config.sampling, prompts_per_step=len(groups), group_size=len(groups[0].completions))
     config = replace(
         config,
         rollout=PLAIN_ROLLOUT,
         # The groups are given, so there is no engine to correct for.
-        objective=replace(config.objective, iterations=len(CASES), importance_cap=None),
+        objective=replace(config.objective, iterations=iterations, importance_cap=None),
         sampling=replace(sampling, target=UNIFORM_SAMPLER, options={}),
         optimizer=replace(config.optimizer, max_grad_norm=torch.finfo(torch.float32).max),
         runtime=replace(config.runtime, devices=1, nodes=1),

@@ -38,6 +38,7 @@ class _Scenario(NamedTuple):
     objective: Objective
     temperature: float
     off_policy: bool
+    new_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,36 @@ def check_update(
     split = replace(option, token_budget=sum(map(len, {group.prompt for group in groups})))
     scenarios = [
         _Scenario("on policy, one uniform group", option, plain, temperature, False),
-        _Scenario("new weights, clipping, KL, a masked row, micro-batches", split, full, 0.7 * temperature, True),
+        _Scenario("new weights, clipping, KL, a masked row, micro-batches", split, full, 0.7 * temperature, True, True),
     ]
-    checks: list[Check] = []
-    for scenario in scenarios:
-        batch = make_batch(groups, scenario.objective, max_tokens, policy.device)
-        try:
-            checks += _run(scenario, policy, batch, config)
-        except Exception as error:
-            checks.append(Check.raised(scenario.name, precision_name(policy.precision), error))
-        finally:
-            policy.model.zero_grad()
-    return checks
+    return [check for scenario in scenarios for check in _checked(scenario, policy, groups, config, max_tokens)]
+
+
+def check_update_on(
+    case: str,
+    option: UpdateConfig,
+    policy: Policy,
+    objective: Objective,
+    groups: Sequence[Group],
+    config: GateConfig,
+    temperature: float,
+    max_tokens: int,
+) -> list[Check]:
+    """One more case, in the run's own micro-batches, with every term of the loss on every row."""
+    full = _varied(objective, beta=BETA, mask_truncated=False, **_CLIPS)
+    return _checked(_Scenario(case, option, full, temperature, True), policy, groups, config, max_tokens)
+
+
+def _checked(
+    scenario: _Scenario, policy: Policy, groups: Sequence[Group], config: GateConfig, max_tokens: int
+) -> list[Check]:
+    batch = make_batch(groups, scenario.objective, max_tokens, policy.device)
+    try:
+        return _run(scenario, policy, batch, config)
+    except Exception as error:
+        return [Check.raised(scenario.name, precision_name(policy.precision), error)]
+    finally:
+        policy.model.zero_grad()
 
 
 def _varied(objective: Objective, **changes: Any) -> Objective:
@@ -86,7 +105,7 @@ def _varied(objective: Objective, **changes: Any) -> Objective:
 def _run(scenario: _Scenario, policy: Policy, batch: Batch, config: GateConfig) -> list[Check]:
     update = scenario.option.build(policy, FusedKernel(), scenario.objective, scenario.option, scenario.temperature)
     with ExitStack() as stack:
-        if scenario.off_policy:
+        if scenario.new_weights:
             update.logprobs(batch.select(batch.groups()[0]))  # so that whatever it caches goes stale
             stack.enter_context(restored_weights(policy))(_SHAKE)
         logprobs = _stock_logprobs(policy, batch, scenario.temperature, torch.float32)

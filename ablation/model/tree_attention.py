@@ -12,7 +12,7 @@ from ablation.model.attention import Attention, Scoring, as_bias, own_attention
 from ablation.model.policy import Policy, nearly_equal
 from ablation.model.prefix_tree import BLOCK, Block, Indices, PrefixTree
 
-_PROBED: WeakKeyDictionary[Policy, bool] = WeakKeyDictionary()
+_PROBED: WeakKeyDictionary[Policy, int] = WeakKeyDictionary()
 
 
 def padded(rows: Sequence[Indices], device: torch.device) -> Tensor:
@@ -82,18 +82,24 @@ def tree_hidden(policy: Policy, tree: PrefixTree, attention: Attention | None = 
 
 def shares_prefixes(policy: Policy) -> bool:
     """Whether the model gives on a prefix tree what it gives on the separate sequences."""
+    return cached_values(policy) > 0
+
+
+def cached_values(policy: Policy) -> int:
+    """The keys and values that a token leaves in all layers, whose sizes may differ. 0 if it cannot share prefixes."""
     if policy not in _PROBED:
         _PROBED[policy] = _probe(policy)
     return _PROBED[policy]
 
 
-def _probe(policy: Policy) -> bool:
+def _probe(policy: Policy) -> int:
     sequences = [(3, 4, 5, 6), (3, 4, 7, 8), (9, 5, 4, 3)]
     tree = PrefixTree(sequences)
-    attend, windows = TreeAttention(tree, policy.device), set()
+    attend, windows, sizes = TreeAttention(tree, policy.device), set(), []
 
     def noting_windows(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         windows.add(scoring.window)
+        sizes.append(key[0, :, 0].numel() + value[0, :, 0].numel())
         return attend(query, key, value, scoring)
 
     with torch.no_grad(), torch.autocast(policy.device.type, enabled=False):
@@ -102,11 +108,11 @@ def _probe(policy: Policy) -> bool:
             with own_attention(policy):
                 ours = tree_hidden(policy, tree, noting_windows)[padded(tree.paths, policy.device)]
         except (AttributeError, KeyError, NotImplementedError, RuntimeError, TypeError, ValueError):
-            return False  # the model does not hand its attention to transformers' attention interface
+            return 0  # the model does not hand its attention to transformers' attention interface
     # A probe this short cannot feel a long window that only the stock mask applies, so ask the config.
     window = getattr(policy.architecture, "sliding_window", None)
     kinds = set(getattr(policy.architecture, "layer_types", None) or ["sliding_attention"] * bool(window))
     masks_known = kinds <= {"full_attention", "sliding_attention"} and (
         "sliding_attention" not in kinds or any(windows)
     )
-    return bool(windows) and masks_known and nearly_equal(ours, stock)
+    return sum(sizes) if masks_known and nearly_equal(ours, stock) else 0

@@ -12,6 +12,7 @@ class Rollout(ABC):
     """Samples with the run's decoding settings alone, whatever the checkpoint's generation config says."""
 
     # The run stops once the mean gap between this engine's log-probs and the trainer's passes it.
+    # None is a bound for an engine that computes as the trainer does.
     gap_bound: float | None = None
 
     def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int) -> None:

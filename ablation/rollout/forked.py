@@ -19,7 +19,7 @@ from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree
-from ablation.model.tree_attention import shares_prefixes, tree_hidden
+from ablation.model.tree_attention import cached_values, shares_prefixes, tree_hidden
 from ablation.records import Completion, Tokens
 from ablation.rollout.cache import SlotCache
 from ablation.rollout.draw import draw
@@ -132,10 +132,8 @@ class ForkedRollout(Rollout):
         return live
 
     def _rows_that_fit(self, length: int) -> int:
-        shape, device = self.policy.architecture, self.policy.device
-        kv_heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
-        head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-        row_bytes = 2 * shape.num_hidden_layers * kv_heads * head_size * length * self.policy.precision.itemsize
+        device = self.policy.device
+        row_bytes = cached_values(self.policy) * length * self.policy.precision.itemsize
         if self._cache_gb is None and device.type == "cuda":
             # What torch has cached is free to this process too.
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

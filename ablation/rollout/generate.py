@@ -14,24 +14,24 @@ from ablation.records import Completion, Tokens
 from ablation.rollout.engine import Rollout
 
 
-class _LogprobRecorder(LogitsProcessor):
+class LogprobRecorder(LogitsProcessor):
     """Keeps the chosen tokens' log-probs without keeping every step's logits. It runs before top-k and top-p."""
 
-    def __init__(self, temperature: float) -> None:
-        self._temperature = temperature
+    def __init__(self, temperature: float, rows: slice = slice(None)) -> None:
+        self._temperature, self._rows = temperature, rows
         self._latest: Tensor | None = None
         self.chosen: list[Tensor] = []
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         self.note(input_ids[:, -1])
-        self._latest = (scores / self._temperature).log_softmax(-1)
+        self._latest = (scores[self._rows] / self._temperature).log_softmax(-1)
         if self._latest[:, 0].isnan().any():
             raise Diverged("The model's logits are not finite.")
         return scores
 
     def note(self, tokens: Tensor) -> None:
         if self._latest is not None:
-            self.chosen.append(self._latest.gather(1, tokens[:, None]))
+            self.chosen.append(self._latest.gather(1, tokens[self._rows, None]))
 
 
 class TransformersRollout(Rollout):
@@ -79,7 +79,7 @@ class TransformersRollout(Rollout):
         width, device = max(map(len, prompts)), self.policy.device
         inputs = torch.tensor([(0,) * (width - len(prompt)) + tuple(prompt) for prompt in prompts], device=device)
         starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-        recorder = _LogprobRecorder(self.decoding.temperature)
+        recorder = LogprobRecorder(self.decoding.temperature)
         with self.policy.autocast():
             output = self.policy.causal_lm.generate(
                 input_ids=inputs,

@@ -1,5 +1,6 @@
 """Rollouts from a vLLM engine that lives in the trainer's process and on its device."""
 
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -10,11 +11,10 @@ from torch import Tensor
 from ablation.config import DecodingConfig
 from ablation.model.policy import Policy
 from ablation.records import Completion, Tokens
+from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 from ablation.seeds import stream_seed
-
-PROBE_TOKENS = 64
 
 
 class VllmRollout(Rollout):
@@ -133,22 +133,5 @@ def merged_weights(policy: Policy) -> Iterator[tuple[str, Tensor]]:
             yield name, parameter.detach()
 
 
-def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOptions) -> float | None:
-    return None if options.gap_factor is None else options.gap_factor * rounding_error(policy, decoding.temperature)
-
-
-@torch.no_grad()
-def rounding_error(policy: Policy, temperature: float) -> float:
-    """The mean error of a sampled token's log-prob in the trainer's precision, against the next higher one."""
-    model = policy.model
-    generator = torch.Generator().manual_seed(0)
-    vocabulary = model.get_input_embeddings().weight.shape[0]
-    probe = torch.randint(vocabulary, (1, PROBE_TOKENS), generator=generator).to(policy.device)
-    with policy.autocast():
-        logits = model(input_ids=probe, use_cache=False).logits
-    higher = torch.float64 if policy.precision == torch.float32 else torch.float32
-    weights = {name: parameter.to(higher) for name, parameter in model.named_parameters()}
-    exact_logits = torch.func.functional_call(model, weights, kwargs={"input_ids": probe, "use_cache": False}).logits
-    exact = (exact_logits.double() / temperature).log_softmax(-1)
-    rounded = (logits.float() / temperature).log_softmax(-1)
-    return (exact.exp() * (rounded - exact).abs()).sum(-1).mean().item()
+def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOptions) -> float:
+    return math.inf if options.gap_factor is None else options.gap_factor * rounding_error(policy, decoding.temperature)

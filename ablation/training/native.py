@@ -17,6 +17,7 @@ from ablation.errors import Diverged, require
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Group, Problem
+from ablation.rollout.drift import DriftGuard
 from ablation.rollout.engine import build_rollout
 from ablation.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
@@ -51,6 +52,7 @@ class NativeTrainer(Trainer):
         self._reference = build_update(config, policy.frozen_copy()) if needs_copy else None
         self.scorer = Scorer(config.verifier, config.seed, training=True)
         self.rollout = build_rollout(config, policy)
+        self._drift = DriftGuard(config, policy, f"rollout={config.rollout.name}")
         self._rollouts = 0
         self._sampled: list[Group] = []
         self._verify_seconds = 0.0
@@ -132,16 +134,13 @@ class NativeTrainer(Trainer):
 
     def _summarise(self, batch: Batch, output: UpdateOutput) -> tuple[float, float | None, float | None]:
         """The loss, entropy and log-prob gap over all ranks. Stops the run if the engine has drifted."""
-        engine, bound = batch.loss.engine_logps, self.rollout.gap_bound
+        engine = batch.loss.engine_logps
         own_gap = None if engine is None else float((engine - output.logprobs)[output.computed].abs().mean())
         shares = self.ranks.gather((output.loss, int(output.computed.sum()), output.entropy, own_gap))
         losses, tokens, entropies, gaps = zip(*shares, strict=True)
         gap = _weighted_mean(gaps, tokens)
-        if gap is not None and bound is not None and gap > bound:
-            raise RuntimeError(
-                f"The log-probs of rollout={self.config.rollout.name} are {gap:.3g} from the trainer's on average, "
-                f"past the bound of {bound:.3g}: it is not sampling the policy being trained. Run `ablate check` on it."
-            )
+        if gap is not None:
+            self._drift.check(gap, self.rollout.gap_bound)
         return sum(losses), _weighted_mean(entropies, tokens), gap
 
     def state(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from ablation.errors import Diverged
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
+from ablation.rollout.drift import DriftGuard
 from ablation.rollout.vllm import gap_bound
 from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.progress import StepWork
@@ -30,6 +31,7 @@ class TrlLoop(TrainerCallback):
         self.settings = grpo_settings(config, policy, prompt_tokens)
         self.stock = TimedGRPOTrainer(config, policy, optimizer, self.settings, self._folder.name)
         self.stock.add_callback(self)
+        self._drift = DriftGuard(config, policy, "TRL's vLLM" if uses_vllm(config) else "TRL's generation")
         self._gap_bound = None
         if uses_vllm(config):
             self._gap_bound = gap_bound(policy, config.decoding, VllmOptions.read(config.rollout.options))
@@ -82,20 +84,14 @@ class TrlLoop(TrainerCallback):
         control.should_training_stop = not self._begin_next()
 
     def _checked_gap(self) -> float | None:
-        """The mean log-prob gap of the on-policy iteration. Stops the run if vLLM has drifted."""
-        if not uses_vllm(self._config):
-            return None
+        """The mean log-prob gap of the on-policy iteration. Stops the run if the engine has drifted."""
         own = self.stock.logprob_gaps
         shares = self._ranks.gather((float(sum(gaps.sum() for gaps in own)), sum(map(len, own))))
         total, tokens = map(sum, zip(*shares, strict=True))
         if not tokens:
             return None
         gap = total / tokens
-        if self._gap_bound is not None and gap > self._gap_bound:
-            raise RuntimeError(
-                f"TRL's vLLM is {gap:.3g} from its trainer in the mean log-prob, past the bound of "
-                f"{self._gap_bound:.3g}: it is not sampling the policy being trained."
-            )
+        self._drift.check(gap, self._gap_bound)
         return gap
 
     def _begin_next(self) -> bool:

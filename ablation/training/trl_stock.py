@@ -5,16 +5,18 @@ in, and take times and samples out.
 """
 
 import copy
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from datasets import Dataset
 from torch import Tensor
-from transformers import GenerationConfig, PrinterCallback, set_seed
+from transformers import GenerationConfig, LogitsProcessorList, PrinterCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
 
@@ -22,6 +24,7 @@ from ablation.config import RunConfig
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
+from ablation.rollout.generate import LogprobRecorder
 from ablation.rollout.vllm import prepare_environment
 from ablation.training.support import uses_vllm
 from ablation.training.trl_settings import engine_settings
@@ -77,7 +80,7 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.job = job
         self.groups: list[Group] = []
         self.rollout_seconds = self.verify_seconds = 0.0
-        self.logprob_gaps: list[Tensor] = []  # |engine - trainer| of each token scored so far, with vLLM
+        self.logprob_gaps: list[Tensor] = []  # |engine - trainer| of each token scored so far
 
     def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, list[tuple[Completion, ...]]]:
         """A rollout alone: its seconds, and each prompt's completions."""
@@ -100,16 +103,33 @@ class TimedGRPOTrainer(GRPOTrainer):
         self._last_loaded_step = -1  # each rollout follows an update, whatever TRL's step counter says
         start = now(self.device)
         with self._generating():
-            sampled = super()._generate_single_turn(*arguments)
+            sampled = super()._generate_single_turn(*arguments) if self.use_vllm else self._noting_logprobs(*arguments)
         self.rollout_seconds = now(self.device) - start
         return sampled
 
+    def _noting_logprobs(self, *arguments: Any) -> tuple[list, list, Any]:
+        """TRL keeps no log-probs of its own generation. Those of one row a group show drift, and cost it little."""
+        size, stock_generate = self.num_generations, self.model.generate
+        recorder = LogprobRecorder(self.temperature, slice(None, None, size))
+
+        def generate(**inputs: Any) -> Tensor:
+            output = stock_generate(**inputs, logits_processor=LogitsProcessorList([recorder]))
+            recorder.note(output[:, -1])
+            return output
+
+        with patch.object(self.model, "generate", generate):
+            rows, _, sampling_mask = super()._generate_single_turn(*arguments)
+        noted = torch.cat(recorder.chosen, 1).tolist()
+        logprobs = [[math.nan] * len(row) for row in rows]
+        logprobs[::size] = [values[: len(row)] for values, row in zip(noted, rows[::size], strict=True)]
+        return rows, logprobs, sampling_mask
+
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         loss = super()._compute_loss(model, inputs)
-        # With top-k or top-p, TRL's engine reports log-probs of another distribution than the trainer scores.
-        if "sampling_per_token_logps" in inputs and self.top_k == 0 and self.top_p == 1:
+        # With top-k or top-p, TRL's vLLM reports log-probs of another distribution than the trainer scores.
+        if "sampling_per_token_logps" in inputs and (not self.use_vllm or (self.top_k == 0 and self.top_p == 1)):
             gaps = (inputs["sampling_per_token_logps"] - self._latest_logprobs).abs()
-            self.logprob_gaps.append(gaps[inputs["completion_mask"].bool()])
+            self.logprob_gaps.append(gaps[inputs["completion_mask"].bool() & ~gaps.isnan()])
         return loss
 
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **keywords: Any) -> tuple:

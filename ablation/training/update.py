@@ -13,6 +13,7 @@ from ablation.head_loss import build_kernel, head_loss, needs_whole_groups
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
 from ablation.objective import Objective
+from ablation.own_objective import build_objective
 from ablation.training.batch import Batch
 from ablation_kernels import HeadOutput, Kernel
 
@@ -32,7 +33,7 @@ class Update(ABC):
     ) -> None:
         self.policy, self.kernel, self.objective, self.config = policy, kernel, objective, config
         self.head = policy.head(temperature)
-        self.token_budget = config.token_budget or _TOKEN_BUDGETS[policy.device.type]
+        self.token_budget = token_budget(config, policy.device)
         self.keeps_groups_whole = needs_whole_groups(kernel)
 
     @abstractmethod
@@ -104,8 +105,12 @@ class Update(ABC):
         return hidden.to(self.policy.precision), states
 
 
+def token_budget(config: UpdateConfig, device: torch.device) -> int:
+    return config.token_budget or _TOKEN_BUDGETS[device.type]
+
+
 def build_update(config: RunConfig, policy: Policy) -> Update:
-    objective = config.objective.build(config.objective)
+    objective = build_objective(config.objective, policy.device)
     return config.update.build(
         policy, build_kernel(config.kernel), objective, config.update, config.decoding.temperature
     )

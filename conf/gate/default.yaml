@@ -20,8 +20,9 @@ engine_factor: 6.0      # in place of reference_factor: an engine may keep its w
 false_alarm: 1.0e-6     # the most that a right engine fails the sampling tests by chance
 
 # What is fed to the gate beside its built-in cases.
+run_sizes: true         # cases as large as the run's: its vocabulary, width, prompts, rows and micro-batches
 capture: true           # a batch from the configured model; false checks a kernel without loading one
-prompt_tokens: 8        # the end of each captured prompt that is kept
+prompt_tokens: 8        # of the small cases: the end of each captured prompt that is kept
 completion_tokens: 4
 samples: 32             # completions of each prompt in the sampling tests
 batches: []             # safetensors files of your own, or kept from a failure, for a kernel

@@ -45,7 +45,13 @@ def test_shipped_engines_pass(overrides, tiny_config, data, tmp_path):
     config = tiny_config(*overrides.split())
     result = check_option("rollout", config, data, tmp_path)
     assert [check for check in result.checks if not check.passed] == []
-    assert {check.case for check in result.checks} == {"sampling", "after the weights change"}
+    assert {check.case for check in result.checks} == {
+        "sampling",
+        "after the weights change",
+        "whole prompts",
+        "longest rows",
+        "many tokens",
+    }
 
 
 @pytest.mark.parametrize("sharpness", [1.0, 30.0])

@@ -86,7 +86,7 @@ def test_gate_passes_trl_on_a_captured_batch(tiny_config, tmp_path, mask_truncat
     config = tiny_config("trainer=trl", f"objective.mask_truncated={mask_truncated}")
     write_splits(prepare_splits(config), tmp_path)
     result = check_option("trainer", config, tmp_path, tmp_path / "gate")
-    assert [(check.passed, check.bound) for check in result.checks] == [(True, 1e-4)] * 2
+    assert [(check.passed, check.bound) for check in result.checks] == [(True, 1e-4)] * 5
 
 
 def test_two_zero_gradients_are_no_agreement(tiny_config):
