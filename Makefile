@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNNABLE := .venv/.runnable
 
-.PHONY: install demo test lint test-faults test-simulation test-slurm test-vllm gpu-check
+.PHONY: install demo test lint test-processes test-faults test-simulation test-slurm test-vllm gpu-check
 
 install: $(INSTALLED)
 
@@ -29,6 +29,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+test-processes: install
+	$(BIN)/pytest -n 2 -m processes
 
 test-faults: install
 	$(BIN)/pytest -m faults

@@ -62,12 +62,12 @@ def _evaluate(config: RunConfig, policy: Policy, problems: Sequence[Problem]) ->
         for problem, prompt, completions in zip(problems, prompts, groups, strict=True):
             outcomes = _outcomes(scorer, policy, problem, completions)
             *sampled, greedy = (outcome == "right" for outcome in outcomes)
-            items.append(ItemOutcome(problem.id, problem.difficulty, tuple(sampled), greedy))
+            items.append(ItemOutcome(problem.id, problem.difficulty, tuple(sampled), greedy, problem.family))
             counts.update(outcomes[:-1])
             if len(examples) < _EXAMPLES:
                 shown = policy.decode(prompt), policy.decode(completions[-1].tokens)
                 examples.append(Example(*shown, problem.answer, greedy, completions[-1].truncated))
-    return Evaluation(tuple(items), dict(counts), tuple(examples), now(policy.device) - start)
+    return Evaluation(tuple(items), dict(counts), tuple(examples), now(policy.device) - start, scorer.graded_scores)
 
 
 def _engine(config: RunConfig, policy: Policy) -> ForkedRollout | TransformersRollout:

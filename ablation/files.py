@@ -33,6 +33,27 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def remove_partial(path: Path) -> None:
+    """Remove what a process that was killed left of its attempts to replace `path`."""
+    for scratch in path.parent.glob(f".{path.name}.*.partial"):
+        if scratch.is_dir():
+            shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_from_folder(path: Path) -> Iterator[Path]:
+    """`replacing`, for a writer that keeps a scratch file of its own beside the one that it is given."""
+    folder = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with replacing(folder / path.name) as scratch:
+            yield scratch
+        (folder / path.name).replace(path)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
 def write_text(path: Path, text: str) -> None:
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")

@@ -1,14 +1,17 @@
 """The vocabulary that the layers share: problems, groups, steps and evaluations."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import comb
 from statistics import fmean
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 Tokens = tuple[int, ...]
 Split = Literal["held_out", "dev"]  # those that are evaluated
 
 CURVE_MARKS = (0.25, 0.5, 0.75)  # shares of a run; its end is the curve's fourth point
+
+PASS_SCORE = 1.0  # a verifier that returns numbers calls an answer right from here up
 
 # The files that training keeps in a run's folder.
 STEPS = "steps.jsonl"
@@ -28,6 +31,7 @@ class Problem:
     answer: str
     difficulty: str = ""  # a label that similar problems share
     source: str = ""  # where it came from, for messages: "train.csv, row 12"
+    family: str = ""  # the id of the first of its variants in its split, unless that is this one
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,23 @@ class Group:
     @property
     def has_contrast(self) -> bool:
         return len(set(self.rewards)) > 1
+
+    @property
+    def passes(self) -> int:
+        """The completions that the verifier calls right, whatever they earned."""
+        if self.outcomes:
+            return self.outcomes.count("right")
+        return sum(reward >= PASS_SCORE for reward in self.rewards)
+
+
+class DeviceUse(NamedTuple):
+    """What a process got of its device over some stretch of a run."""
+
+    watched_seconds: float
+    cpu_seconds: float  # of all its threads
+    lost_seconds: float  # paused, or waiting for a processor
+    probe_gflops: float | None  # of a short matrix product, if one was due
+    other_gpu_processes: int | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +98,12 @@ class StepRecord:
     entropy: float | None = None  # over the tokens trained on, if the kernel gives it
     logprob_gap: float | None = None  # mean |engine - trainer| over the tokens trained on
     dev_success: float | None = None  # on the steps that evaluate on the dev split
+    graded_scores: tuple[float, ...] = ()  # a few of the verifier's numbers that were neither 0 nor 1
+    watched_seconds: float | None = None  # these five are the `DeviceUse` since the step before, or since the launch
+    cpu_seconds: float | None = None
+    lost_seconds: float | None = None
+    probe_gflops: float | None = None
+    other_gpu_processes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +114,7 @@ class ItemOutcome:
     difficulty: str
     sampled: tuple[bool, ...]
     greedy: bool
+    family: str = ""  # as in `Problem`
 
     def pass_at(self, k: int) -> float:
         """The unbiased estimate of the chance that at least one of k samples is right."""
@@ -110,13 +138,27 @@ class Evaluation:
     outcomes: dict[str, int]  # of the sampled completions
     examples: tuple[Example, ...]  # greedy completions of the first few problems
     seconds: float
+    graded_scores: tuple[float, ...] = ()  # as in `StepRecord`
 
     def scores(self, metric: str = "sampled") -> list[float]:
         """Each item's success: "greedy", or else sampled, which is also a curve's value at any one point."""
         return [float(item.greedy) if metric == "greedy" else fmean(item.sampled) for item in self.items]
 
     def success(self, metric: str = "sampled") -> float:
-        return fmean(self.scores(metric))
+        return fmean(self.by_problem(self.scores(metric)))
+
+    def by_problem(self, scores: Sequence[float]) -> list[float]:
+        """The items' scores with the variants of each problem averaged, so that it counts once."""
+        families: dict[str, list[float]] = {}
+        for item, score in zip(self.items, scores, strict=True):
+            families.setdefault(item.family or item.id, []).append(score)
+        return list(map(fmean, families.values()))
+
+
+def graded(scores: Iterable[float]) -> tuple[float, ...]:
+    """Of those that are neither 0 nor 1, the lowest and the highest."""
+    others = set(scores) - {0.0, 1.0}
+    return tuple(sorted({min(others), max(others)})) if others else ()
 
 
 class Clock(Protocol):

@@ -5,7 +5,7 @@ A dataclass with an `options` field is open: that field takes the keys that no o
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -34,6 +34,20 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     return value
+
+
+def unknown_key(schema: Any, dotted: str, prefix: str = "") -> str | None:
+    """Why `schema` has no place for a dotted key, if so. An open dataclass has a place for any."""
+    key, _, rest = dotted.partition(".")
+    if not hasattr(schema, "__dataclass_fields__") or "options" in _hints(schema):
+        return None
+    if key not in (fields := _named_fields(schema)):
+        return _no_such_key(prefix, key, fields)
+    return unknown_key(_hints(schema)[fields[key].name], rest, f"{prefix}{key}.") if rest else None
+
+
+def _no_such_key(prefix: str, key: str, known: Iterable[str]) -> str:
+    return f"There is no key '{prefix}{key}'. {suggest(key, known)}"
 
 
 def _key(field: dataclasses.Field) -> str:
@@ -94,6 +108,5 @@ def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
     if is_open:
         values["options"] = others
     elif others:
-        unknown = str(next(iter(others)))
-        raise UsageError(f"There is no key '{prefix}{unknown}'. {suggest(unknown, fields)}")
+        raise UsageError("\n".join(_no_such_key(prefix, str(key), fields) for key in others))
     return schema(**values)

@@ -1,7 +1,10 @@
+import copy
+import gc
 import logging
 import os
 import random
 import string
+from functools import cache
 
 # Before torch loads: test processes share cores, and threads that compete for them are many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -9,6 +12,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 from hypothesis import settings
+
+# With torch and transformers loaded, each sweep of the collector is slow, and Hydra provokes many.
+gc.set_threshold(100_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -43,6 +49,24 @@ def tiny_tokenizer():
         unk_token="<unk>",
         chat_template="<s>{% for m in messages %}{{ m.role }} {{ m.content }}\n{% endfor %}assistant ",
     )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compose_each_shipped_config_once():
+    """Hydra takes 0.15 s, and many tests plan the same study. A folder of a test's own is read every time."""
+    from ablation.cli import compose
+
+    real = compose.compose
+    remembered = cache(lambda name, overrides, **flags: real(name, list(overrides), **flags))
+
+    def once(name, overrides, **flags):
+        if any(override.startswith("hydra.searchpath") for override in overrides):
+            return real(name, overrides, **flags)
+        return copy.deepcopy(remembered(name, tuple(overrides), **flags))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compose, "compose", once)
+        yield
 
 
 @pytest.fixture

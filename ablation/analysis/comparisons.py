@@ -3,11 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from statistics import fmean, median
 from typing import Any
 
+from ablation.analysis.doubts import rule_with_doubts
 from ablation.analysis.looks import last_complete_look
-from ablation.analysis.verdicts import MIN_SEEDS, Verdict, is_decided, rule
+from ablation.analysis.scoring import rule_of
+from ablation.analysis.verdicts import MIN_SEEDS, Ruling, Verdict, is_decided
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.schema import to_plain
@@ -19,6 +22,10 @@ from ablation.study.record.waves import Arm
 Pair = tuple[Run, Run]  # the baseline's run and the arm's, on one seed
 
 COLLAPSE_DROP = 0.05  # near zero success, a halving can be the evaluation's noise
+_IDENTICAL = (
+    "Its steps were identical to the baseline's on every seed, so its change never acted in these runs, "
+    "and they say nothing of what it would do."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,16 +66,21 @@ class Comparison:
     head_cost: Interval | None = None  # of the head, timed by itself
     head_share: float | None = None  # of a step with that kernel
     head_step_cost: Interval | None = None  # of a step, as the two imply
+    unfair_seeds: tuple[int, ...] = ()  # a verdict must also hold without these
+    identical_steps: bool = False  # in stage 2: on every seed, each step that both arms took was the same
+    empty: bool = False  # the arm trains as its baseline does, so there is nothing to judge
 
     @property
     def is_open(self) -> bool:
         """Whether it is undecided, and more seeds could decide it."""
-        lacks_seeds = self.verdict is None and bool(self.seeds) and not self.refused
+        lacks_seeds = self.verdict is None and bool(self.seeds) and not (self.refused or self.empty)
         return not self.decided and (lacks_seeds or self.verdict == "inconclusive")
 
     @property
     def word(self) -> str | None:
         """The verdict as a reader sees it."""
+        if self.empty:
+            return "identical" if self.identical_steps else "no effect"
         return "no gain" if self.verdict == "inconclusive" and self.gain_ruled_out else self.verdict
 
 
@@ -168,10 +180,19 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         arm_success=fmean(map(fmean, after)),
         seed_differences=tuple(fmean(second) - fmean(first) for first, second in whole.values()),
     )
-    ruling = rule(before, after, comparison.confidence, settings.margin)
+    unfair = {run.job.seed: _unfairness(study, base, run) for base, run in pairs}
+    ruling = rule_with_doubts(list(scored.values()), list(unfair.values()), comparison.confidence, settings.margin)
+    identical = comparison.stage == 2 and all(_same_steps(*pair) for pair in pairs if pair[0].job.seed in whole)
+    if no_effect := pairs[0][1].job.arm.no_effect:
+        ruling = Ruling(difference=ruling.difference, reason=f"There is no verdict, since {no_effect}")
+    elif identical and ruling.verdict not in ("better", "worse"):  # which the number of steps can still make it
+        ruling = Ruling(difference=ruling.difference, reason=_IDENTICAL)
     comparison = replace(
         comparison,
         **vars(ruling),
+        identical_steps=identical,
+        empty=bool(no_effect) or ruling.reason == _IDENTICAL,
+        unfair_seeds=tuple(seed for seed, cause in unfair.items() if cause),
         decided=is_decided(ruling.verdict, ruling.gain_ruled_out),
         spread=spread(before, after) if ruling.difference else None,
     )
@@ -186,6 +207,20 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         baseline_final_success=fmean(map(fmean, before)),
         arm_final_success=fmean(map(fmean, after)),
     )
+
+
+def _unfairness(study: Study, base: Run, run: Run) -> str | None:
+    if not study.usual.is_fair_pair(base.result, run.result):
+        return "a run did not get its device"
+    rules = {rule_of(study, side) for side in (base, run)} - {None}
+    return "the two runs were scored by different rules" if len(rules) > 1 else None
+
+
+def _same_steps(base: Run, run: Run) -> bool:
+    """The first step shows nothing of the optimizer, so it takes two."""
+    shared = list(zip(base.steps, run.steps, strict=False))
+    work = attrgetter("loss", "grad_norm", "reward", "completion_length", "groups")
+    return len(shared) >= 2 and all(work(usual) == work(own) for usual, own in shared)
 
 
 def _with_timed_costs(comparison: Comparison, study: Study) -> Comparison:

@@ -25,8 +25,10 @@ from ablation.cli.compose import (
     with_hydra_defaults,
 )
 from ablation.cli.driving import finish
+from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.main import COMMANDS, complain
-from ablation.cli.sweeper import StudySweeper, register_sweeper
+from ablation.cli.sweeper import register_sweeper
+from ablation.cli.views import say
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.study.planning.draft import Request, create_study, require_unused
@@ -58,12 +60,13 @@ def main(argv: list[str]) -> int:
         return _start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
     if not multirun and composed.hydra.mode != RunMode.MULTIRUN:
         _check_single(composed, config_dir)
-    elif not composed.hydra.sweeper._target_.endswith(StudySweeper.__name__):
+    elif not is_study_sweeper(composed):
         _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
         # Hydra would write its own files over an earlier grid's before any job could refuse.
         if folder := OmegaConf.select(composed, "hydra.sweep.dir", throw_on_resolution_failure=False):
             require_unused(Path(folder))
             require_unused(Path(folder, "0"))
+        say(grid_total(overrides, config_dir))
     return _start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
 
 

@@ -18,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
 from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.errors import require, suggest
+from ablation.schema import unknown_key
 from ablation.study.planning.arms import identity
 from ablation.study.planning.draft import Request
 from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
@@ -31,7 +32,9 @@ Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
 
 def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
     config_dir = str(Path(config_dir).resolve()) if config_dir else None
-    parsed = last_of_each_key(overrides)
+    parsed = last_of_each_key(with_sweeper_params(overrides, config_dir))
+    misspelt = {override.key_or_group: cause for override in parsed if (cause := _misspelt(override))}
+    parsed = [override for override in parsed if override.key_or_group not in misspelt]
     shared = [str(override.input_line) for override in parsed if not override.is_sweep_override()]
     sweeps = {
         override.key_or_group: choices_of(override, config_dir) for override in parsed if override.is_sweep_override()
@@ -65,7 +68,18 @@ def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
         seeds=seeds,
         slurm=_slurm_keys(composed, given),
         warnings=tuple(warnings),
+        problems=tuple(misspelt.values()),
     )
+
+
+def with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+    """`overrides` after those of `hydra.sweeper.params`, over which they win as in any Hydra application."""
+    sweeper = compose_with_hydra(first_values(overrides, config_dir), config_dir).hydra.sweeper
+    params = sweeper.get("params") or {}
+    require(isinstance(params, dict | DictConfig), "hydra.sweeper.params must map keys to values, as in `seed: 0,1,2`.")
+    given = {override.key_or_group for override in parse_overrides(overrides)}
+    listed = parse_overrides([f"{key!s}={value}" for key, value in params.items()])
+    return [*(str(override.input_line) for override in listed if override.key_or_group not in given), *overrides]
 
 
 def last_of_each_key(overrides: Sequence[str]) -> list[Override]:
@@ -224,6 +238,13 @@ def _without_given(named: Arms, given: set[str]) -> Arms:
     if fixed:  # the names no longer say what the arms are
         return {",".join(arm) or "baseline": arm for arm in arms.values()}
     return arms
+
+
+def _misspelt(override: Override) -> str | None:
+    """Hydra lets `+` add any key. One without a dot may be a group of the user's own, such as +experiment=NAME."""
+    key = override.key_or_group
+    is_added = (override.is_add() or override.is_force_add()) and not override.is_hydra_override()
+    return unknown_key(RunConfig, key) if is_added and "." in key and "/" not in key else None
 
 
 def _is_plain_value(override: Override) -> bool:

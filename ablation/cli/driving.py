@@ -4,6 +4,7 @@ import shlex
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from ablation.analysis.decisions import due_addition
 from ablation.cli.progress import watch
@@ -11,9 +12,14 @@ from ablation.cli.views import say, show_problems, show_single_result
 from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
+from ablation.study.launch.reserving import BUDGET_SPENT
+from ablation.study.record.code import changed_code
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS
 from ablation.study.record.study import Study
+
+if TYPE_CHECKING:
+    from ablation.report.build import Report
 
 _INTERRUPTED = 130
 
@@ -37,6 +43,10 @@ def finish(study: Study, drive: Callable[[Study], Iterator[Study]] = local.drive
 
 def conclude(study: Study) -> int:
     """Write the report of a study that has nothing left to launch. The status is 1 if a run is lost."""
+    if (changed := changed_code(study.folder)) and study.waiting_runs:
+        if not study.plan.single:
+            _write_report(study)
+        raise UsageError(changed)
     if study.plan.single:
         ending = study.last_ending(study.plan.jobs["run"])
         if ending and ending.status == "failed" and ending.needs_user:
@@ -45,11 +55,14 @@ def conclude(study: Study) -> int:
     else:
         _report(study)
     lost = [run.result for run in study.runs if run.result.status in ("failed", "interrupted")]
-    retry = any(result.status == "failed" and not result.diverged for result in lost)
+    unpaid = sum(result.cause == BUDGET_SPENT for result in lost)
+    retry = any(result.status == "failed" and not (result.diverged or result.cause == BUDGET_SPENT) for result in lost)
     if retry or any(result.status == "interrupted" for result in lost):
         say(f"Not every run finished. Go on with: {_command('resume', study)}{' --retry-failed' if retry else ''}")
         return 1
-    return int(study.plan.single and bool(lost))
+    if unpaid:
+        say(f"The budget ran out before {unpaid} run(s) could finish, so trying again would not help.")
+    return int(bool(unpaid or (study.plan.single and lost)))
 
 
 def move_on_slurm(study: Study) -> bool:
@@ -75,10 +88,14 @@ def _grow(study: Study) -> bool:
     return with_additions(latest.plan, latest.folder) is not study.plan
 
 
-def _report(study: Study) -> None:
+def _write_report(study: Study) -> "Report":
     from ablation.report.build import write_report  # pandas and matplotlib are slow to load
 
-    report = write_report(study.folder)
+    return write_report(study.folder)
+
+
+def _report(study: Study) -> None:
+    report = _write_report(study)
     if study.refusal:
         raise UsageError(f"{study.refusal}\nNothing was trained. What did run is in {report.html}")
     show_problems(study)

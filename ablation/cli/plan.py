@@ -3,8 +3,9 @@
 from collections import Counter
 
 from ablation.analysis.forecast import Forecast, Prior, forecasts, read_prior
-from ablation.cli.arms import read_request
-from ablation.cli.compose import split_arguments
+from ablation.cli.arms import first_values, read_request
+from ablation.cli.compose import compose_with_hydra, split_arguments
+from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.views import columns, in_hours, say
 from ablation.stats import POWER
 from ablation.study.budget.estimates import Price, price_plan
@@ -27,6 +28,9 @@ def main(argv: list[str]) -> int:
         print(_USAGE)
         return 0
     overrides, config_dir = split_arguments([word for word in argv if word not in ("-m", "--multirun")])
+    if not is_study_sweeper(compose_with_hydra(first_values(overrides, config_dir), config_dir)):
+        say(grid_total(overrides, config_dir))
+        return 0
     request = read_request(overrides, config_dir)
     prior = read_prior(request.arms[0].config.study)
     show_plan(draft_plan(request, fetch_weights=False).plan, prior)

@@ -10,6 +10,7 @@ from ablation.cli.views import say
 from ablation.errors import UsageError, require
 from ablation.study.launch.control import reopen
 from ablation.study.planning.frozen import check_unchanged
+from ablation.study.planning.own_code import freeze_code
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study, read_study
 
@@ -26,6 +27,7 @@ def main(argv: list[str]) -> int:
     study = read_study(arguments.folder)
     for note in require_unchanged(study):
         say(f"Note: {note}")
+    freeze_code(study.folder, study.plan.arms)
     return finish(reopen(study, retry_failed=arguments.retry_failed))
 
 

@@ -31,6 +31,9 @@ _PLUGIN_MODULE = "hydra_plugins.grpo_ablation"
 class StudySweeper(Sweeper):
     __module__ = _PLUGIN_MODULE
 
+    def __init__(self, params: object = None) -> None:
+        """`params` is read with the command line, as `ablate plan` reads it."""
+
     def setup(self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig) -> None:
         self._context, self._config = hydra_context, config
         self._launched = 0

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from ablation.printable import printable
+from ablation.report.scoring_warnings import scoring_warnings
 from ablation.study.launch.schedule import is_alive
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
@@ -83,6 +84,8 @@ def show_single_result(study: Study) -> None:
     show_problems(study)
     for warning in filter(None, (*study.plan.warnings, study.runs[0].mismatch)):
         say(f"Warning: {warning}")
+    for warning in scoring_warnings(study):
+        say(warning)
     if result.status != "completed":
         return
     spent = f"{result.steps} steps in {result.device_seconds:.0f} device-seconds."

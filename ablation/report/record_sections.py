@@ -52,6 +52,8 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
         yield folded_if_long(
             counted(len(failed), "check"), Table(["Option", "Check", *headings[-2:], "Detail"], failed)
         )
+    if reached := [[option, result.reach] for option, result in study.gates.items() if result.sizes]:
+        yield Table(["Option", "Sizes reached, not all in one case"], reached)
     unchecked = [[option, note] for option, result in study.gates.items() for note in result.notes]
     if unchecked:
         yield Table(["Option", "Not checked"], unchecked)

@@ -11,6 +11,7 @@ from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import STAGE_GROUPS
 from ablation.printable import printable
+from ablation.report.scoring_warnings import scoring_caveats, scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed
 from ablation.stats import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
@@ -24,12 +25,13 @@ _MOSTLY_TRUNCATED = 0.5
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
     """In the plan's order. Caveats follow an arm's sentence, so that nobody can quote one without the other."""
-    sentences = {}
+    sentences, scoring = {}, scoring_caveats(findings.study)
     for key, summary in findings.arms.items():
         comparison = findings.comparisons.get(key)
         parts = _compared(findings.study, comparison) if comparison else _baseline(findings, summary)
         tuned = tuning_sentences(findings, summary.arm) if summary.stage == 2 else []
-        sentences[key] = printable(" ".join([*parts, *tuned]))
+        caveats = scoring if summary.success is not None else []
+        sentences[key] = printable(" ".join([*parts, *caveats, *tuned]))
     return sentences
 
 
@@ -58,7 +60,7 @@ def notices(findings: Findings) -> list[str]:
         )
     if (budget := study.plan.budget_hours) < study.spent_hours:
         found.append(f"It spent {study.spent_hours:.4g} device-hours, which is over its budget of {budget:g}.")
-    return list(map(printable, [*found, *_obstacles(findings)]))
+    return list(map(printable, [*found, *scoring_warnings(study), *_obstacles(findings)]))
 
 
 def _obstacles(findings: Findings) -> Iterator[str]:
@@ -240,7 +242,8 @@ def _success(study: Study, found: Comparison) -> str:
         "worse": "was worse",
         "equivalent": f"was equivalent within \N{PLUS-MINUS SIGN}{settings.margin:g}",
         "no gain": f"showed no gain as large as {settings.margin:g}",
-    }.get(str(found.word), "was inconclusive")
+        "inconclusive": "was inconclusive",
+    }.get(str(found.word), "has no verdict")
     return (
         f"held-out {metric_words(study)} {'at unmatched budgets' if found.unmatched_seeds else budget} {verdict}, "
         f"{number(found.arm_success)} against {number(found.baseline_success)}, a difference of "
@@ -254,6 +257,10 @@ def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[s
     if found.after_results:
         what = "look" if found.look > study.plan.config.study.looks else "arm"
         caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
+    if found.identical_steps and not found.empty:
+        caveats.append(
+            "Every step that both arms took was identical, so only the number of steps made this difference."
+        )
     if found.difference and found.difference.low == found.difference.high and not found.reason:
         caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
     if found.missing_seeds and found.seeds:

@@ -83,8 +83,9 @@ class Tables(Mapping[str, pd.DataFrame]):
     @cached_property
     def curves(self) -> pd.DataFrame:
         rows = [
-            (*_key(run), point.share, point.step, fmean(point.scores))
+            (*_key(run), point.share, point.step, fmean(run.evaluation.by_problem(point.scores)))
             for run in self._findings.comparable_runs
+            if run.evaluation
             for point in (run.curve.points if run.curve else ())
         ]
         if self._study.plan.config.study.metric == "curve":
@@ -117,7 +118,7 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        columns = [field.name for field in fields(StepRecord) if field.name != "outcomes"]
+        columns = [field.name for field in fields(StepRecord) if field.name not in ("outcomes", "graded_scores")]
         rows = [
             (
                 *_key(run),

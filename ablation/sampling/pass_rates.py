@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.hermite_e import hermegauss
 
-from ablation.records import Group, Problem
+from ablation.records import PASS_SCORE, Group, Problem
 from ablation.sampling.features import Features
 
 _WEIGHT_VARIANCE = 2.0
@@ -70,7 +70,8 @@ class PassRates:
         direction = self._covariance @ features
         mean, variance = features @ self._weights + offset, features @ direction + offset_variance
         log_odds = mean + np.sqrt(variance) * _NODES
-        passes = _passes(group)
+        # The verifier's pass, read from the reward so that a random-reward control learns nothing of the answers.
+        passes = sum(reward >= PASS_SCORE for reward in group.rewards)
         log_likelihood = passes * log_odds - len(group.rewards) * np.logaddexp(0, log_odds)
         posterior = _MASSES * np.exp(log_likelihood - log_likelihood.max())
         posterior /= posterior.sum()
@@ -87,9 +88,3 @@ class PassRates:
         ]
         if len(self._offsets) > _REMEMBERED:
             del self._offsets[next(iter(self._offsets))]
-
-
-def _passes(group: Group) -> int:
-    """With graded rewards, a pass is a completion above its group's mean."""
-    rewards = np.array(group.rewards)
-    return int((rewards > rewards.mean()).sum() if group.has_contrast else (rewards >= 0.5).sum())

@@ -7,7 +7,6 @@ from typing import Any
 
 from ablation.errors import UsageError, require, suggest
 from ablation.files import digest_file
-from ablation.seeds import stream_seed
 from ablation.tasks.columns import Columns
 from ablation.tasks.items import Item, TaskData
 from ablation.tasks.tables import Table, read_table
@@ -50,9 +49,9 @@ def read_task(
             tables[split] = [read_table(path, columns.is_header, encoding) for path in paths]
             data.sources |= {str(path.resolve()): digest_file(path) for path in paths}
     for split, parts in tables.items():
-        items = [item for table in parts for item in _with_decimal_points(columns.items(table), table, decimal)]
-        # An evaluation takes the first so many problems, and files are often sorted by subject or level.
-        data.splits[split] = items if split == "train" else sorted(items, key=lambda item: stream_seed(item.text))
+        data.splits[split] = [
+            item for table in parts for item in _with_decimal_points(columns.items(table), table, decimal)
+        ]
         data.faults += [fault for table in parts for fault in table.faults]
         data.warnings += [warning for table in parts for warning in table.warnings]
     return data

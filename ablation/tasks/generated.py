@@ -32,7 +32,7 @@ def generate(levels: Sequence[Level], sizes: dict[str, int]) -> TaskData:
             type(size) is int and 2 <= size <= _MAX_SIZE,
             f"task.sizes.{split} must be a whole number from 2 to {_MAX_SIZE:,}, not {size!r}.",
         )
-    return TaskData({split: _fill(split, size, levels) for split, size in sizes.items()})
+    return TaskData({split: _fill(split, size, levels) for split, size in sizes.items()}, is_mixed=True)
 
 
 def whole_numbers(key: str, values: object, low: int, high: int) -> list[int]:

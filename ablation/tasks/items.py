@@ -41,6 +41,7 @@ class TaskData:
     sources: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file read
     faults: list[str] = field(default_factory=list)  # rows that could not be read, each with its place
     warnings: list[str] = field(default_factory=list)
+    is_mixed: bool = False  # any stretch of a split already stands for all of it, so it keeps its order
 
 
 def fold(text: str) -> str:

@@ -13,7 +13,7 @@ from ablation.tasks.columns import Columns
 from ablation.tasks.items import SPLIT_NAMES, Item, TaskData, listing
 from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.references import read_references
-from ablation.tasks.splitting import check_overlap, complete_splits, near_duplicates
+from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, near_duplicates, shuffle_evaluated
 from ablation.tasks.store import problem_id, write_split
 from ablation.tasks.tables import Table
 from ablation.tasks.templates import Template
@@ -33,8 +33,10 @@ def prepare_splits(config: RunConfig) -> Splits:
     data = _load(task)
     if not task.skip_invalid:
         _report_faults(data, task)
+    shuffle_evaluated(data)
     complete_splits(data, task)
     check_overlap(data, task)
+    deal_variants(data)
     # Which rows are skipped must not depend on how fast the machine is.
     read_references(data, config.verifier, thorough=task.skip_invalid)
     _report_faults(data, task)
@@ -116,7 +118,10 @@ def _take_shots(data: TaskData, task: TaskConfig) -> list[WorkedExample]:
 
 
 def _problems(split: str, items: list[Item], template: Template) -> list[Problem]:
-    return [
-        Problem(problem_id(split, index), template.apply(item.prompt), item.answer, item.difficulty, item.source)
-        for index, item in enumerate(items)
-    ]
+    problems, firsts = [], dict[str, str]()
+    for index, item in enumerate(items):
+        name = problem_id(split, index)
+        first = firsts.setdefault(item.key, name) if item.key and split != "train" else name
+        family = "" if first == name else first
+        problems.append(Problem(name, template.apply(item.prompt), item.answer, item.difficulty, item.source, family))
+    return problems

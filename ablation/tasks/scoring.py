@@ -12,7 +12,7 @@ from typing import Any, SupportsFloat
 
 from ablation.config import VerifierConfig
 from ablation.errors import UsageError
-from ablation.records import Problem
+from ablation.records import PASS_SCORE, Problem, graded
 from ablation.seeds import stream_seed
 from ablation_verifiers import Outcome, Verdict
 
@@ -60,11 +60,13 @@ class Scorer:
         self._random_reward = config.random_reward if training else None
         self._recent_errors: deque[str | None] = deque(maxlen=ERROR_WINDOW)  # the problem's id, or None
         self._lock = threading.Lock()
+        self.graded_scores: tuple[float, ...] = ()
 
     def score(self, problem: Problem, texts: Sequence[str | None]) -> tuple[tuple[float, ...], tuple[str, ...]]:
         """Rewards and outcomes of a problem's completions. None is a truncated one, which earns nothing."""
         judged = [(0.0, TRUNCATED) if text is None else self._judge(problem, text) for text in texts]
         rewards = tuple(reward for reward, _ in judged)
+        self.graded_scores = graded((*self.graded_scores, *rewards))
         if self._random_reward is not None:
             # Seeded by the group rather than by a counter, so that a resumed run draws the same rewards.
             random = Random(stream_seed(self._seed, "random reward", problem.id, repr(list(texts))))
@@ -102,4 +104,4 @@ def _interpret(result: object) -> tuple[float, Verdict]:
         return float(result.correct), result
     if not isinstance(result, SupportsFloat) or not math.isfinite(result):
         raise TypeError(f"a verifier returns a bool, a finite number or a Verdict, not {result!r}")
-    return float(result), Verdict.of(float(result) >= 1)
+    return float(result), Verdict.of(float(result) >= PASS_SCORE)

@@ -4,6 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import zip_longest
 
 from ablation.config import TaskConfig
 from ablation.errors import require
@@ -33,20 +34,35 @@ def complete_splits(data: TaskData, task: TaskConfig) -> None:
     train = data.splits["train"]
     families = _families(train)
     order = iter(sorted(families, key=lambda name: stream_seed(task.split_seed, name)))
-    wanted = {
-        "held_out": task.held_out_size or max(2, min(1000, len(families) // 5)),
-        "dev": task.dev_size or max(1, min(256, len(families) // 10)),
-    }
+    rows = {"held_out": task.held_out_size, "dev": task.dev_size}
+    # A size that the user gives counts rows. The usual one counts problems, however many variants each has.
+    usual = {"held_out": max(2, min(1000, len(families) // 5)), "dev": max(1, min(256, len(families) // 10))}
+    wanted = {split: rows[split] or usual[split] for split in rows}
     for split in [split for split in wanted if split not in data.splits]:
         taken = data.splits[split] = []
-        while len(taken) < wanted[split] and (name := next(order, None)) is not None:
+        for count, name in enumerate(order, 1):
             taken += families.pop(name)
+            if (len(taken) if rows[split] else count) >= wanted[split]:
+                break
         require(
             families,
             f"{len(train):,} problem(s) are too few to set {wanted[split]:,} aside for the {split} split and train on "
             f"the rest. Add different problems, lower task.{split}_size, or give task.{split}=PATH.",
         )
     data.splits["train"] = [item for family in families.values() for item in family]
+
+
+def shuffle_evaluated(data: TaskData) -> None:
+    """An evaluation takes the first so many items, and data is often sorted by subject or level."""
+    for split in () if data.is_mixed else {"dev", "held_out"}.intersection(data.splits):
+        data.splits[split].sort(key=lambda item: stream_seed(item.text))
+
+
+def deal_variants(data: TaskData) -> None:
+    """Every problem comes once before any comes twice."""
+    for split in () if data.is_mixed else ("dev", "held_out"):
+        rounds = zip_longest(*_families(data.splits[split]).values())
+        data.splits[split] = [item for dealt in rounds for item in dealt if item]
 
 
 def _families(items: Sequence[Item]) -> dict[str, list[Item]]:
@@ -65,8 +81,9 @@ def check_overlap(data: TaskData, task: TaskConfig) -> None:
         for index, item in enumerate(data.splits[split], 1):
             here = split, item.source or f"problem {index}"
             first = seen.setdefault(normalise(item.text), here)
-            if first[0] == split and first is not here and split == "held_out":
+            if first[0] == split and first is not here and split != "train":
                 repeats.append(f"{here[1]} repeats {first[1]}")
+                continue
             if first[0] == split and item.key:
                 first = seen.setdefault(f"key {item.key}", here)
             if first[0] == split:
@@ -86,7 +103,9 @@ def check_overlap(data: TaskData, task: TaskConfig) -> None:
         )
         data.warnings.append(f"Left out {len(overlaps):,} problem(s) that another split has:{listing(overlaps)}")
     if repeats:
-        data.warnings.append(f"{len(repeats):,} held-out problem(s) are repeats, and count twice:{listing(repeats)}")
+        data.warnings.append(
+            f"{len(repeats):,} held-out or dev problem(s) are repeats, and are left out:{listing(repeats)}"
+        )
 
 
 def near_duplicates(held_out: Sequence[Item], others: Sequence[Item]) -> list[str]:

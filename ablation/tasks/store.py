@@ -27,6 +27,7 @@ def write_split(data: Path, split: str, problems: Sequence[Problem]) -> str:
         for p in problems
     ]
     stored = {"format_version": FORMAT_VERSION, "problems": rows, "sources": [p.source for p in problems]}
+    stored["families"] = [p.family for p in problems]
     with replacing(data / f"{split}.json.gz") as scratch:
         scratch.write_bytes(gzip.compress(json.dumps(stored).encode(), compresslevel=4, mtime=0))
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
@@ -43,6 +44,7 @@ def _read_split(data: Path, split: str) -> list[Problem]:
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UsageError(f"The frozen split {path} is missing or damaged ({error}). Restore it from a copy.") from error
     require(stored["format_version"] <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade this one.")
+    families = stored.get("families") or [""] * len(stored["problems"])
     return [
         Problem(
             problem_id(split, index),
@@ -50,6 +52,7 @@ def _read_split(data: Path, split: str) -> list[Problem]:
             answer,
             difficulty,
             stored["sources"][index],
+            families[index],
         )
         for index, (prompt, answer, difficulty) in enumerate(stored["problems"])
     ]

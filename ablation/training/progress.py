@@ -1,7 +1,7 @@
 """Decides whether a run takes another step, and records the steps that it took."""
 
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +13,9 @@ import torch
 from ablation.config import RunConfig
 from ablation.errors import Interrupted
 from ablation.files import append_line
-from ablation.records import STEPS, Clock, Group, StepRecord
+from ablation.records import STEPS, Clock, DeviceUse, Group, StepRecord, graded
 from ablation.seeds import stream_seed
+from ablation.training.pace import Pace
 from ablation.training.ranks import Ranks
 
 
@@ -62,14 +63,17 @@ class Progress:
         dev_success: Callable[[], float] | None = None,
         mirror: Callable[[StepRecord], None] | None = None,
         observer: Observer | None = None,
+        device_use: Callable[[], DeviceUse] | None = None,
     ) -> None:
         self.step, self._mirror, self._observer = step, mirror, observer
         self._config, self.folder, self._clock, self._save = config, folder, clock, save
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
-        self._recent_seconds: deque[float] = deque(maxlen=5)
-        self._first_step_seconds = expected.step
-        self._dev_seconds = expected.dev_evaluation if self._dev_success else 0.0
+        self._device_use = device_use
+        self._step_pace, self._dev_pace = (
+            Pace(expected.step),
+            Pace(expected.dev_evaluation if self._dev_success else 0.0),
+        )
         self._started = self._saved = time.perf_counter()
         self._finished = self._ranks.from_main(self._ranks.is_main and self._is_finished())
         self._dev_points_passed = self._dev_points_due() if self._ranks.is_main and step else 0
@@ -80,7 +84,7 @@ class Progress:
         if self._ranks.from_main(self._ranks.is_main and self._checkpoint_if_due()):
             raise Interrupted(f"Stopped on request after {self.step} steps.")
         if self._observer:
-            self._observer.before_step(self.step, self._step_seconds())
+            self._observer.before_step(self.step, self._step_pace.seconds())
         # With torch's own stream restarted at each step, a checkpoint's step number is all its random state.
         torch.manual_seed(stream_seed(self._config.seed, "step", self.step, self._ranks.index))
         self._started = time.perf_counter()
@@ -88,13 +92,14 @@ class Progress:
 
     def record(self, work: StepWork) -> None:
         self.step += 1
-        self._finished = self._ranks.from_main(self._ranks.is_main and self._write(work))
-
-    def _write(self, work: StepWork) -> bool:
-        """Add the step's line. Returns whether it is the run's last."""
         seconds = time.perf_counter() - self._started
-        self._recent_seconds.append(seconds)
-        record = _summary(self.step, self._clock.spent(), seconds, work)
+        use = _worst(self._ranks.gather(self._device_use())) if self._device_use else None
+        self._finished = self._ranks.from_main(self._ranks.is_main and self._write(work, seconds, use))
+
+    def _write(self, work: StepWork, seconds: float, use: DeviceUse | None) -> bool:
+        """Add the step's line. Returns whether it is the run's last."""
+        self._step_pace.add(seconds, use.lost_seconds if use else 0.0)
+        record = replace(_summary(self.step, self._clock.spent(), seconds, work), **use._asdict() if use else {})
         if self._observer:
             self._observer.after_step(record)
         finished = self._is_finished()
@@ -103,7 +108,8 @@ class Progress:
         if self._dev_success and (finished or (due > self._dev_points_passed and not self._is_finished(dev_points=2))):
             start = time.perf_counter()
             record = replace(record, dev_success=self._dev_success())
-            self._dev_points_passed, self._dev_seconds = due, time.perf_counter() - start
+            self._dev_points_passed = due
+            self._dev_pace.add(time.perf_counter() - start)
             finished = finished or self._is_finished()
         append_line(self.folder / STEPS, record)
         if self._mirror:
@@ -111,13 +117,10 @@ class Progress:
         return finished
 
     def _is_finished(self, dev_points: int = 1) -> bool:
-        """Whether the steps are done, or the slowest recent step would overrun the allowance."""
+        """Whether the steps are done, or another would overrun the allowance."""
         steps = self._config.budget.steps
-        needed = self._step_seconds() + dev_points * self._dev_seconds
+        needed = self._step_pace.seconds() + dev_points * self._dev_pace.seconds()
         return (steps is not None and self.step >= steps) or self._clock.wall_seconds_left() <= needed
-
-    def _step_seconds(self) -> float:
-        return max(self._recent_seconds, default=self._first_step_seconds)
 
     def _dev_points_due(self) -> int:
         config, spent = self._config, self._clock.spent()
@@ -134,10 +137,18 @@ class Progress:
         return stop
 
 
+def _worst(ranks: Sequence[DeviceUse]) -> DeviceUse:
+    """Every rank waits for the slowest."""
+    return max(ranks, key=lambda use: use.lost_seconds)._replace(
+        probe_gflops=min(filter(None, (use.probe_gflops for use in ranks)), default=None),
+        other_gpu_processes=max((use.other_gpu_processes for use in ranks), key=lambda count: count or 0),
+    )
+
+
 def _summary(step: int, device_seconds: float, seconds: float, work: StepWork) -> StepRecord:
     groups = work.groups
     completions = [completion for group in groups for completion in group.completions]
-    uniform = [group.rewards[0] for group in groups if not group.has_contrast]
+    uniform = [group for group in groups if not group.has_contrast]
     return StepRecord(
         step=step,
         device_seconds=device_seconds,
@@ -148,8 +159,8 @@ def _summary(step: int, device_seconds: float, seconds: float, work: StepWork) -
         reward=fmean(reward for group in groups for reward in group.rewards),
         reward_variance=fmean(pvariance(group.rewards) for group in groups),
         contrast_rate=1 - len(uniform) / len(groups),
-        all_fail_rate=sum(reward <= 0 for reward in uniform) / len(groups),
-        all_pass_rate=sum(reward > 0 for reward in uniform) / len(groups),
+        all_fail_rate=fmean(group.passes == 0 for group in groups),
+        all_pass_rate=fmean(group.passes == len(group.rewards) for group in groups),
         groups=len(groups),
         useful_groups_per_second=(len(groups) - len(uniform)) / seconds,
         completion_length=fmean(len(completion.tokens) for completion in completions),
@@ -159,4 +170,5 @@ def _summary(step: int, device_seconds: float, seconds: float, work: StepWork) -
         outcomes=dict(Counter(outcome for group in groups for outcome in group.outcomes)),
         entropy=work.entropy,
         logprob_gap=work.logprob_gap,
+        graded_scores=graded(reward for group in groups for reward in group.rewards),
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from ablation.config import RunConfig
 from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy
-from ablation.records import CHECKPOINT, STEPS, Clock, Problem
+from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
 from ablation.training.progress import Expected, Observer, Progress
 from ablation.training.ranks import Ranks
@@ -25,6 +25,7 @@ def train(
     dev_success: Callable[[], float] | None = None,
     expected: Expected | None = None,
     observer: Observer | None = None,
+    device_use: Callable[[], DeviceUse] | None = None,
 ) -> int:
     """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken.
 
@@ -46,7 +47,9 @@ def train(
         def save(step: int) -> None:
             save_checkpoint(checkpoint, trainer, step, clock.spent())
 
-        progress = Progress(config, folder, clock, save, expected or Expected(), step, dev_success, mirror, observer)
+        progress = Progress(
+            config, folder, clock, save, expected or Expected(), step, dev_success, mirror, observer, device_use
+        )
         trainer.train(progress)
         trainer.optimizer.state.clear()  # evaluation gets the memory
     return progress.step

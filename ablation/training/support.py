@@ -11,6 +11,8 @@ NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
 TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
 VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
 DENSE_UPDATE = "ablation.training.dense.DenseUpdate"
+PACKED_UPDATE = "ablation.training.packed.PackedUpdate"
+FORKED_ROLLOUT = "ablation.rollout.forked.ForkedRollout"
 STOCK_OBJECTIVE = "ablation.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
 PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
@@ -26,6 +28,11 @@ def uses_trl(config: RunConfig) -> bool:
 
 def uses_vllm(config: RunConfig) -> bool:
     return config.rollout.target == VLLM_ROLLOUT
+
+
+def has_exact_engine(config: RunConfig) -> bool:
+    """Whether its engine runs the trainer's own modules, so that the two differ by rounding alone."""
+    return config.rollout.target in (FORKED_ROLLOUT, PLAIN_ROLLOUT.target)
 
 
 def as_run(config: RunConfig) -> RunConfig:

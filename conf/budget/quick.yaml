@@ -1,7 +1,7 @@
-# Two workers spend it in 12 minutes.
+# Two workers spend it in under 14 minutes.
 defaults:
   - laptop
   - _self_
 
-hours: 0.4
+hours: 0.45
 contingency: 0.01

@@ -26,7 +26,8 @@ study:
   stage2:
     baseline: []
     grpo: [objective=grpo]
-    dapo: [objective=dapo]
+    # Its higher clip acts only on a second update from the same rollout.
+    dapo: [objective=dapo, objective.iterations=2]
     refill: [sampling=refill]
     group_16: [sampling.group_size=16]
     curriculum: [sampling=curriculum]

@@ -97,7 +97,8 @@ def test_a_lost_run_leaves_its_pair_out_and_says_so(make_study):
     for seed, success in (0, 0.8), (2, 0.82), (3, 0.78):
         made.run("arm", seed, success)
     found, sentence = conclude(made)
-    assert (found.verdict, found.seeds) == ("better", (0, 2, 3))
+    assert (found.verdict, found.seeds) == (None, (0, 2, 3))
+    assert "1 of 8 runs are missing, since they could overturn it" in sentence
     assert found.difference.mean == pytest.approx(0.3)
     assert "The pair is missing for seed 1." in sentence
     assert "1 of 8, of which 1 failed" in notices(draw_findings(made.read()))[0]

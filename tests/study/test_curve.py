@@ -77,7 +77,7 @@ def test_each_mark_has_the_last_step_finished_by_then_and_training_is_the_same(r
     ("conditions", "expected"),
     [
         ({"startup": 12.0}, [0, 2, 6, 9]),
-        ({"startup": 0.0, "stalls": {2: 15}}, [1, 1, 3, 3]),  # it seemed far from the marks, and passed two
+        ({"startup": 0.0, "stalls": {2: 15}}, [1, 1, 5, 8]),  # it seemed far from the marks, and passed two
     ],
 )
 def test_marks_before_the_first_step_within_a_stall_and_after_the_last(run, conditions, expected):

@@ -45,6 +45,7 @@ def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_drive
     assert "report.html" in resumes[0].output() and "--retry-failed" in resumes[0].output()
 
 
+@pytest.mark.processes
 def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate, wait_for, tmp_path):
     settings = ("budget.steps=12", "runtime.checkpoint_seconds=0.5", *ablate.tiny)
     alone, broken = tmp_path / "grid" / "0", tmp_path / "broken"
@@ -71,6 +72,7 @@ def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate,
     assert "already holds results" in ablate.run("hydra.run.dir=broken", *settings, status=2)
 
 
+@pytest.mark.processes
 def test_a_target_that_does_not_exist_stops_a_run_with_one_message(ablate, tmp_path):
     printed = ablate.run("kernel=absent", "hydra.run.dir=run", *ablate.tiny, status=2)
     assert "Cannot import _target_ 'scripted.NoSuchKernel'" in printed

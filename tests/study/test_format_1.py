@@ -24,6 +24,7 @@ def folder(tmp_path, monkeypatch):
     return shutil.copytree(STORED / "study", tmp_path / "study")
 
 
+@pytest.mark.processes
 def test_it_resumes_with_its_weights_optimizer_sampler_and_spent_time(ablate, folder):
     before = read_study(folder)
     done, stopped = before.runs

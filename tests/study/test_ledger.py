@@ -1,5 +1,7 @@
 import multiprocessing
 
+import pytest
+
 from ablation.study.record.ledger import Charge, Ending, Reservation, read_attempts, reserve
 from ablation.study.record.processes import Process
 
@@ -16,6 +18,7 @@ def charge(attempt, seconds):
     attempt.charge(Charge(at=0, device_seconds=seconds, process=Process.current()))
 
 
+@pytest.mark.processes
 def test_64_processes_lose_no_charge_and_one_alone_wins_a_contested_attempt(tmp_path):
     context = multiprocessing.get_context("fork")
     together = context.Barrier(PROCESSES)

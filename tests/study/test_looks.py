@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from ablation.analysis.comparisons import compare_arms
 from ablation.analysis.findings import draw_findings
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
@@ -235,3 +236,13 @@ def test_checks_that_cost_too_much_for_the_fixed_allowance_shorten_every_run_and
     play = finished(rehearse, *ARMS, "budget.run_hours=0.01", "budget.hours=0.108", "budget.contingency=0")
     assert play.study.settlement.allowance < 36 and all(run.matched for run in play.study.runs)
     assert "and not budget.run_hours=0.01" in write_report(play.study.folder).sentences[0]
+
+
+def test_an_arm_that_cannot_differ_gets_no_verdict_and_no_further_look(rehearse, extend):
+    play = rehearse("objective.epsilon_high=0.2,0.28", "seed=0,1,2", "study.looks=2", "budget.run_hours=0.02")
+    play.pass_checks()
+    assert len(play.train(lambda job: 0.5)) == 6
+    (found,) = compare_arms(play.study, {})
+    assert (found.verdict, found.word) == (None, "no effect") and "objective.iterations=2" in found.reason
+    with pytest.raises(UsageError, match="can have no effect"):
+        extend(play, "objective.epsilon=0.1", "budget.hours=1")

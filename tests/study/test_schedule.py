@@ -158,7 +158,12 @@ def test_failures_wait_to_be_asked_for_and_interruptions_stop_at_the_limit(rehea
 
 @pytest.mark.parametrize(
     ("change", "silence", "alive"),
-    [({}, 999, True), ({"born": 0.0}, 0, False), ({"host": "other"}, 10, True), ({"host": "other"}, 999, False)],
+    [
+        ({}, 999, True),
+        ({"born": 0.0, "since_boot": None}, 0, False),
+        ({"host": "other"}, 10, True),
+        ({"host": "other"}, 999, False),
+    ],
 )
 def test_a_live_attempt_is_adopted_and_a_dead_one_is_charged_to_its_last_sign_of_life(rehearse, change, silence, alive):
     play = rehearse()

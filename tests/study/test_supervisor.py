@@ -10,6 +10,8 @@ import pytest
 from ablation.study.launch.supervisor import Supervisor
 from ablation.study.record.processes import STOP_SIGNALS
 
+pytestmark = pytest.mark.processes
+
 HANG = "import time; time.sleep(600)"
 
 

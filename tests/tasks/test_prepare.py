@@ -67,7 +67,7 @@ def test_one_file_is_split_by_the_split_seed_and_not_by_the_runs(prepare, write_
     shouted = [row | {"question": row["question"].upper()} for row in SUMS]
     task = "task=file", f"task.train={write_rows('all.jsonl', SUMS + shouted)}", "task.chat=false"
     splits = prepare(*task)
-    assert len(splits.train) + len(splits.dev) + len(splits.held_out) == 80
+    assert (len(splits.train), len(splits.dev), len(splits.held_out)) == (56, 4, 8)  # evaluated ones count once
     assert not {p.answer for p in splits.train} & {p.answer for p in splits.held_out}
     assert prepare(*task, "seed=5") == splits
     assert prepare(*task, "task.split_seed=5").held_out != splits.held_out

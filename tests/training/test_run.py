@@ -218,6 +218,7 @@ torch.save((gradients, sampled), f"{sys.argv[1]}/rank{trainer.ranks.index}.pt")
 """
 
 
+@pytest.mark.processes
 def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, monkeypatch):
     config, policy = load_tiny("objective=dapo", "optimizer.lr=0", "optimizer.max_grad_norm=1e9")
     # Shared evenly; one rank with zero advantages alone; one rank with no rows at all.

@@ -22,6 +22,7 @@ _ROLLOUT_SHARE = 0.3  # of the work on a token
 _PLAIN_COST = 2.0  # of a row that is computed whole: padded, and never skipped
 _TRL_CPU_COST = 1.8  # of its update over the dense one, since its head covers the prompts there
 _CURVE_COPYING = 1e-8  # seconds a parameter, for the handful of copies of the weights that a curve takes
+_KEEPING = 1e-8  # seconds a parameter, to store the trained weights before they are evaluated
 _HEAD_TIMING_STEPS = 4  # what timing a kernel by itself usually costs, in whole steps
 
 
@@ -79,8 +80,8 @@ def estimate_costs(
         startup=startup,
         steps=steps,
         evaluation=evaluation(config.eval.samples + 1),
-        gate=startup + 1 + 2000 * token,
-        saving=2e-8 * parameters if config.runtime.save_model else 0.0,
+        gate=startup + 1 + (4000 if config.gate.run_sizes else 2000) * token,
+        saving=(_KEEPING * (not config.model.lora.rank) + 2e-8 * bool(config.runtime.save_model)) * parameters,
         items=items,
         mark=evaluation(config.eval.curve_samples) if has_curve else 0.0,
         copying=_CURVE_COPYING * parameters if has_curve else 0.0,

@@ -10,18 +10,21 @@ import torch
 
 from ablation import machine
 from ablation.config import Component, RunConfig
-from ablation.errors import UsageError
+from ablation.errors import UsageError, require
 from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import digest, write_json
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, load_policy
+from ablation.own_objective import build_objective
 from ablation.records import Split
+from ablation.rollout.engine import build_rollout
 from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.record.plan import SPLITS, Job
 from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, TimingResult
+from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
-from ablation.training.support import uses_trl
+from ablation.training.support import FORKED_ROLLOUT, uses_trl
 from ablation.training.trainer import build_optimizer
 from ablation.training.update import build_update
 
@@ -41,7 +44,8 @@ def gate_job(study: Study, job: Job, launched: float) -> None:
     config, folder = _on_one_device(job.arm.config), study.job_folder(job)
     prepare_process(config.runtime)
     folder.mkdir(parents=True, exist_ok=True)
-    write_json(folder / RESULT, check_option(job.option.partition("=")[0], config, study.folder / SPLITS, folder))
+    group, others = job.option.partition("=")[0], [each for arm in study.plan.arms for each in arm.configs]
+    write_json(folder / RESULT, check_option(group, config, study.folder / SPLITS, folder, others))
 
 
 def timing_job(study: Study, job: Job, launched: float) -> None:
@@ -60,7 +64,12 @@ def timing_job(study: Study, job: Job, launched: float) -> None:
 def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float, split: Split) -> BaseResult:
     data = study.folder / SPLITS
     evaluation = evaluate(config, policy, data, split)
-    base = BaseResult(evaluation=evaluation, startup_seconds=startup_seconds, hardware=describe_hardware(config))
+    base = BaseResult(
+        evaluation=evaluation,
+        startup_seconds=startup_seconds,
+        hardware=describe_hardware(config),
+        scoring_rule=scoring_rule(study.folder, config.verifier),
+    )
     if config.study.metric == "curve":  # only to learn what the runs must reserve for it
         start = time.monotonic()
         evaluate_mark(config, policy, data, split, 0)
@@ -74,29 +83,37 @@ def build_components(study: Study, policy: Policy) -> None:
     problems = read_train(study.folder / SPLITS)
     builders = {
         ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
-        ("objective",): lambda config: config.objective.build(config.objective),
+        ("objective",): lambda config: build_objective(config.objective, policy.device),
         ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
         ("optimizer",): lambda config: build_optimizer(config.optimizer, policy),
         # An engine or a trainer can take minutes to start, so only their keys are tried.
-        ("rollout",): lambda config: _bind(config.rollout, policy, config.decoding, config.seed),
+        ("rollout", "trainer"): lambda config: _try_rollout(config, policy),
         ("trainer",): lambda config: _bind(config.trainer, config, policy, problems),
     }
     configs = [(arm, config) for arm in study.plan.arms for config in arm.configs]
+    refusals = []
     for groups, build in builders.items():
         distinct = {digest([getattr(config, group) for group in groups]): (arm, config) for arm, config in configs}
         for arm, config in distinct.values():
             try:
                 build(config)
-            except UsageError:
-                raise
+            except UsageError as error:
+                refusals.append(str(error))
             except Exception as error:
                 print(f"The arm '{arm.name}' raised {error!r} while it was built.")
+    require(not refusals, "\n".join(dict.fromkeys(refusals)))
 
 
 def describe_hardware(config: RunConfig) -> dict[str, Any]:
     found, device = machine.hardware(), pick_device(config.runtime)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else found["cpu"]
     return found | {"device": name, "device_type": device.type, "threads": torch.get_num_threads()}
+
+
+def _try_rollout(config: RunConfig, policy: Policy) -> None:
+    if config.rollout.target == FORKED_ROLLOUT and not uses_trl(config):  # it starts at once, and may refuse the model
+        build_rollout(config, policy)
+    _bind(config.rollout, policy, config.decoding, config.seed)
 
 
 def _bind(component: Component, *arguments: Any) -> None:

@@ -39,13 +39,16 @@ class CurveRecorder:
         self._accounted = 0.0
 
     def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        self.restore(step)
+        optimizer.register_step_pre_hook(self._before_weights_move)
+
+    def restore(self, step: int) -> None:
         stored = read_record(Curve, self._path) or Curve(())
         # Points past the checkpoint belong to steps that are about to be taken again.
         for point, mark in zip(stored.points, self._marks, strict=False):
             if point.step <= step and mark <= self._position(step):
                 self._points.append(point)
         write_json(self._path, Curve(tuple(self._points)))
-        optimizer.register_step_pre_hook(self._before_weights_move)
 
     def before_step(self, step: int, expected_seconds: float) -> None:
         self._record(self._position(step), step)

@@ -2,6 +2,7 @@
 
 import time
 import traceback
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -14,12 +15,13 @@ from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import write_json
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy, load_policy
-from ablation.records import CHECKPOINT, Evaluation
+from ablation.records import CHECKPOINT, Evaluation, graded
 from ablation.schema import to_plain
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.budget.settlement import settle
 from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base
 from ablation.study.jobs.curve import CurveRecorder
+from ablation.study.jobs.device_watch import DeviceWatch
 from ablation.study.record.ledger import Ending, Reservation
 from ablation.study.record.plan import SPLITS, Job
 from ablation.study.record.results import (
@@ -34,17 +36,19 @@ from ablation.study.record.results import (
     read_record,
 )
 from ablation.study.record.runs import summarise_steps
+from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_dev, read_train
+from ablation.training.checkpoint import load_trained, save_trained
 from ablation.training.progress import Expected
 from ablation.training.ranks import Ranks
 from ablation.training.run import save_model, train
 
 
-def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -> Ending:
+def run_job(study: Study, job: Job, reservation: Reservation, launched: float, watch: DeviceWatch) -> Ending:
     config, folder, data = study.config_of(job), study.job_folder(job), study.folder / SPLITS
     prepare_process(config.runtime)
-    ranks = Ranks.current()
+    ranks, rule = Ranks.current(), scoring_rule(study.folder, config.verifier)
     policy = load_policy(config.model, config.runtime, config.seed)
     folder.mkdir(parents=True, exist_ok=True)
     allowance, counted_from = reservation.allowance, launched
@@ -61,10 +65,22 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
     outcome: dict[str, Any] = {"status": "completed"}
     try:
         dev_success, expected = partial(_dev_success, study, config, policy), _expected(study.reread_job(job), job)
-        steps = train(config, policy, read_train(data), folder, clock, dev_success, expected, recorder)
-        used = clock.spent()
+        trained = load_trained(folder / CHECKPOINT, policy)
+        ranks.gather(None)  # all have looked before the main rank can finish and remove the file
+        if trained:
+            steps, used = trained
+            if recorder:
+                recorder.restore(steps)
+        else:
+            device_use = partial(watch.since_last, policy.device)
+            steps = train(config, policy, read_train(data), folder, clock, dev_success, expected, recorder, device_use)
+            used = clock.spent()
         if ranks.is_main:
-            outcome |= _evaluate(study, job, config, policy, recorder, steps)
+            start = time.monotonic()
+            if steps and not trained:  # a kill from here on costs only the evaluation
+                with suppress(OSError):  # a disk without room for them is no reason to lose the result
+                    save_trained(folder / CHECKPOINT, policy, steps, used)
+            outcome |= _evaluate(study, job, config, policy, recorder, steps, start)
     except Diverged as error:
         used = min(clock.spent(), allowance)
         outcome = {"status": "failed", "diverged": True, "cause": f"It diverged: {error}"}
@@ -74,6 +90,8 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
         return Ending(status="completed")
     study = study.reread_job(job)
     earlier = sum(attempt.device_seconds for attempt in study.attempts if attempt.ending)
+    taken = summarise_steps(folder)
+    outcome["graded_scores"] = graded((*outcome.get("graded_scores", ()), *taken.get("graded_scores", ())))
     result = RunResult(
         stage=job.arm.stage,
         arm=job.arm.name,
@@ -88,8 +106,8 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float) -
         library_versions=machine.library_versions(),
         hashes=study.plan.hashes_of(job.arm),
         config=to_plain(config),
-        **outcome,
-        **summarise_steps(folder),
+        scoring_rule=rule,
+        **taken | outcome,
     )
     if study.base and job.split == "held_out":
         base = study.base.evaluation
@@ -129,10 +147,10 @@ def _dev_success(study: Study, config: RunConfig, policy: Policy) -> float:
 
 
 def _evaluate(
-    study: Study, job: Job, config: RunConfig, policy: Policy, recorder: CurveRecorder | None, steps: int
+    study: Study, job: Job, config: RunConfig, policy: Policy, recorder: CurveRecorder | None, steps: int, start: float
 ) -> dict[str, Any]:
     """The fields of `RunResult` that come from evaluating the trained model."""
-    folder, start = study.job_folder(job), time.monotonic()
+    folder = study.job_folder(job)
     if config.runtime.save_model:  # first, so that an evaluation that fails does not cost the weights
         save_model(policy, folder / MODEL)
     evaluation = evaluate(config, policy, study.folder / SPLITS, job.split)
@@ -141,9 +159,12 @@ def _evaluate(
     seconds = (time.monotonic() - start) * config.runtime.world_size
     if recorder:
         curve = recorder.finish(steps, evaluation.scores())
-        successes["curve"] = fmean(curve.scores())
+        successes["curve"] = fmean(evaluation.by_problem(curve.scores()))
         seconds += sum(point.device_seconds for point in curve.points)
-    return _success_fields(job, config, successes) | {"evaluation_seconds": seconds}
+    return _success_fields(job, config, successes) | {
+        "evaluation_seconds": seconds,
+        "graded_scores": evaluation.graded_scores,
+    }
 
 
 def _successes(evaluation: Evaluation) -> dict[str, float]:

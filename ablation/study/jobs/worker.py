@@ -14,9 +14,12 @@ from pathlib import Path
 
 from ablation.errors import Interrupted, UsageError
 from ablation.files import write_json
+from ablation.study.jobs.device_watch import DeviceWatch
+from ablation.study.jobs.import_guard import guard_imports
+from ablation.study.record.code import CodeChanged
 from ablation.study.record.ledger import LEDGER, Attempt, Ending, read_attempt
 from ablation.study.record.plan import read_plan
-from ablation.study.record.processes import STARTED_AT, kill_descendants
+from ablation.study.record.processes import STARTED_AT, STARTED_AT_MONOTONIC, kill_descendants
 from ablation.study.record.study import Study
 
 _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
@@ -25,15 +28,19 @@ _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 def work(study: Study, attempt: Attempt, launched: float) -> Ending:
     job = study.plan.jobs[attempt.reservation.job]
     try:
+        guard_imports(study.folder)
+        watch = DeviceWatch() if job.kind == "run" else None
         gc.disable()  # sweeping the libraries' objects, now and later, costs seconds and frees nothing
         from ablation.study.jobs import checks, training  # torch loads here, with the lifeline already in place
 
         gc.freeze()
         gc.enable()
 
-        if job.kind == "run":
-            return training.run_job(study.reread_job(job), job, attempt.reservation, launched)
+        if watch:
+            return training.run_job(study.reread_job(job), job, attempt.reservation, launched, watch)
         {"base": checks.base_job, "gate": checks.gate_job, "timing": checks.timing_job}[job.kind](study, job, launched)
+    except CodeChanged as error:
+        return Ending(status="interrupted", cause=str(error), needs_user=True)
     except Exception as error:
         return ending_of(error)
     return Ending(status="completed")
@@ -67,7 +74,8 @@ def _hold_lifeline(attempt: Attempt) -> None:
 
 
 def main(folder: Path, name: str) -> None:
-    launched = time.monotonic() - (time.time() - float(os.environ[STARTED_AT]))
+    by_calendar = time.monotonic() - (time.time() - float(os.environ[STARTED_AT]))
+    launched = float(os.environ.get(STARTED_AT_MONOTONIC, by_calendar))
     attempt = read_attempt(folder / LEDGER / name)
     if attempt is None:
         raise UsageError(f"{folder} has no attempt {name}.")

@@ -10,6 +10,8 @@ from ablation.study.record.plan import Job
 from ablation.study.record.processes import Process
 from ablation.study.record.study import Study
 
+BUDGET_SPENT = "The budget ran out before it could start."
+
 
 def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) -> list[Attempt]:
     """Claim an attempt at each job. One that another process claimed first, or that cannot be paid, is left out."""
@@ -33,6 +35,6 @@ def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) ->
         if attempt and affordable:
             attempts.append(attempt)
         elif attempt:
-            close(study, attempt, Ending(status="failed", cause="The budget ran out before it could start."))
+            close(study, attempt, Ending(status="failed", cause=BUDGET_SPENT))
         pool -= reservation.reserved if affordable else 0.0
     return attempts

@@ -5,9 +5,11 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 
-from ablation.files import write_json
+from ablation.files import remove_partial, write_json
+from ablation.records import CHECKPOINT
 from ablation.schema import to_plain
 from ablation.study.budget.settlement import settle
+from ablation.study.record.code import changed_code
 from ablation.study.record.ledger import Attempt, Ending, read_attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import RESULT, SETTLEMENT
@@ -33,7 +35,7 @@ def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[S
 
 
 def due_jobs(study: Study) -> list[Job]:
-    if study.control.cancelled or study.refusal:
+    if study.control.cancelled or study.refusal or changed_code(study.folder):
         return []
     # A run without checks before it settles its own allowance.
     may_train = study.settlement or "base" not in study.plan.jobs
@@ -58,8 +60,11 @@ def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bo
 
 def close(study: Study, attempt: Attempt, ending: Ending) -> None:
     """End an attempt whose worker is gone. What it stored counts for more than how it died."""
+    if study.has_moved:  # writing would bring back its old folder
+        return
     job = study.plan.jobs[attempt.reservation.job]
     study = study.reread_job(job)
+    remove_partial(study.job_folder(job) / CHECKPOINT)
     if ending.status == "interrupted" and study.is_done(job):
         ending = Ending(status="completed")
     progressed = job.kind == "run" and study.kept_seconds(job) > attempt.reservation.kept

@@ -18,7 +18,15 @@ from ablation.study.launch import slurm
 from ablation.study.launch.schedule import close
 from ablation.study.record.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
 from ablation.study.record.plan import read_plan
-from ablation.study.record.processes import STARTED_AT, STOP_SIGNALS, Process, kill_descendants, own_age, python_command
+from ablation.study.record.processes import (
+    STARTED_AT,
+    STARTED_AT_MONOTONIC,
+    STOP_SIGNALS,
+    Process,
+    kill_descendants,
+    own_age,
+    python_command,
+)
 from ablation.study.record.results import read_record
 from ablation.study.record.study import Study
 
@@ -34,6 +42,7 @@ class Supervisor:
         self._started = time.monotonic() - own_age()
         self._stop_asked_at: float | None = None
         self._next_budget_check = attempt.reservation.reserved
+        self._steps_written, self._stepped_at = 0, 0.0
         self.signals: list[int] = []
 
     def run(self) -> Ending:
@@ -85,6 +94,8 @@ class Supervisor:
                 return ending
 
     def _check_stop(self) -> Ending | None:
+        if self._study.has_moved:
+            return Ending(status="interrupted", cause="The study's folder was moved.")
         if self._attempt.has_ended():
             return Ending(status="interrupted", cause="Another process took it for dead.")
         if self._stop_asked_at is None and (self.signals or self._attempt.stop_file.exists()):
@@ -110,12 +121,11 @@ class Supervisor:
         settlement, devices = self._study.settlement, self._attempt.reservation.devices
         evaluation = settlement.evaluation_reserve / devices if settlement else self._study.plan.estimate.evaluation
         patience = max(self._study.plan.config.budget.watchdog_seconds, 5 * evaluation)
-        if self._job.kind != "run" or self._age() < patience:
-            return None
         steps = self._study.job_folder(self._job) / STEPS
-        # Both times are the file system's, whose clock may not be this node's.
-        quiet = self._attempt.charged_at() - steps.stat().st_mtime if steps.exists() else self._age()
-        if quiet <= patience:
+        # Only a change counts, since the file system's clock may be set, and may not be this node's.
+        if steps.exists() and (written := steps.stat().st_mtime_ns) != self._steps_written:
+            self._steps_written, self._stepped_at = written, self._age()
+        if self._job.kind != "run" or self._age() - self._stepped_at <= patience:
             return None
         return _watchdog(f"it finished no step for {patience:.0f} s (budget.watchdog_seconds)")
 
@@ -157,6 +167,8 @@ class Supervisor:
 
     def _worker_environment(self) -> dict[str, str]:
         added = {STARTED_AT: repr(time.time() - self._age()), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        if self._study.plan.config.runtime.nodes == 1:
+            added[STARTED_AT_MONOTONIC] = repr(self._started)
         if threads := self._study.plan.config.runtime.threads:
             added["OMP_NUM_THREADS"] = str(threads)
         if self._study.plan.config.runtime.device == "cpu":

@@ -16,8 +16,12 @@ from ablation.study.budget.estimates import estimate_costs, price_plan, shortfal
 from ablation.study.budget.settlement import unsupported
 from ablation.study.launch import slurm_options
 from ablation.study.planning.arms import check_arm, with_gates
+from ablation.study.planning.effects import with_effects
 from ablation.study.planning.frozen import split_files_hash
-from ablation.study.planning.model_files import FoundModel, find_model, fingerprint
+from ablation.study.planning.model_files import FoundModel, find_model, fingerprint, read_architecture
+from ablation.study.planning.own_code import freeze_code
+from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
 from ablation.study.record.plan import PLAN, SPLITS, Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.results import MODEL, RESULT
@@ -42,6 +46,7 @@ class Request:
     seeds: tuple[int, ...]
     slurm: dict[str, Any] | None = None
     warnings: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()  # that refuse it, once all the others have been found too
     split: Split = "held_out"  # that a single run is evaluated on
 
 
@@ -55,13 +60,20 @@ class Draft:
 def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     """Raises UsageError for all that can be seen without torch. Writes nothing."""
     first = request.arms[0].config
-    _check_arms(request)
-    device = _device(first, request.slurm)
-    model = find_model(first.model, fetch_weights=False)
+    problems = [*request.problems, *unknown_keys(request.arms)]
+    try:
+        _check_arms(request)
+        device = _device(first, request.slurm)
+        model = find_model(first.model, fetch_weights=False)
+    except UsageError as error:
+        raise UsageError("\n".join([*problems, str(error)])) from error
+    problems += refused_fast_paths(request.arms, read_architecture(model.folder))
+    require(not problems, "\n".join(problems))
     workers, threads = _workers(request, device, model.parameters)
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
     runtime = replace(first.runtime, threads=threads, save_model=save_model)
     arms = [_pinned(arm, model=model.config, runtime=runtime) for arm in request.arms]
+    arms, idle_keys = with_effects(arms)
     if request.single:
         waves: tuple[Wave, ...] = (single_wave(arms[0], request.seeds[0], request.split),)
     else:
@@ -96,7 +108,7 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
         parameters=model.parameters,
         estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items, dev_items),
         library_versions=machine.library_versions(),
-        warnings=(*request.warnings, *splits.warnings, *_warnings(request, config, dev_items)),
+        warnings=(*request.warnings, *idle_keys, *splits.warnings, *_warnings(request, config, splits, dev_items)),
         hashes=group_hashes(config),
         arm_hashes=hash_arms(arms),
         sources=splits.sources,
@@ -132,9 +144,10 @@ def create_study(request: Request, folder: Path) -> Study:
         raise UsageError(f"Another study has just taken {folder}. Name another folder.") from error
     try:
         hashes |= write_splits(draft.splits, folder / SPLITS) | {"split_files": split_files_hash(folder)}
+        freeze_code(folder, draft.plan.arms)
         write_json(folder / PLAN, replace(draft.plan, hashes=hashes))
     except BaseException:
-        for name in (SPLITS, LEDGER):  # so that the same command works once the disk has room
+        for name in (SPLITS, LEDGER, CODE):  # so that the same command works once the disk has room
             shutil.rmtree(folder / name, ignore_errors=True)
         raise
     return read_study(folder)
@@ -201,11 +214,15 @@ def _workers(request: Request, device: str, parameters: int) -> tuple[int, int |
     return workers, runtime.threads or max(1, cores // (workers * runtime.devices))
 
 
-def _warnings(request: Request, config: RunConfig, dev_items: int) -> list[str]:
+def _warnings(request: Request, config: RunConfig, splits: Splits, dev_items: int) -> list[str]:
+    held_out, asked = len(splits.held_out), config.eval.items or 0
     found = {
         "decoding.top_k or decoding.top_p is on, so training is off-policy: log-probs cover the whole vocabulary.": (
             config.decoding.top_k > 0 or config.decoding.top_p < 1
         ),
+        f"eval.items={asked} exceeds the held-out split, so only its {held_out} items are evaluated.": 0
+        < held_out
+        < asked,
         "Under 3 seeds there is no verdict. Add seed=0,1,2.": not request.single and len(request.seeds) < 3,
         f"Tuning has only {dev_items} dev items to choose by. Raise eval.dev_items, or the dev split's size.": (
             bool(config.study.tune) and dev_items < _FEW_DEV_ITEMS

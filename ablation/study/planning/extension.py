@@ -8,6 +8,10 @@ from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.terms import RunTerms
 from ablation.study.launch.schedule import is_alive
 from ablation.study.planning.arms import check_arm, identity, with_gates
+from ablation.study.planning.effects import with_effects
+from ablation.study.planning.model_files import find_model, read_architecture
+from ablation.study.planning.own_code import freeze_code
+from ablation.study.planning.problems import refused_fast_paths, unknown_keys
 from ablation.study.record.plan import append, hash_arms, with_implementation
 from ablation.study.record.study import Study
 from ablation.study.record.waves import (
@@ -43,9 +47,13 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     """New arms of one stage, beside new runs of its baseline. A stage that had no arms gets its baseline first."""
     plan, stage = study.plan, arms[0].stage
     arms = with_gates([*plan.arms, *(replace(arm, added=len(plan.additions) + 1) for arm in arms)], plan.device)
+    arms = with_effects(arms)[0]
     family, added = [arm for arm in arms if arm.stage == stage], arms[len(plan.arms) :]
     baseline = family[0]
     require(not study.exclusion(baseline), f"The baseline of stage {stage} cannot train. {study.exclusion(baseline)}")
+    architecture = read_architecture(find_model(plan.config.model, fetch_weights=False).folder)
+    problems = unknown_keys(added) + (refused_fast_paths(added, architecture) if stage == 1 else [])
+    require(not problems, "\n".join(problems))
     for arm in added:
         _check_added(study, arm, family[: family.index(arm)])
     look = Wave(
@@ -72,6 +80,7 @@ def extend(study: Study, terms: RunTerms, addition: Addition) -> Study:
             f"device-hours, and the study has {max(0.0, left):.3g} left. "
             f"The smallest that would do is budget.hours={rounded_up(needed - left):g}."
         )
+    freeze_code(study.folder, (*study.plan.arms, *addition.arms))
     require(
         append(study.plan, study.folder, addition),
         f"Another command has just added to the study in {study.folder}. Wait for it to finish.",
@@ -86,6 +95,7 @@ def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
             other.name != arm.name and identity(other) != identity(arm),
             f"The study already has '{arm.name}', as the arm '{other.name}'. For more seeds, give budget.hours alone.",
         )
+    require(not arm.no_effect, f"'{arm.name}' would train as its baseline does, since {arm.no_effect}")
     require(
         not arm.interpreted,
         f"Without a GPU, '{arm.name}' runs in Triton's interpreter, and a study spends no training budget on that. "

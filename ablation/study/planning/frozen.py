@@ -3,23 +3,30 @@
 from pathlib import Path
 
 from ablation import machine
-from ablation.errors import require
+from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, read_json
 from ablation.study.planning.model_files import find_model, fingerprint
+from ablation.study.planning.own_code import own_modules
+from ablation.study.record.code import changed_code, frozen_sources
 from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
+from ablation.study.record.scoring_rule import first_rule, scoring_rule
 from ablation.study.record.study import Study
 
 _START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
 
 
 def check_unchanged(study: Study) -> list[str]:
-    """Refuse if the data, the model or the plan changed since planning. Returns what else is worth knowing."""
+    """Refuse if the data, the code, the model or the plan changed. Returns what else is worth knowing."""
     plan, notes = study.plan, []
     _check_plan(study)
     require(
         split_files_hash(study.folder) == plan.hashes["split_files"],
         f"The data in {study.folder / SPLITS} has changed. {_START_ANEW}",
     )
+    if changed := changed_code(study.folder):
+        raise UsageError(changed)
+    if not frozen_sources(study.folder) and own_modules(plan.arms):
+        notes.append("This study is from a release that did not freeze your own code. It is frozen as it is now.")
     for name, expected in plan.sources.items():
         if (path := Path(plan.working_dir, name)).is_file():
             require(digest_file(path) == expected, f"The data file {path} has changed. {_START_ANEW}")
@@ -29,6 +36,9 @@ def check_unchanged(study: Study) -> list[str]:
         fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
         f"The model {plan.config.model.name} has changed. {_START_ANEW}",
     )
+    rule = study.base and (study.base.scoring_rule or first_rule(plan.config.verifier, plan.library_versions))
+    if rule and rule != scoring_rule(study.folder, plan.config.verifier):
+        notes.append("This release's verifiers are not those that the study began with. Its report will say so.")
     before, now = plan.library_versions, machine.library_versions()
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):

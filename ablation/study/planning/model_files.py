@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ablation.config import ModelConfig
 from ablation.errors import UsageError, require
@@ -37,6 +38,15 @@ def find_model(config: ModelConfig, *, fetch_weights: bool) -> FoundModel:
         f"model.name={config.name} has no weights: no .safetensors or pytorch_model.bin file.",
     )
     return FoundModel(pinned, folder, _count_parameters(folder))
+
+
+def read_architecture(folder: Path) -> dict[str, Any]:
+    """The part of config.json that describes the language model."""
+    try:
+        shape = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+        return dict(shape.get("text_config") or shape)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise _not_a_model(folder, error) from error
 
 
 def fingerprint(model: FoundModel) -> str:
@@ -90,12 +100,15 @@ def _has_all_weights(folder: Path) -> bool:
 def _count_parameters(folder: Path) -> int:
     if headers := [safetensors_header(path) for path in folder.glob("*.safetensors")]:
         return sum(math.prod(entry["shape"]) for header in headers for entry in header.values() if "shape" in entry)
+    shape = read_architecture(folder)
     try:
-        shape = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-        shape = shape.get("text_config", shape)
         width = shape.get("hidden_size") or shape.get("n_embd") or shape["d_model"]
         layers = shape.get("num_hidden_layers") or shape.get("n_layer") or shape["n_layers"]
         inner = shape.get("intermediate_size") or 3 * width
         return int(width * (shape["vocab_size"] + layers * 3 * (width + inner)))
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"{folder / 'config.json'} does not describe a causal language model ({error!r}).") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise _not_a_model(folder, error) from error
+
+
+def _not_a_model(folder: Path, error: Exception) -> UsageError:
+    return UsageError(f"{folder / 'config.json'} does not describe a causal language model ({error!r}).")

@@ -92,10 +92,6 @@ class Attempt:
     def charge(self, charge: Charge) -> None:
         append_line(self.folder / _CHARGES, charge)
 
-    def charged_at(self) -> float:
-        """By the file system's clock."""
-        return (self.folder / _CHARGES).stat().st_mtime
-
     def note_queued(self, slurm_job: str) -> None:
         write_json(self.folder / _QUEUED, _Queued(slurm_job))
 

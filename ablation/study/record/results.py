@@ -31,6 +31,7 @@ class BaseResult:
     startup_seconds: float  # from the launch until the model was loaded
     hardware: dict[str, Any]
     mark_seconds: float = 0.0  # of an evaluation at one of the curve's marks
+    scoring_rule: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +105,12 @@ class RunResult:
     split: Split = "held_out"  # a run that is evaluated on dev has no held-out success
     held_out_curve: float | None = None
     dev_success: float | None = None  # by `study.metric`; 0 if the run diverged
+    cpu_share: float | None = None  # processor time of all its threads, over wall time
+    lost_share: float | None = None  # of wall time: paused, or waiting for a processor
+    probe_gflops: float | None = None  # the median rate of a short matrix product between steps
+    other_gpu_processes: int | None = None  # the most that were seen on its GPU
+    graded_scores: tuple[float, ...] = ()  # a few of the verifier's numbers that were neither 0 nor 1
+    scoring_rule: str | None = None  # tells apart the releases of the shipped verifiers
     hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
     library_versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)

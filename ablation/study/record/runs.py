@@ -4,18 +4,16 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from ablation.config import Metric
 from ablation.errors import UsageError
 from ablation.files import read_lines, safetensors_header
-from ablation.records import CHECKPOINT, STEPS, Evaluation, StepRecord
+from ablation.records import CHECKPOINT, STEPS, Evaluation, StepRecord, graded
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record
-
-MATCH_TOLERANCE = 0.05
 
 _SUMMED = ("rollout_seconds", "verify_seconds", "update_seconds")
 _AVERAGED = ("completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
@@ -29,7 +27,7 @@ class Run:
     attempts: tuple[Attempt, ...]
     share: float | None  # of the study's allowance, used
     mismatch: str | None  # why a completed run's budget or hardware was not the others'
-    item_count: int
+    item_count: int  # of distinct problems
 
     @property
     def matched(self) -> bool:
@@ -49,12 +47,14 @@ class Run:
         return read_record(Curve, self.folder / CURVE) if self.evaluation else None
 
     def scores(self, metric: Metric) -> list[float] | None:
-        """Held-out success on each item: 0 if the run diverged, and None if its pair is missing."""
+        """Held-out success on each problem: 0 if the run diverged, and None if its pair is missing."""
         if self.result.diverged:
             return [0.0] * self.item_count
-        if metric == "curve":
-            return self.curve.scores() if self.curve else None
-        return self.evaluation.scores(metric) if self.evaluation else None
+        if not self.evaluation or (metric == "curve" and not self.curve):
+            return None
+        return self.evaluation.by_problem(
+            self.curve.scores() if metric == "curve" and self.curve else self.evaluation.scores(metric)
+        )
 
 
 def summarise_steps(folder: Path) -> dict[str, Any]:
@@ -63,7 +63,9 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
     if not lines:
         return {"steps": 0}
     sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
-    return {"steps": len(lines)} | sums | {key: fmean(line[key] for line in lines) for key in _AVERAGED}
+    means = {key: fmean(line[key] for line in lines) for key in _AVERAGED}
+    scores = graded(score for line in lines for score in line.get("graded_scores", ()))
+    return {"steps": len(lines), "graded_scores": scores} | sums | means | _device_use(lines)
 
 
 def checkpointed_seconds(folder: Path) -> float:
@@ -78,18 +80,18 @@ def checkpointed_seconds(folder: Path) -> float:
         return 0.0
 
 
-def mismatch(result: RunResult, allowance: float | None, steps: int | None, usual_device: str | None) -> str | None:
-    if result.status != "completed" or not allowance:
-        return None
-    if (device := result.hardware.get("device")) != usual_device:
-        return f"It ran on {device}, and most runs on {usual_device}."
-    if steps is not None:
-        return None if result.steps == steps else f"Its allowance ended after {result.steps} of {steps} steps."
-    if result.allowance is not None and result.allowance < (1 - MATCH_TOLERANCE) * allowance:
-        return f"The contingency had run out, so it got {result.allowance / allowance:.0%} of the allowance."
-    if result.allowance_used > (1 + MATCH_TOLERANCE) * allowance:
-        return f"It used {result.allowance_used / allowance:.0%} of the allowance."
-    return None if result.steps else "Its allowance ended before its first step."
+def _device_use(lines: list[dict[str, Any]]) -> dict[str, Any]:
+    def known(key: str) -> list[Any]:
+        return [line[key] for line in lines if line.get(key) is not None]
+
+    if not (watched := sum(known("watched_seconds"))):
+        return {}
+    return {
+        "cpu_share": sum(known("cpu_seconds")) / watched,
+        "lost_share": min(1.0, sum(known("lost_seconds")) / watched),
+        "probe_gflops": median(speeds) if (speeds := known("probe_gflops")) else None,
+        "other_gpu_processes": max(known("other_gpu_processes"), default=None),
+    }
 
 
 def _step_lines(folder: Path) -> list[dict[str, Any]]:

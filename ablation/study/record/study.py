@@ -1,15 +1,17 @@
 """Reads a study's folder, at any moment of its life, into one picture."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.config import RunConfig
+from ablation.errors import require
 from ablation.gate.results import GateResult
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
-from ablation.study.record.plan import Job, Plan, read_plan, with_additions, with_implementation
+from ablation.study.record.matching import Usual
+from ablation.study.record.plan import PLAN, Job, Plan, read_plan, with_additions, with_implementation
 from ablation.study.record.results import (
     BASE,
     RESULT,
@@ -20,7 +22,7 @@ from ablation.study.record.results import (
     TimingResult,
     read_record,
 )
-from ablation.study.record.runs import Run, checkpointed_seconds, mismatch, summarise_steps
+from ablation.study.record.runs import Run, checkpointed_seconds, summarise_steps
 from ablation.study.record.waves import Arm
 
 CONTROL = "control.json"
@@ -45,17 +47,23 @@ class Study:
     _results: dict[str, RunResult | None] = field(default_factory=dict, repr=False, compare=False)
 
     def reread(self) -> "Study":
+        self._require_in_place()
         attempts = read_attempts(self.folder)  # before the plan, which then holds the job of each
         return Study(self.folder, with_additions(self.plan, self.folder), attempts)
 
     def reread_open(self) -> "Study":
         """Cheaper than `reread`, and blind to attempts that others have reserved since."""
+        self._require_in_place()
         attempts = [old if old.ending else read_attempt(old.folder) or old for old in self.attempts]
         return Study(self.folder, self.plan, attempts)
 
     def reread_job(self, job: Job) -> "Study":
         """A picture that knows one job's attempts alone."""
         return Study(self.folder, self.plan, read_attempts(self.folder, job.name))
+
+    @property
+    def has_moved(self) -> bool:
+        return not (self.folder / PLAN).exists()
 
     def job_folder(self, job: Job) -> Path:
         return self.plan.job_folder(self.folder, job)
@@ -192,10 +200,8 @@ class Study:
     @cached_property
     def runs(self) -> list[Run]:
         """Every planned run, whatever became of it, in the order of launch."""
-        results = [(job, self.result_of(job)) for job in self.plan.jobs_of("run")]
-        devices = Counter(result.hardware.get("device") for _, result in results if result.status == "completed")
-        usual = devices.most_common(1)[0][0] if devices else None
-        allowance = self.settlement.allowance if self.settlement else None
+        allowance, base = self.usual.allowance, self.base.evaluation if self.base else None
+        problems = len(base.by_problem(base.scores())) if base else 0
         return [
             Run(
                 job,
@@ -203,11 +209,16 @@ class Study:
                 result,
                 tuple(self.attempts_of(job)),
                 share=result.allowance_used / allowance if allowance else None,
-                mismatch=mismatch(result, allowance, self.plan.config.budget.steps, usual),
-                item_count=len(self.base.evaluation.items) if self.base else 0,
+                mismatch=self.usual.mismatch(result),
+                item_count=problems,
             )
-            for job, result in results
+            for job, result in self._run_results
         ]
+
+    @cached_property
+    def usual(self) -> Usual:
+        allowance = self.settlement.allowance if self.settlement else None
+        return Usual.among([result for _, result in self._run_results], allowance, self.plan.config.budget.steps)
 
     def runs_of(self, arm: Arm) -> list[Run]:
         """An arm's runs in every look, without those of its tuning."""
@@ -248,6 +259,10 @@ class Study:
         return spent
 
     @cached_property
+    def _run_results(self) -> list[tuple[Job, RunResult]]:
+        return [(job, self.result_of(job)) for job in self.plan.jobs_of("run")]
+
+    @cached_property
     def _attempts_by_job(self) -> dict[str, list[Attempt]]:
         by_job = defaultdict(list)
         for attempt in self.attempts:
@@ -264,6 +279,13 @@ class Study:
     @cached_property
     def _gate_jobs(self) -> dict[str, Job]:
         return {job.option: job for job in self.plan.jobs_of("gate")}
+
+    def _require_in_place(self) -> None:
+        require(
+            not self.has_moved,
+            f"The study's folder {self.folder} has been renamed, moved or deleted, so its jobs stop. "
+            "Go on with `ablate resume` on the new folder.",
+        )
 
     def _gate_failure(self, arm: Arm) -> str | None:
         for option in arm.gates:

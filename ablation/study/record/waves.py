@@ -32,6 +32,7 @@ class Arm:
     interpreted: bool = False  # expected to run in Triton's interpreter: gated, and neither timed nor trained
     candidates: tuple[Candidate, ...] = ()  # if it has any, its looks wait until tuning has chosen one
     added: int = 0  # the number of the addition that brought it; 0 if it was planned
+    no_effect: str | None = None  # why it must train as its baseline does, if planning could tell
 
     @property
     def key(self) -> str:

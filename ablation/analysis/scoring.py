@@ -1,0 +1,28 @@
+"""What a study's results say of how they were scored."""
+
+from collections import Counter
+
+from ablation.study.record.runs import Run
+from ablation.study.record.scoring_rule import first_rule
+from ablation.study.record.study import Study
+
+
+def rule_of(study: Study, run: Run) -> str | None:
+    """None if it was not scored, or if that is not known."""
+    if run.result.status != "completed":
+        return None
+    return run.result.scoring_rule or first_rule(study.plan.config.verifier, run.result.library_versions)
+
+
+def rules_in(study: Study) -> Counter[str]:
+    """How many results each rule scored, the base model's included."""
+    rules = [rule_of(study, run) for run in study.runs]
+    if study.base:
+        rules.append(study.base.scoring_rule or first_rule(study.plan.config.verifier, study.plan.library_versions))
+    return Counter(filter(None, rules))
+
+
+def graded_scores(study: Study) -> list[float]:
+    """Numbers other than 0 and 1 that the verifier has returned."""
+    found = {score for run in study.runs for score in run.result.graded_scores}
+    return sorted(found.union(study.base.evaluation.graded_scores if study.base else ()))

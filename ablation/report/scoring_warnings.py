@@ -1,0 +1,39 @@
+"""Warnings about how a study was scored. The terminal shows them too, so this loads nothing heavy."""
+
+from collections.abc import Sequence
+
+from ablation.analysis.scoring import graded_scores, rules_in
+from ablation.report.text import counted
+from ablation.study.record.study import Study
+
+
+def scoring_warnings(study: Study) -> list[str]:
+    found = [graded_warning(scores)] if (scores := graded_scores(study)) else []
+    if len(rules := rules_in(study)) > 1:
+        counts = "; ".join(f"{counted(count, 'result')} by {rule}" for rule, count in rules.items())
+        found.append(
+            f"Warning: the verifier's code changed with an upgrade during this study, so its results were scored by "
+            f"different rules ({counts}). Gains over the base model and tuning choices may mix them, and no verdict "
+            "rests on a seed whose two runs do."
+        )
+    return found
+
+
+def scoring_caveats(study: Study) -> list[str]:
+    """The short form, which stands beside each verdict."""
+    found = {
+        "The verifier returned numbers other than 0 and 1, so this may not measure right answers.": graded_scores(
+            study
+        ),
+        "The study's results were not all scored by the same rule.": len(rules_in(study)) > 1,
+    }
+    return [caveat for caveat, applies in found.items() if applies]
+
+
+def graded_warning(scores: Sequence[float]) -> str:
+    examples = " and ".join(dict.fromkeys(f"{score:g}" for score in (min(scores), max(scores))))
+    return (
+        f"Warning: the verifier returned numbers other than 0 and 1, such as {examples}. Every score of 1 or more "
+        "counts as a right answer, so if a wrong one can earn that, success is overstated. "
+        "Make it return 1 for a right answer and 0 for any other."
+    )

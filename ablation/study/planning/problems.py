@@ -1,0 +1,83 @@
+"""What a job would refuse, found at planning from source files and the model's config, and said all at once."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from ablation.config import Component, RunConfig
+from ablation.errors import suggest
+from ablation.schema import to_plain
+from ablation.source import keywords_of
+from ablation.study.record.waves import Arm
+from ablation.training.support import FORKED_ROLLOUT, PACKED_UPDATE, uses_trl
+
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
+# Config keys of layers that carry a state along the sequence, or that attend in a way of their own.
+_OWN_MIXING = (
+    *("state_size", "mamba_d_state", "ssm_state_size", "conv_kernel", "linear_conv_kernel_dim", "conv_L_cache"),
+    *("hybrid_override_pattern", "attention_hidden_size", "alibi", "attention_chunk_size"),
+)
+_OWN_ATTENTION = {
+    "bloom",
+    "codegen",
+    "falcon",
+    "gpt_neo",
+    "gpt_neox_japanese",
+    "gpt_oss",
+    "gptj",
+    "mpt",
+    "stablelm",
+    "xglm",
+}
+# The arguments that a group's target is given by place, before its own keys.
+_GIVEN = {"update": 5, "rollout": 3, "trainer": 3, "objective": 1, "sampling": 3, "optimizer": 1}
+
+
+def unknown_keys(arms: Sequence[Arm]) -> list[str]:
+    """Keys that an option's target has no argument for."""
+    keywords = cache(keywords_of)
+    found = []
+    for config in (config for arm in arms for config in arm.configs):
+        for group, part in vars(config).items():
+            if not (isinstance(part, Component) and part.options):
+                continue
+            if (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is None:
+                continue
+            known = {*taken[_GIVEN.get(group, 0) :], *(key for key in to_plain(part) if key not in part.options)}
+            known -= {"_target_", "name", "import_path"}
+            found += [
+                f"{group}={part.name} has no key '{group}.{key}'. {suggest(key, known) if known else 'It takes none.'}"
+                for key in part.options
+                if key not in known
+            ]
+    return list(dict.fromkeys(found))
+
+
+def refused_fast_paths(arms: Sequence[Arm], architecture: dict[str, Any]) -> list[str]:
+    """By the model's config. The first job probes the model itself, for what a config does not show."""
+    if not (reason := _own_mixing(architecture)):
+        return []
+    implementations = [arm.config for arm in arms if arm.stage == arms[0].stage]
+    needed = [list(_plain_options(config)) for config in implementations]
+    if not any(needed):
+        return []
+    overrides = " ".join(dict.fromkeys(option for options in needed for option in options))
+    return [
+        f"This {architecture.get('model_type')} model {reason}, which the options that share prefixes "
+        f"(update=packed, rollout=forked) cannot reproduce. Use {overrides}."
+    ]
+
+
+def _plain_options(config: RunConfig) -> Iterator[str]:
+    if not uses_trl(config):
+        yield from ["update=dense"] if config.update.target == PACKED_UPDATE else []
+        yield from ["rollout=transformers"] if config.rollout.target == FORKED_ROLLOUT else []
+
+
+def _own_mixing(architecture: dict[str, Any]) -> str | None:
+    kinds = {str(kind) for key in _LAYER_LISTS for kind in architecture.get(key) or ()}
+    if others := sorted(kinds - _PLAIN_LAYERS):
+        return f"has {' and '.join(others)} layers"
+    is_special = not kinds and any(map(architecture.get, _OWN_MIXING))
+    return "does not use plain attention" if is_special or architecture.get("model_type") in _OWN_ATTENTION else None
