@@ -7,6 +7,7 @@ from rich.console import Console
 
 from ablation.printable import printable
 from ablation.report.scoring_warnings import scoring_warnings
+from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.launch.schedule import is_alive
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
@@ -84,6 +85,8 @@ def show_single_result(study: Study) -> None:
     show_problems(study)
     for warning in filter(None, (*study.plan.warnings, study.runs[0].mismatch)):
         say(f"Warning: {warning}")
+    if study.spent_hours > (1 + OVERDRAFT) * study.plan.budget_hours:
+        say(f"Warning: it spent {study.spent_hours:.4g} device-hours, over its budget of {study.plan.budget_hours:g}.")
     for warning in scoring_warnings(study):
         say(warning)
     if result.status != "completed":

@@ -158,6 +158,20 @@ def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, wait_for, tmp_path
 
 
 @pytest.mark.faults
+def test_trained_weights_are_evaluated_even_when_the_allowance_took_the_whole_budget(ablate, wait_for, tmp_path):
+    settings = ("budget.hours=0.012", "budget.contingency=0", *ablate.tiny, "eval.items=512", "eval.samples=16")
+    driver = ablate.start(f"hydra.run.dir={(folder := tmp_path / 'run')}", *settings)
+    wait_for((folder / "checkpoint.safetensors").exists)
+    for worker in workers_of(driver, "run"):
+        worker.kill()
+    steps = len(read_lines(folder / "steps.jsonl"))
+    assert driver.wait(300) == 0, driver.output()
+    study = read_study(folder)
+    (run,) = study.runs
+    assert (len(run.attempts), run.result.steps, run.result.allowance) == (2, steps, study.settlement.allowance)
+
+
+@pytest.mark.faults
 def test_a_real_run_stops_when_its_folder_is_renamed_and_resumes_there(ablate, wait_for, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     driver = ablate.start(

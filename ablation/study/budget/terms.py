@@ -7,6 +7,7 @@ from statistics import fmean
 from ablation.study.budget.estimates import check_cost
 from ablation.study.record.plan import Job
 from ablation.study.record.results import Settlement
+from ablation.study.record.runs import holds_trained_weights
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition, Wave
 
@@ -14,6 +15,7 @@ OVERDRAFT = 0.01  # of the budget: worth spending to let a job that is nearly do
 
 _CHECK_OVERRUN = 10  # times its estimate
 _RUN_OVERRUN_SECONDS = 60.0
+_EVALUATION_HEADROOM = 2.0  # for a run that is only evaluated, since no budget may be left to overrun into
 _STEPS_HEADROOM = 1.25  # over an arm's slowest run so far, so that a slower one still takes all of `budget.steps`
 
 
@@ -50,6 +52,12 @@ class RunTerms:
         if not kept:  # start-up comes out of the allowance, so it cannot be less
             training = max(training, min(self._settlement.restart_reserve, allowance))
         reserved = training + self._overhead(kept)
+        if holds_trained_weights(self._study.job_folder(job)):  # it trained on what its earlier attempts were granted
+            granted = (attempt.reservation.allowance for attempt in reversed(self._study.attempts_of(job)))
+            training, reserved = (
+                next(filter(None, granted), allowance) - kept,
+                _EVALUATION_HEADROOM * self._overhead(kept),
+            )
         limit = reserved + max(_RUN_OVERRUN_SECONDS, 3 * self._evaluation, reserved / 10)
         return {"reserved": reserved, "limit": limit, "allowance": kept + training, "kept": kept}
 

@@ -8,6 +8,7 @@ from ablation.study.launch.schedule import close
 from ablation.study.record.ledger import Attempt, Ending, Reservation, reserve
 from ablation.study.record.plan import Job
 from ablation.study.record.processes import Process
+from ablation.study.record.runs import holds_trained_weights
 from ablation.study.record.study import Study
 
 BUDGET_SPENT = "The budget ran out before it could start."
@@ -22,6 +23,8 @@ def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) ->
         devices = study.plan.devices(job)
         amounts = terms.amounts(job) if terms and job.kind == "run" else check_amounts(study, job, pool)
         affordable = 0 < amounts["reserved"] <= pool + OVERDRAFT * study.plan.budget_seconds / 2
+        # A start-up and an evaluation past the budget, which the report states, cost less than a whole run lost.
+        affordable |= job.kind == "run" and holds_trained_weights(study.job_folder(job))
         reservation = Reservation(
             job=job.name,
             number=len(study.attempts_of(job)) + 1,

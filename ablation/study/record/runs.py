@@ -70,14 +70,23 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
 
 def checkpointed_seconds(folder: Path) -> float:
     """The allowance used at a run's checkpoint. 0 if it has none, or a damaged one, which its worker will report."""
+    return float(_checkpoint_state(folder).get("device_seconds", 0.0))
+
+
+def holds_trained_weights(folder: Path) -> bool:
+    """Whether a run has only its final evaluation left."""
+    return bool(_checkpoint_state(folder).get("trained"))
+
+
+def _checkpoint_state(folder: Path) -> dict[str, Any]:
     path = folder / CHECKPOINT
     try:
         start, end = safetensors_header(path)["state"]["data_offsets"]
         with path.open("rb") as file:
             file.seek(8 + int.from_bytes(file.read(8), "little") + start)
-            return float(json.loads(file.read(end - start))["device_seconds"])
+            return dict(json.loads(file.read(end - start)))
     except (FileNotFoundError, UsageError, ValueError, KeyError):
-        return 0.0
+        return {}
 
 
 def _device_use(lines: list[dict[str, Any]]) -> dict[str, Any]:
