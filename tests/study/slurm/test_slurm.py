@@ -71,12 +71,13 @@ def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wai
 
 def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
     folder = tmp_path / "study"
-    arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.004", "budget.contingency=0")
-    ablate.run(*ON_SLURM, *arms, "budget.hours=0.024", "sampling.pause=0.2", "gate.capture=false", *ablate.tiny)
+    arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.008", "budget.contingency=0")
+    # Less than four allowances, so however quick the checks are, it buys no second look.
+    ablate.run(*ON_SLURM, *arms, "budget.hours=0.031", "sampling.pause=0.2", "gate.capture=false", *ablate.tiny)
     finished = stored(folder / "runs")
     assert len(read_study(folder).runs) == 2
 
-    ablate.run("extend", folder, "budget.hours=0.05", "study.wait=false")
+    ablate.run("extend", folder, "budget.hours=0.07", "study.wait=false")
     assert "still running" in ablate.run("extend", folder, "budget.hours=1", status=2)
     wait_for(lambda: not slurm("squeue", "--noheader"), 600)
 
@@ -85,7 +86,7 @@ def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, 
     assert [endings(run) for run in study.runs] == [["completed"]] * 8
     assert all(attempt.slurm_job for attempt in study.attempts) and finished.items() <= stored(folder / "runs").items()
     assert verdict["comparisons"][0]["seeds"] == [0, 1, 2, 3]
-    assert verdict["spent_hours"] <= verdict["budget_hours"] == pytest.approx(0.074)
+    assert verdict["spent_hours"] <= verdict["budget_hours"] == pytest.approx(0.101)
 
 
 @pytest.mark.parametrize(
