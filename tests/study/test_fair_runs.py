@@ -115,11 +115,11 @@ def workers_of(driver, name):
 @pytest.mark.faults
 def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablate, tmp_path):
     # A key that differs and that planning cannot see through, so that only the pauses can withhold the verdict.
-    arms = ("optimizer.lr=1e-3,1.001e-3", "seed=0,1,2", "budget.hours=1", "budget.run_hours=0.011", "study.workers=2")
+    arms = ("optimizer.lr=1e-3,1.001e-3", "seed=0,1,2", "budget.hours=1", "budget.run_hours=0.009", "study.workers=2")
     tiny = [word for word in ablate.tiny if not word.startswith("optimizer.lr")]
     driver = ablate.start("-m", *arms, f"hydra.sweep.dir={tmp_path / 'study'}", *tiny)
     while driver.poll() is None:
-        paused = list(workers_of(driver, "1.001"))
+        paused = list(workers_of(driver, "0.001001"))
         for action in psutil.Process.suspend, psutil.Process.resume:
             for worker in paused:
                 with suppress(psutil.Error):
@@ -128,7 +128,7 @@ def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablat
     assert driver.returncode == 0, driver.output()
     study = read_study(tmp_path / "study")
     print({run.job.name: (run.result.steps, run.result.lost_share, run.result.cpu_share) for run in study.runs})
-    assert all(not run.matched for run in study.runs if "1.001" in run.job.name)
+    assert all(not run.matched for run in study.runs if "0.001001" in run.job.name)
     (found,) = json.loads((study.folder / "verdict.json").read_text())["comparisons"]
     assert found["verdict"] not in ("better", "worse") and "did not get its device" in found["sentence"]
     assert found["unfair_seeds"] == [0, 1, 2]
