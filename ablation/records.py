@@ -145,7 +145,10 @@ class Evaluation:
         return [float(item.greedy) if metric == "greedy" else fmean(item.sampled) for item in self.items]
 
     def success(self, metric: str = "sampled") -> float:
-        return fmean(self.by_problem(self.scores(metric)))
+        return fmean(self.problem_scores(metric))
+
+    def problem_scores(self, metric: str = "sampled") -> list[float]:
+        return self.by_problem(self.scores(metric))
 
     def by_problem(self, scores: Sequence[float]) -> list[float]:
         """The items' scores with the variants of each problem averaged, so that it counts once."""

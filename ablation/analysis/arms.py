@@ -87,7 +87,7 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
     if not study.base:
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.
-    base = study.base.evaluation.by_problem(study.base.evaluation.scores(metric))
+    base = study.base.evaluation.problem_scores(metric)
     gain = compare([base] * len(scores), list(scores.values())) if len(scores) >= MIN_SEEDS else None
     return replace(summary, gain=gain, mean_gain=fmean(by_seed) - fmean(base))
 

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ablation.study.record.runs import Run
-from ablation.study.record.scoring_rule import first_rule
+from ablation.study.record.scoring_rule import base_rule, first_rule
 from ablation.study.record.study import Study
 
 
@@ -16,9 +16,7 @@ def rule_of(study: Study, run: Run) -> str | None:
 
 def rules_in(study: Study) -> Counter[str]:
     """How many results each rule scored, the base model's included."""
-    rules = [rule_of(study, run) for run in study.runs]
-    if study.base:
-        rules.append(study.base.scoring_rule or first_rule(study.plan.config.verifier, study.plan.library_versions))
+    rules = [*(rule_of(study, run) for run in study.runs), base_rule(study)]
     return Counter(filter(None, rules))
 
 

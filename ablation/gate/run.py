@@ -17,7 +17,7 @@ from ablation.gate.results import GROUPS, Check, GateResult
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.sized_groups import RandomRows, ids_from_everywhere, longest_prompt, whole_vocabulary
 from ablation.gate.sizes import Reach, Sizes
-from ablation.gate.update import check_update, check_update_on
+from ablation.gate.update import check_update
 from ablation.head_loss import build_kernel
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy, load_policy
@@ -117,8 +117,8 @@ def _compare_gradients(
     max_tokens = max(config.decoding.max_tokens, *(len(row.tokens) for each in groups for row in each.completions))
     if group == "update":
         objective = build_objective(config.objective, policy.device)
-        arguments = config.update, policy, objective, groups, config.gate, config.decoding.temperature, max_tokens
-        return check_update_on(sized_case, *arguments) if sized_case else check_update(*arguments)
+        temperature = config.decoding.temperature
+        return check_update(config.update, policy, objective, groups, config.gate, temperature, max_tokens, sized_case)
     config = replace(config, decoding=replace(config.decoding, max_tokens=max_tokens))
     try:
         from ablation.gate.trainer import CASES, check_trainer
@@ -133,7 +133,7 @@ def _check_rollout(
     config: RunConfig, policy: Policy, data: Path, folder: Path, sizes: Sizes | None, reach: Reach
 ) -> list[Check]:
     gate = RolloutGate(policy, short_decoding(config), config.gate, config.seed, reach)
-    prompt = longest_prompt(policy, data)
+    prompt = longest_prompt(policy, data) if sizes else ()
     whole = [prompt, ids_from_everywhere(policy, min(16, config.decoding.max_prompt_tokens))] if sizes else []
     gate.check(config.rollout, [prompt for _, prompt in short_prompts(config, policy, data)], whole)
     if not all(check.passed for check in gate.checks):

@@ -56,8 +56,12 @@ def check_update(
     config: GateConfig,
     temperature: float,
     max_tokens: int,
+    sized_case: str | None = None,
 ) -> list[Check]:
-    """The kernel is `fused` throughout, so that a failure is the update's own."""
+    """The kernel is `fused` throughout, so that a failure is the update's own.
+
+    A `sized_case` is checked once, in the run's own micro-batches, with every term of the loss on every row.
+    """
     plain = _varied(objective, beta=0.0, mask_truncated=False)
     full = _varied(objective, beta=BETA, mask_truncated=True, **_CLIPS)
     # A budget of the prompts alone splits the step even where prefixes are shared.
@@ -66,34 +70,19 @@ def check_update(
         _Scenario("on policy, one uniform group", option, plain, temperature, False),
         _Scenario("new weights, clipping, KL, a masked row, micro-batches", split, full, 0.7 * temperature, True, True),
     ]
-    return [check for scenario in scenarios for check in _checked(scenario, policy, groups, config, max_tokens)]
-
-
-def check_update_on(
-    case: str,
-    option: UpdateConfig,
-    policy: Policy,
-    objective: Objective,
-    groups: Sequence[Group],
-    config: GateConfig,
-    temperature: float,
-    max_tokens: int,
-) -> list[Check]:
-    """One more case, in the run's own micro-batches, with every term of the loss on every row."""
-    full = _varied(objective, beta=BETA, mask_truncated=False, **_CLIPS)
-    return _checked(_Scenario(case, option, full, temperature, True), policy, groups, config, max_tokens)
-
-
-def _checked(
-    scenario: _Scenario, policy: Policy, groups: Sequence[Group], config: GateConfig, max_tokens: int
-) -> list[Check]:
-    batch = make_batch(groups, scenario.objective, max_tokens, policy.device)
-    try:
-        return _run(scenario, policy, batch, config)
-    except Exception as error:
-        return [Check.raised(scenario.name, precision_name(policy.precision), error)]
-    finally:
-        policy.model.zero_grad()
+    if sized_case:
+        every_row = _varied(full, mask_truncated=False)
+        scenarios = [_Scenario(sized_case, option, every_row, temperature, True)]
+    checks: list[Check] = []
+    for scenario in scenarios:
+        batch = make_batch(groups, scenario.objective, max_tokens, policy.device)
+        try:
+            checks += _run(scenario, policy, batch, config)
+        except Exception as error:
+            checks.append(Check.raised(scenario.name, precision_name(policy.precision), error))
+        finally:
+            policy.model.zero_grad()
+    return checks
 
 
 def _varied(objective: Objective, **changes: Any) -> Objective:

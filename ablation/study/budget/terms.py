@@ -48,18 +48,16 @@ class RunTerms:
 
     def amounts(self, job: Job) -> dict[str, float]:
         kept, allowance = self._kept[job.name], self._settlement.allowance
-        training = min(self._share * self._claim(job, kept), max(0.0, allowance - kept))
-        if not kept:  # start-up comes out of the allowance, so it cannot be less
-            training = max(training, min(self._settlement.restart_reserve, allowance))
-        reserved = training + self._overhead(kept)
         if holds_trained_weights(self._study.job_folder(job)):  # it trained on what its earlier attempts were granted
-            granted = (attempt.reservation.allowance for attempt in reversed(self._study.attempts_of(job)))
-            training, reserved = (
-                next(filter(None, granted), allowance) - kept,
-                _EVALUATION_HEADROOM * self._overhead(kept),
-            )
+            earlier = (attempt.reservation.allowance for attempt in reversed(self._study.attempts_of(job)))
+            granted, reserved = next(filter(None, earlier), allowance), _EVALUATION_HEADROOM * self._overhead(kept)
+        else:
+            training = min(self._share * self._claim(job, kept), max(0.0, allowance - kept))
+            if not kept:  # start-up comes out of the allowance, so it cannot be less
+                training = max(training, min(self._settlement.restart_reserve, allowance))
+            granted, reserved = kept + training, training + self._overhead(kept)
         limit = reserved + max(_RUN_OVERRUN_SECONDS, 3 * self._evaluation, reserved / 10)
-        return {"reserved": reserved, "limit": limit, "allowance": kept + training, "kept": kept}
+        return {"reserved": reserved, "limit": limit, "allowance": granted, "kept": kept}
 
     def priced(self, waves: Sequence[Wave]) -> tuple[Wave, ...]:
         """Under `budget.steps` a run stops long before its allowance, so it claims what its arm's runs have needed."""

@@ -1,4 +1,4 @@
-"""Reserves budget for jobs before they launch, so that what is spent and promised never passes the total."""
+"""Reserves budget for jobs before they launch, so that nothing trains past the total."""
 
 import time
 from collections.abc import Sequence

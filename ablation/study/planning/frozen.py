@@ -9,7 +9,7 @@ from ablation.study.planning.model_files import find_model, fingerprint
 from ablation.study.planning.own_code import own_modules
 from ablation.study.record.code import changed_code, frozen_sources
 from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
-from ablation.study.record.scoring_rule import first_rule, scoring_rule
+from ablation.study.record.scoring_rule import base_rule, scoring_rule
 from ablation.study.record.study import Study
 
 _START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
@@ -36,8 +36,7 @@ def check_unchanged(study: Study) -> list[str]:
         fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
         f"The model {plan.config.model.name} has changed. {_START_ANEW}",
     )
-    rule = study.base and (study.base.scoring_rule or first_rule(plan.config.verifier, plan.library_versions))
-    if rule and rule != scoring_rule(study.folder, plan.config.verifier):
+    if (rule := base_rule(study)) and rule != scoring_rule(study.folder, plan.config.verifier):
         notes.append("This release's verifiers are not those that the study began with. Its report will say so.")
     before, now = plan.library_versions, machine.library_versions()
     for name in sorted(before.keys() | now.keys()):

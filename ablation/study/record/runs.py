@@ -50,11 +50,11 @@ class Run:
         """Held-out success on each problem: 0 if the run diverged, and None if its pair is missing."""
         if self.result.diverged:
             return [0.0] * self.item_count
-        if not self.evaluation or (metric == "curve" and not self.curve):
+        if not self.evaluation:
             return None
-        return self.evaluation.by_problem(
-            self.curve.scores() if metric == "curve" and self.curve else self.evaluation.scores(metric)
-        )
+        if metric == "curve":
+            return self.evaluation.by_problem(self.curve.scores()) if self.curve else None
+        return self.evaluation.problem_scores(metric)
 
 
 def summarise_steps(folder: Path) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from ablation import machine
 from ablation.config import VerifierConfig
 from ablation.files import digest
 from ablation.study.record.code import frozen_sources
+from ablation.study.record.study import Study
 
 _PACKAGE = ablation_verifiers.__name__
 _FIRST_RELEASE = "ad4945f1912c"  # whose results name no rule
@@ -25,6 +26,13 @@ def scoring_rule(study: Path, config: VerifierConfig) -> str:
 def first_rule(config: VerifierConfig, library_versions: dict[str, str]) -> str | None:
     """That of a result which names none. It is not known whether an own verifier used a shipped one."""
     return _with_parser(_FIRST_RELEASE, config, library_versions) if config.target.startswith(_PACKAGE) else None
+
+
+def base_rule(study: Study) -> str | None:
+    """That of the base model's evaluation, with which the study began."""
+    if not study.base:
+        return None
+    return study.base.scoring_rule or first_rule(study.plan.config.verifier, study.plan.library_versions)
 
 
 def shipped_code() -> str:

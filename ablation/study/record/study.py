@@ -200,8 +200,8 @@ class Study:
     @cached_property
     def runs(self) -> list[Run]:
         """Every planned run, whatever became of it, in the order of launch."""
-        allowance, base = self.usual.allowance, self.base.evaluation if self.base else None
-        problems = len(base.by_problem(base.scores())) if base else 0
+        allowance = self.usual.allowance
+        problems = len(self.base.evaluation.problem_scores()) if self.base else 0
         return [
             Run(
                 job,
