@@ -4,11 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ablation.cli.api import run_study
     from ablation.objective import Objective, policy_loss
     from ablation.report.tables import load_study
     from ablation.stats import compare
 
-__all__ = ["Objective", "compare", "load_study", "policy_loss"]
+__all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
 
 # Imported on first use, so that planning and reporting never load torch.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "policy_loss": "ablation.objective",
     "compare": "ablation.stats",
     "load_study": "ablation.report.tables",
+    "run_study": "ablation.cli.api",
 }
 
 

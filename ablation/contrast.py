@@ -19,7 +19,7 @@ def no_contrast_chance(pass_rate: float, group_size: int) -> float:
     return all_fail_chance(pass_rate, group_size) + pass_rate**group_size
 
 
-def wilson_interval(count: int, total: int) -> tuple[float, float]:
+def wilson_interval(count: float, total: int) -> tuple[float, float]:
     """The 95% interval of a share."""
     half_width = _Z * sqrt(count * (total - count) / total + _Z**2 / 4)
     low, high = ((count + _Z**2 / 2 + sign * half_width) / (total + _Z**2) for sign in (-1, 1))

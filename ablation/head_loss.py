@@ -40,6 +40,15 @@ def needs_whole_groups(kernel: Kernel) -> bool:
     return isinstance(kernel, WholeLossKernel)
 
 
+def require_entropy_gradient(kernel: Kernel, objective: Objective) -> None:
+    require(
+        not objective.uses_entropy or kernel.differentiates_entropy,
+        f"objective={objective.config.name} trains on the entropy here, and the kernel "
+        f"{getattr(kernel, 'name', type(kernel).__name__)} gives no gradient for that. Use kernel=fused, or make yours "
+        "a Kernel with a `logprobs_and_entropy` method.",
+    )
+
+
 def head_loss(
     kernel: Kernel,
     objective: Objective,
@@ -73,9 +82,21 @@ def unprobed_loss(
     states: Tensor | None = None,
 ) -> HeadOutput:
     """`head_loss` for the gate, which measures how wrong a kernel is instead of refusing it."""
+    require_entropy_gradient(kernel, objective)
     if isinstance(kernel, WholeLossKernel):
         return kernel.batch_loss(objective, batch, hidden, head, tokens, states)
-    return kernel.loss(hidden, head, tokens[batch.mask], TokenLoss(objective, batch), states)
+    token_loss, targets = TokenLoss(objective, batch), tokens[batch.mask]
+    if token_loss.needs_whole_rows and not kernel.differentiates_entropy:
+        output = Kernel.loss(kernel, hidden, head, targets, token_loss, states)
+    elif token_loss.needs_whole_rows:  # the plain form scores every token before it asks for any gradient
+        output = Kernel.entropy_loss(kernel, hidden, head, targets, token_loss, states)
+    else:
+        output = (kernel.entropy_loss if objective.uses_entropy else kernel.loss)(
+            hidden, head, targets, token_loss, states
+        )
+    for name, values in token_loss.metrics.items():
+        batch.tally.add_values(f"objective/{name}", values)
+    return output
 
 
 @torch.enable_grad()

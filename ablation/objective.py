@@ -4,7 +4,7 @@ The loss of a step is `sum(weights * token_loss)`. The weights hold every denomi
 step's batch, so skipping, packing, micro-batching and sharding only choose where each term is computed.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +12,10 @@ from torch import Tensor
 
 from ablation.config import ObjectiveConfig
 from ablation.errors import require, suggest
+from ablation.loss.batch import LossBatch
+from ablation.loss.terms import TokenLoss, asked_for
+
+__all__ = ["LossBatch", "Objective", "TokenLoss", "kl_estimate", "policy_loss"]
 
 STD_EPSILON = 1e-4
 
@@ -20,32 +24,26 @@ PRESETS: dict[str, dict] = {
     "grpo": {"std_scaling": True, "reduction": "completion"},
     "dr_grpo": {"std_scaling": False, "reduction": "max_tokens"},
     "dapo": {"std_scaling": True, "reduction": "token", "epsilon_high": 0.28},
+    "gspo": {"std_scaling": True, "reduction": "completion", "ratio_level": "sequence"},
+    "cispo": {"std_scaling": True, "reduction": "token", "surrogate": "cispo", "epsilon_high": 5.0},
+    "rloo": {
+        "std_scaling": False,
+        "reduction": "completion",
+        "leave_one_out": True,
+        "ratio_level": "product",
+        "kl_form": "reward",
+    },
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class LossBatch:
-    """What the loss knows of B completions, padded to T tokens. The rows of a group are adjacent."""
-
-    mask: Tensor  # bool [B, T]: the tokens that train
-    rewards: Tensor  # [B]
-    advantages: Tensor  # [B]
-    weights: Tensor  # [B, T], 0 outside the mask
-    old_logps: Tensor | None  # [B, T]; None on policy
-    ref_logps: Tensor | None  # [B, T]; None without KL
-    group_size: int
-    max_tokens: int
-    engine_logps: Tensor | None = None  # [B, T]: what the rollout engine gave the tokens that it sampled
-
-    def select(self, rows: Tensor) -> "LossBatch":
-        """Some rows, with the whole step's advantages and denominators."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        chosen: dict[str, Any] = {name: value[rows] for name, value in values.items() if isinstance(value, Tensor)}
-        return replace(self, **chosen)
+def kl_estimate(logps: Tensor, other_logps: Tensor) -> Tensor:
+    """Of KL(policy, other), from tokens that the policy drew. It is never negative."""
+    gap = other_logps - logps
+    return torch.expm1(gap) - gap
 
 
 class Objective:
-    """Subclass it and override `advantages`, `token_weights` or `token_loss` for an objective of your own."""
+    """For one of your own, override `advantages`, `token_weights`, and `token_loss` or `sequence_loss`."""
 
     def __init__(self, config: ObjectiveConfig) -> None:
         self.config = config
@@ -60,6 +58,8 @@ class Objective:
         # Measured from the first reward, equal rewards are exact zeros, whatever their mean rounds to.
         shifted = rewards - rewards[:, :1]
         centred = shifted - shifted.mean(1, keepdim=True)
+        if self.config.leave_one_out:
+            centred = centred * (rewards.shape[1] / (rewards.shape[1] - 1))
         return centred / (shifted.std(1, keepdim=True) + STD_EPSILON) if self.config.std_scaling else centred
 
     def token_weights(self, mask: Tensor, max_tokens: int) -> Tensor:
@@ -72,21 +72,84 @@ class Objective:
             case "token":
                 return mask / mask.sum().clamp(min=1)
 
-    def token_loss(self, logps: Tensor, advantages: Tensor, old_logps: Tensor, ref_logps: Tensor | None) -> Tensor:
-        """All [N]. Each token's loss must depend on that token alone: kernels call this chunk by chunk."""
-        config = self.config
-        epsilon_high = config.epsilon if config.epsilon_high is None else config.epsilon_high
-        ratio = torch.exp(logps - old_logps)
-        loss = -torch.minimum(ratio * advantages, ratio.clamp(1 - config.epsilon, 1 + epsilon_high) * advantages)
-        if ref_logps is not None:
-            gap = ref_logps - logps
-            loss = loss + config.beta * (torch.expm1(gap) - gap)
-        return loss
+    def token_loss(self, logps: Tensor, advantages: Tensor, old_logps: Tensor, ref_logps: Tensor | None) -> Any:
+        """All [N]. Each token's loss must depend on that token alone: kernels call this chunk by chunk.
+
+        An override may also name `entropy` and `lengths`, both [N], and may return `(loss, {name: metric [N]})`.
+        """
+        log_ratio = logps - old_logps
+        return self._with_kl(self._surrogate(log_ratio.exp(), advantages, logps), logps, log_ratio, ref_logps)
+
+    def sequence_loss(
+        self,
+        logps: Tensor,
+        advantages: Tensor,
+        old_logps: Tensor,
+        ref_logps: Tensor | None,
+        mask: Tensor,
+        corrections: Tensor | None = None,
+    ) -> Any:
+        """Whole rows [B, T], which are 0 outside the mask, and advantages [B] -> a loss [B, T] or [B].
+
+        Each row's loss must depend on that row alone. An override may name `entropy` [B, T], `lengths` [B] and
+        `corrections` [B, T] (those of `importance_cap`, or None), and may return metrics as `token_loss` does.
+        """
+        advantages = advantages[:, None] if corrections is None else advantages[:, None] * corrections
+        log_ratio = logps - old_logps
+        return self._with_kl(
+            self._surrogate(self.ratios(log_ratio, mask), advantages, logps), logps, log_ratio, ref_logps
+        )
+
+    def ratios(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
+        """The tokens' own [B, T], with 0 outside the mask -> those that are clipped, [B, T] or [B, 1]."""
+        if self.config.ratio_level != "token":
+            log_ratio = log_ratio.sum(1, keepdim=True)
+        if self.config.ratio_level == "sequence":
+            log_ratio = log_ratio / mask.sum(1, keepdim=True).clamp(min=1)
+        return log_ratio.exp()
+
+    def _surrogate(self, ratio: Tensor, advantages: Tensor, logps: Tensor) -> Tensor:
+        clipped = ratio.clamp(*self.config.ratio_bounds)
+        if self.config.surrogate == "cispo":
+            return -clipped.detach() * advantages * logps
+        return -torch.minimum(ratio * advantages, clipped * advantages)
+
+    def _with_kl(self, loss: Tensor, logps: Tensor, log_ratio: Tensor, ref_logps: Tensor | None) -> Tensor:
+        if ref_logps is None or self.config.kl_form == "reward":
+            return loss
+        kl = kl_estimate(logps, ref_logps)
+        return loss + self.config.beta * (kl * log_ratio.exp() if self.config.kl_form == "weighted" else kl)
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Objective, method)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.overrides("token_loss") or self.overrides("sequence_loss")
 
     @property
     def ignores_zero_advantage(self) -> bool:
-        """Whether a row with advantage 0 has no gradient. An overridden `token_loss` has to say so itself."""
-        return self.config.beta == 0 and type(self).token_loss is Objective.token_loss
+        """Whether a row with advantage 0 has no gradient. An overridden loss has to say so itself."""
+        has_kl_loss = self.config.beta and self.config.kl_form != "reward"
+        return not (has_kl_loss or self.config.entropy_bonus or self.has_own_loss)
+
+    @property
+    def may_skip_rows(self) -> bool:
+        """The entropy bonus is added to any loss, whatever that says of itself."""
+        return self.ignores_zero_advantage and not self.config.entropy_bonus
+
+    @property
+    def uses_entropy(self) -> bool:
+        own = type(self).sequence_loss if self.overrides("sequence_loss") else type(self).token_loss
+        return bool(self.config.entropy_bonus) or "entropy" in asked_for(own)
+
+    def needs_whole_rows(self, on_policy: bool) -> bool:
+        """Whether a token's gradient depends on the rest of its row, which costs the head a second pass."""
+        config = self.config
+        if self.overrides("sequence_loss") or config.ratio_level == "token":
+            return self.overrides("sequence_loss")
+        tokens_weigh_alike = config.importance_cap is None and not self.overrides("token_weights")
+        return not (on_policy and tokens_weigh_alike and config.kl_form != "weighted")
 
     def batch(
         self,
@@ -99,7 +162,7 @@ class Objective:
         ref_logps: Tensor | None = None,
         dtype: torch.dtype = torch.float32,
     ) -> LossBatch:
-        """Fix the advantages and denominators of one optimizer step."""
+        """Fix the advantages and denominators of a rollout, as one optimizer step."""
         require(group_size >= 2, f"group_size must be at least 2, not {group_size}.")
         require(
             rewards.shape == mask.shape[:1] and len(rewards) % group_size == 0,
@@ -116,38 +179,23 @@ class Objective:
             ref_logps=ref_logps if self.config.beta else None,
             group_size=group_size,
             max_tokens=max_tokens,
+            entropy_weights=self._entropy_weights(mask, rewards),
         )
 
+    def minibatch(self, rollout: LossBatch, rows: Tensor) -> LossBatch:
+        """Some rows as an optimizer step. As in TRL, a denominator is the rollout's, divided among its steps."""
+        part = rollout.select(rows)
+        weights = part.weights * (len(rollout.mask) / len(rows))
+        return replace(part, weights=weights, entropy_weights=self._entropy_weights(part.mask, part.rewards))
 
-class TokenLoss:
-    """The weighted loss of a batch's N unmasked tokens, in row-major order: the function that a kernel is handed.
+    def with_kl_in_rewards(self, batch: LossBatch, kl: Tensor) -> LossBatch:
+        """`kl` [B] sums each row's log-probs under the sampling weights, minus those under the reference model."""
+        rewards = batch.rewards - self.config.beta * kl
+        return replace(batch, rewards=rewards, advantages=self.advantages(rewards.view(-1, batch.group_size)).flatten())
 
-    Padding is dropped rather than multiplied by 0, so a NaN there reaches neither the loss nor the gradient.
-    """
-
-    def __init__(self, objective: Objective, batch: LossBatch) -> None:
-        require(
-            batch.ref_logps is not None or not objective.config.beta,
-            "beta > 0 needs the reference model's log-probs: pass ref_logps.",
-        )
-        self._objective = objective
-        self._weights = batch.weights[batch.mask]
-        self._advantages = batch.advantages[:, None].expand_as(batch.mask)[batch.mask]
-        self._old_logps = None if batch.old_logps is None else batch.old_logps.detach()[batch.mask]
-        self._ref_logps = None if batch.ref_logps is None else batch.ref_logps.detach()[batch.mask]
-        self._engine_logps = None
-        if objective.config.importance_cap is not None and batch.engine_logps is not None:
-            self._engine_logps = batch.engine_logps[batch.mask]
-
-    def __call__(self, logps: Tensor, tokens: Tensor | slice) -> Tensor:
-        """The log-probs [n] of the tokens that `tokens` picks -> their terms [n] of the step's loss."""
-        old_logps = logps.detach() if self._old_logps is None else self._old_logps[tokens]
-        ref_logps = None if self._ref_logps is None else self._ref_logps[tokens]
-        advantages = self._advantages[tokens]
-        if self._engine_logps is not None:
-            correction = torch.exp(old_logps - self._engine_logps[tokens])
-            advantages = advantages * correction.clamp(max=self._objective.config.importance_cap)
-        return self._weights[tokens] * self._objective.token_loss(logps, advantages, old_logps, ref_logps)
+    def _entropy_weights(self, mask: Tensor, like: Tensor) -> Tensor | None:
+        """The bonus is a mean over tokens, whatever the reduction."""
+        return torch.ones_like(like) / mask.sum().clamp(min=1) if self.config.entropy_bonus else None
 
 
 def policy_loss(
@@ -177,4 +225,7 @@ def policy_loss(
         ref_logps=ref_logps,
         dtype=dtype,
     )
+    if batch.ref_logps is not None and chosen.config.kl_form == "reward":
+        gaps = ((logps if old_logps is None else old_logps) - batch.ref_logps).detach().to(dtype)
+        batch = chosen.with_kl_in_rewards(batch, gaps.where(batch.mask, 0).sum(1))
     return TokenLoss(chosen, batch)(logps[batch.mask].to(dtype), slice(None)).sum()

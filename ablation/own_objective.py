@@ -1,55 +1,105 @@
 """Builds an objective, and probes one of a user's own for the rules that skipping and micro-batching rely on."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ablation.config import ObjectiveConfig
 from ablation.errors import require
+from ablation.loss.terms import asked_for, loss_and_metrics
 from ablation.objective import Objective
 
-_TOKENS, _SPLIT = 24, 7
-_TOLERANCE = {"rtol": 1e-4, "atol": 1e-6, "equal_nan": True}
+_TOKENS, _ROWS, _SPLIT = 24, 12, 7
+_TOLERANCE: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-6, "equal_nan": True}
+_ADVICE = {
+    "token": "It is called on pieces of a micro-batch, which mix rows, so the gradient would depend on how a step is "
+    "split. For a loss over whole completions, override sequence_loss.",
+    "row": "It is called on micro-batches, so the gradient would depend on how a step is split and padded.",
+}
 
 
 def build_objective(config: ObjectiveConfig, device: torch.device) -> Objective:
     objective = config.build(config)
     if type(objective) is not Objective:
+        _require_keys_to_act(objective)
         # On a copy and a random stream of its own, so that an objective with a state trains as it would have.
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []), torch.enable_grad():
-            _probe(config.build(config), device)
+            _Probe(config.build(config), device).check()
     return objective
 
 
-def _probe(objective: Objective, device: torch.device) -> None:
-    name = f"objective={objective.config.name}"
-    noise = torch.rand(4, _TOKENS, generator=torch.Generator().manual_seed(0)).to(device)
-    logps, advantages = -3 * noise[0] - 0.5, 4 * noise[1] - 2
-    old, reference = logps + noise[2] - 0.5, logps + noise[3] - 0.5
+def _require_keys_to_act(objective: Objective) -> None:
+    config, name = objective.config, f"objective={objective.config.name}"
+    if objective.overrides("sequence_loss"):
+        require(
+            config.importance_cap is None or "corrections" in asked_for(type(objective).sequence_loss),
+            f"The sequence_loss of {name} takes no `corrections`, so it would ignore objective.importance_cap. "
+            "Add that argument, or set the key to null.",
+        )
+    else:
+        require(
+            config.ratio_level == "token" or not objective.overrides("token_loss"),
+            f"{name} overrides token_loss, which objective.ratio_level={config.ratio_level} does not call. "
+            "Override sequence_loss, or use objective.ratio_level=token.",
+        )
 
-    def terms(tokens: slice, advantages: Tensor = advantages) -> Tensor:
-        """[2, n]: each token's loss and its gradient."""
-        own = logps[tokens].clone().requires_grad_()
-        loss = objective.token_loss(
-            own, advantages[tokens], old[tokens], reference[tokens] if objective.config.beta else None
+
+class _Probe:
+    """Scores made-up tokens, or rows of them, all at once and in pieces."""
+
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        self._objective, self._by_row = objective, objective.overrides("sequence_loss")
+        self._method, self._unit = ("sequence_loss", "row") if self._by_row else ("token_loss", "token")
+        self._name = f"{self._method} of objective={objective.config.name}"
+        shape = (_ROWS, _TOKENS) if self._by_row else (_TOKENS,)
+        noise = torch.rand(5, *shape, generator=torch.Generator().manual_seed(0)).to(device)
+        self._lengths = torch.arange(1, shape[0] + 1, device=device)
+        self._mask = torch.arange(_TOKENS, device=device) < (self._lengths[:, None] if self._by_row else _TOKENS)
+        logps = -3 * noise[0] - 0.5
+        self._tokens = torch.stack([logps, logps + noise[2] - 0.5, logps + noise[3] - 0.5, noise[4]]) * self._mask
+        self._advantages = 4 * (noise[1, :, 0] if self._by_row else noise[1]) - 2
+
+    def check(self) -> None:
+        whole = self._terms(slice(None))
+        parts = torch.cat([self._terms(slice(_SPLIT)), self._terms(slice(_SPLIT, None))], 1)
+        is_random = not torch.allclose(whole, self._terms(slice(None)), **_TOLERANCE)
+        require(
+            is_random or torch.allclose(whole, parts, **_TOLERANCE),
+            f"In the {self._name}, a {self._unit}'s loss depends on the other {self._unit}s. {_ADVICE[self._unit]} "
+            "Put means over a step in token_weights, and statistics of the rewards in advantages.",
         )
         require(
-            isinstance(loss, Tensor) and loss.shape == own.shape,
-            f"The token_loss of {name} must return one loss for each token, in the shape [N] that it is given. "
-            "It sees no rows, so do not sum or average there: that is what token_weights is for.",
+            not (self._objective.ignores_zero_advantage and self._terms(slice(None), scale=0.0)[1:].any()),
+            f"objective={self._objective.config.name} says ignores_zero_advantage, and has a gradient at an "
+            "advantage of 0. Return False there.",
         )
-        require(loss.requires_grad, f"The token_loss of {name} has no gradient. Do not detach `logps` everywhere.")
-        return torch.stack([loss.detach(), torch.autograd.grad(loss.sum(), own)[0]])
 
-    whole = terms(slice(None))
-    parts = torch.cat([terms(slice(_SPLIT)), terms(slice(_SPLIT, None))], 1)
-    is_random = not torch.allclose(whole, terms(slice(None)), **_TOLERANCE)  # type: ignore[arg-type]
-    require(
-        is_random or torch.allclose(whole, parts, **_TOLERANCE),  # type: ignore[arg-type]
-        f"In the token_loss of {name}, a token's loss depends on the other tokens. It is called on pieces of a "
-        "micro-batch, which mix rows, so the gradient would depend on how a step is split. Put means over a row or a "
-        "step in token_weights, and statistics of the rewards in advantages.",
-    )
-    require(
-        not (objective.ignores_zero_advantage and terms(slice(None), torch.zeros_like(advantages))[1].any()),
-        f"{name} says ignores_zero_advantage, and has a gradient at an advantage of 0. Return False there.",
-    )
+    def _terms(self, part: slice, scale: float = 1.0) -> Tensor:
+        """[3, n]: each token's loss, and its gradients for the log-prob and the entropy."""
+        objective, mask, lengths = self._objective, self._mask[part], self._lengths[part]
+        logps, old, reference, entropy = self._tokens[:, part].clone().unbind()
+        if self._by_row:  # each piece is padded to its own longest row
+            width = int(lengths.max())
+            logps, old, reference, entropy, mask = (each[:, :width] for each in (logps, old, reference, entropy, mask))
+        leaves = logps.clone().requires_grad_(), entropy.clone().requires_grad_()
+        given = [leaves[0], scale * self._advantages[part], old, reference if objective.config.beta else None]
+        offered = {"entropy": leaves[1], "lengths": lengths, "corrections": None}
+        extras = {name: offered[name] for name in asked_for(getattr(type(objective), self._method))}
+        returned = getattr(objective, self._method)(*given, *[mask] * self._by_row, **extras)
+        loss, metrics = loss_and_metrics(returned)
+        shapes = {mask.shape, lengths.shape, *[(len(mask), 1)] * self._by_row}
+        require(
+            isinstance(loss, Tensor) and loss.shape in shapes,
+            f"The {self._name} must return one loss for each token{' or row' * self._by_row}, in the shape that it is "
+            "given. Do not sum or average over the batch there: that is what token_weights is for.",
+        )
+        for name, value in metrics.items():
+            require(
+                isinstance(value, int | float) or (isinstance(value, Tensor) and value.shape in {*shapes, ()}),
+                f"The metric {name!r} from the {self._name} must be a number, or a tensor in the shape of the loss.",
+            )
+        require(loss.requires_grad, f"The {self._name} has no gradient. Do not detach `logps` everywhere.")
+        loss = (loss[:, None] if loss.ndim < mask.ndim else loss).expand_as(mask)[mask]
+        gradients = torch.autograd.grad(loss.sum(), leaves, materialize_grads=True)
+        return torch.stack([loss.detach(), *(gradient[mask] for gradient in gradients)])

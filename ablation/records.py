@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from math import comb
 from statistics import fmean
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 Tokens = tuple[int, ...]
 Split = Literal["held_out", "dev"]  # those that are evaluated
@@ -15,6 +15,7 @@ PASS_SCORE = 1.0  # a verifier that returns numbers calls an answer right from h
 
 # The files that training keeps in a run's folder.
 STEPS = "steps.jsonl"
+SAMPLES = "samples.jsonl"
 CHECKPOINT = "checkpoint.safetensors"
 
 
@@ -32,6 +33,7 @@ class Problem:
     difficulty: str = ""  # a label that similar problems share
     source: str = ""  # where it came from, for messages: "train.csv, row 12"
     family: str = ""  # the id of the first of its variants in its split, unless that is this one
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the rest of its row, as it was read
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Group:
     completions: tuple[Completion, ...]
     rewards: tuple[float, ...]
     outcomes: tuple[str, ...] = ()  # the verifier's outcome for each completion, or "truncated"
+    texts: tuple[str, ...] = ()
+    scores: tuple[float, ...] = ()  # the verifier's numbers; coin flips under `verifier.random_reward`
+    # The reward's terms before their weights, with None where one did not apply; and what their functions logged.
+    terms: dict[str, tuple[float | None, ...]] = field(default_factory=dict, compare=False)
+    logged: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def has_contrast(self) -> bool:
@@ -104,6 +111,15 @@ class StepRecord:
     lost_seconds: float | None = None
     probe_gflops: float | None = None
     other_gpu_processes: int | None = None
+    pass_rate: float | None = None  # by the verifier, whatever the reward
+    right_length: float | None = None  # `completion_length`, of the completions that the verifier calls right
+    wrong_length: float | None = None  # and of all others, truncated ones too
+    kl: float | None = None  # from the reference model, if there is one
+    update_kl: float | None = None  # between the sampling weights and those of the later optimizer steps
+    clip_fraction: float | None = None  # of the tokens of all the rollout's optimizer steps
+    learning_rate: float | None = None  # their mean
+    reward_terms: dict[str, float] = field(default_factory=dict)  # each term's mean, before its weight
+    metrics: dict[str, float] = field(default_factory=dict)  # from an objective or a reward of the user's own
 
 
 @dataclass(frozen=True)
@@ -115,6 +131,14 @@ class ItemOutcome:
     sampled: tuple[bool, ...]
     greedy: bool
     family: str = ""  # as in `Problem`
+    lengths: tuple[int, ...] = ()  # of the sampled completions, in tokens
+    greedy_length: int | None = None
+
+    def answers(self, metric: str) -> list[tuple[bool, int]]:
+        """Whether each of the metric's completions is right, and its length. Empty if no lengths were kept."""
+        if metric == "greedy" or not self.sampled:
+            return [] if self.greedy_length is None else [(self.greedy, self.greedy_length)]
+        return list(zip(self.sampled, self.lengths, strict=False))
 
     def pass_at(self, k: int) -> float:
         """The unbiased estimate of the chance that at least one of k samples is right."""
@@ -135,14 +159,27 @@ class Example:
 @dataclass(frozen=True)
 class Evaluation:
     items: tuple[ItemOutcome, ...]
-    outcomes: dict[str, int]  # of the sampled completions
+    outcomes: dict[str, int]  # of the sampled completions, or of the greedy ones if there are none
     examples: tuple[Example, ...]  # greedy completions of the first few problems
     seconds: float
     graded_scores: tuple[float, ...] = ()  # as in `StepRecord`
+    suites: dict[str, "Evaluation"] = field(default_factory=dict)  # by name; `seconds` covers them too
+
+    @property
+    def has_samples(self) -> bool:
+        return all(item.sampled for item in self.items)
 
     def scores(self, metric: str = "sampled") -> list[float]:
-        """Each item's success: "greedy", or else sampled, which is also a curve's value at any one point."""
-        return [float(item.greedy) if metric == "greedy" else fmean(item.sampled) for item in self.items]
+        """Each item's success: "greedy", or else sampled, which is also a curve's value at any one point.
+
+        Without samples it is greedy whatever the metric.
+        """
+        return [fmean(item.sampled if metric != "greedy" and item.sampled else [item.greedy]) for item in self.items]
+
+    def length(self, metric: str, right: bool | None = None) -> float | None:
+        """The mean tokens of the metric's completions: all, the right ones, or the others."""
+        answers = (answer for item in self.items for answer in item.answers(metric))
+        return mean_or_none([length for is_right, length in answers if right in (None, is_right)])
 
     def success(self, metric: str = "sampled") -> float:
         return fmean(self.problem_scores(metric))
@@ -156,6 +193,11 @@ class Evaluation:
         for item, score in zip(self.items, scores, strict=True):
             families.setdefault(item.family or item.id, []).append(score)
         return list(map(fmean, families.values()))
+
+
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
 
 
 def graded(scores: Iterable[float]) -> tuple[float, ...]:

@@ -1,7 +1,8 @@
 """Converts between frozen dataclasses and plain data, checking types on the way in.
 
 It uses the standard library alone, because the gate must run where only torch and transformers are installed.
-A dataclass with an `options` field is open: that field takes the keys that no other field names.
+A dataclass with an `options` field is open: that field takes the keys that no other field names, and those that
+`own_keys` lists.
 """
 
 import dataclasses
@@ -13,6 +14,8 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from ablation.errors import UsageError, suggest
 
 T = TypeVar("T")
+
+OWN_KEYS = "own_keys"
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _hints = cache(get_type_hints)
@@ -28,6 +31,8 @@ def to_plain(value: Any) -> Any:
     if dataclasses.is_dataclass(value):
         plain = {_key(field): to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         options = plain.pop("options", {})
+        if not plain.get(OWN_KEYS, True):
+            del plain[OWN_KEYS]
         return plain | options
     if isinstance(value, Mapping):
         return {key: to_plain(item) for key, item in value.items()}
@@ -98,6 +103,8 @@ def _named_fields(schema: Any) -> dict[str, dataclasses.Field]:
 
 def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
     fields, is_open = _named_fields(schema), "options" in _hints(schema)
+    if is_open and isinstance(own := data.get(OWN_KEYS), list | tuple):
+        fields = {key: field for key, field in fields.items() if key not in own}
     values: dict[str, Any] = {}
     for key, field in fields.items():
         if key in data:

@@ -20,8 +20,14 @@ class TrlKernel(Kernel):
     def loss(
         self, hidden: Tensor, head: Head, targets: Tensor, token_loss: TokenLossFunction, states: Tensor | None = None
     ) -> HeadOutput:
-        logprobs, entropy, *_ = self._score(hidden, head, targets, states, ("entropy",))
+        logprobs, entropy = self.logprobs_and_entropy(hidden, head, targets, states)
         return HeadOutput(token_loss(logprobs, slice(None)).sum(), logprobs.detach(), entropy.detach())
+
+    def logprobs_and_entropy(
+        self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        logprobs, entropy, *_ = self._score(hidden, head, targets, states, ("entropy",))
+        return logprobs, entropy
 
     def _score(
         self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None, outputs: tuple[str, ...]

@@ -13,6 +13,7 @@ defaults:
   - objective: grpo
   - sampling: uniform
   - optimizer: adamw
+  - reward: correct
   - tracker: none
   - budget: laptop
   - study: default
@@ -27,6 +28,8 @@ model:
     rank: 0
     alpha: 16
     targets: []
+task:
+  suites: {}
 update:
   token_budget: null
   checkpointing: false
@@ -40,12 +43,34 @@ objective:
   iterations: 1
   mask_truncated: false
   importance_cap: null
+  minibatches: 1
+  entropy_bonus: 0.0
+  ratio_level: token
+  surrogate: clipped
+  leave_one_out: false
+  kl_form: loss
 sampling:
   group_size: 8
   prompts_per_step: 8
+  temperature: null
+  max_tokens: null
+  levels: []
 optimizer:
   lr: 1.0e-5
   max_grad_norm: 1.0
+  warmup: 0.0
+  schedule: constant
+reward:
+  correct: 1.0
+  format: 0.0
+  overlong: 0.0
+  random: 0.0
+  format_pattern: null
+  overlong_share: 0.2
+  random_chance: 0.5
+  functions: []
+  weights: null
+  as_messages: null
 
 runtime:
   device: auto

@@ -41,9 +41,15 @@ class ArmSummary:
     all_pass_rate: float | None = None
     peak_memory_mb: float | None = None  # the largest of its runs'
     final_success: float | None = None  # at the end of the runs, also under the curve metric
+    evaluated_length: float | None = None  # in tokens, of held-out answers: all, the right ones, and the others
+    evaluated_right_length: float | None = None
+    evaluated_wrong_length: float | None = None
 
 
-_AVERAGED = ("steps", "completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
+_AVERAGED = (
+    *("steps", "completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate"),
+    *("evaluated_length", "evaluated_right_length", "evaluated_wrong_length"),
+)
 
 
 def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary:

@@ -8,9 +8,10 @@ from statistics import fmean, median
 from typing import Any
 
 from ablation.analysis.doubts import rule_with_doubts
+from ablation.analysis.lengths import length_difference
 from ablation.analysis.looks import last_complete_look
 from ablation.analysis.scoring import rule_of
-from ablation.analysis.verdicts import MIN_SEEDS, Ruling, Verdict, is_decided
+from ablation.analysis.verdicts import MIN_SEEDS, Ruling, Verdict, is_decided, word_for
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.schema import to_plain
@@ -69,6 +70,9 @@ class Comparison:
     unfair_seeds: tuple[int, ...] = ()  # a verdict must also hold without these
     identical_steps: bool = False  # in stage 2: on every seed, each step that both arms took was the same
     empty: bool = False  # the arm trains as its baseline does, so there is nothing to judge
+    length_difference: Interval | None = None  # in tokens, between held-out answers that were judged the same way
+    right_length_difference: Interval | None = None
+    wrong_length_difference: Interval | None = None
 
     @property
     def is_open(self) -> bool:
@@ -81,7 +85,7 @@ class Comparison:
         """The verdict as a reader sees it."""
         if self.empty:
             return "identical" if self.identical_steps else "no effect"
-        return "no gain" if self.verdict == "inconclusive" and self.gain_ruled_out else self.verdict
+        return word_for(self.verdict, self.gain_ruled_out)
 
 
 def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison]:
@@ -111,7 +115,8 @@ def foreign_runs(study: Study) -> dict[str, list[str]]:
         differing = [
             name for name, value in study.plan.hashes_of(run.job.arm).items() if result.hashes.get(name) != value
         ]
-        differing += [group for group, keys in planned.items() if not _agrees(keys, result.config.get(group))]
+        own = planned | {"model": to_plain(study.config_of(run.job).model)}  # its adapter is the arm's to choose
+        differing += [group for group, keys in own.items() if not _agrees(keys, result.config.get(group))]
         if result.status == "completed" and result.model_revision != revisions.most_common(1)[0][0]:
             differing.append("model revision")
         if run.evaluation and [(item.id, len(item.sampled)) for item in run.evaluation.items] != suite:
@@ -158,7 +163,16 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         return replace(comparison, refused=True, reason=reason)
     collapses = [sum(run.job.seed in look.seeds for run in collapsed_runs(study, side)) for side in (baseline, arm)]
     comparison = replace(comparison, baseline_collapses=collapses[0], arm_collapses=collapses[1])
-    return _with_success(_with_training_costs(comparison, pairs), study, pairs)
+    return _with_success(_with_lengths(_with_training_costs(comparison, pairs), study, pairs), study, pairs)
+
+
+def _with_lengths(comparison: Comparison, study: Study, pairs: list[Pair]) -> Comparison:
+    evaluated = [(base.evaluation, run.evaluation) for base, run in pairs if base.evaluation and run.evaluation]
+    both, right, wrong = (
+        length_difference(evaluated, study.plan.config.study.metric, outcomes, comparison.confidence)
+        for outcomes in ((True, False), (True,), (False,))
+    )
+    return replace(comparison, length_difference=both, right_length_difference=right, wrong_length_difference=wrong)
 
 
 def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Comparison:

@@ -6,6 +6,7 @@ from typing import Any
 from ablation.analysis.arms import ArmSummary, summarise_arm
 from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
 from ablation.analysis.follow_up import FollowUp, plan_follow_ups
+from ablation.analysis.suites import SuiteResult, suite_results
 from ablation.analysis.tuning import CandidateResult, candidate_results
 from ablation.config import STAGE_GROUPS
 from ablation.schema import to_plain
@@ -23,6 +24,7 @@ class Findings:
     comparisons: dict[ArmKey, Comparison]
     follow_ups: dict[ArmKey, FollowUp]
     tuning: dict[str, list[CandidateResult]]  # by stage-2 arm
+    suites: list[SuiteResult]
 
     @property
     def comparable_runs(self) -> list[Run]:
@@ -45,7 +47,9 @@ def draw_findings(study: Study) -> Findings:
         own = [found for found in comparisons.values() if found.stage == stage]
         follow_ups |= {(stage, arm): follow_up for arm, follow_up in plan_follow_ups(study, own).items()}
     tuning = {arm.name: results for arm in study.plan.stage(2) if (results := candidate_results(study, arm))}
-    return Findings(study, foreign, arms, comparisons, follow_ups, tuning)
+    return Findings(
+        study, foreign, arms, comparisons, follow_ups, tuning, list(suite_results(study, comparisons, foreign))
+    )
 
 
 def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str, Any]:
@@ -69,6 +73,7 @@ def verdict_record(findings: Findings, sentences: dict[ArmKey, str]) -> dict[str
             for key, found in findings.comparisons.items()
         ],
         "arms": list(findings.arms.values()),
+        "suites": findings.suites,
         "tuned": {arm: each.values for arm, results in findings.tuning.items() for each in results if each.chosen},
         "gates": {option: {"passed": gate.passed} | to_plain(gate) for option, gate in study.gates.items()},
         "command": study.plan.command,

@@ -43,3 +43,8 @@ def rule(baseline: ArrayLike, arm: ArrayLike, confidence: float, margin: float) 
 
 def is_decided(verdict: Verdict | None, gain_ruled_out: bool) -> bool:
     return gain_ruled_out or verdict in ("better", "worse", "equivalent")
+
+
+def word_for(verdict: Verdict | None, gain_ruled_out: bool) -> str | None:
+    """The verdict as a reader sees it."""
+    return "no gain" if verdict == "inconclusive" and gain_ruled_out else verdict

@@ -8,25 +8,24 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ablation.bench.apart import Apart
-from ablation.bench.contender import Contender, build_contender, for_timing
+from ablation.bench.contender import Contender, for_timing
 from ablation.bench.heads import HeadGoal, time_heads
 from ablation.bench.timing import ArmTiming, HeadTiming
-from ablation.bench.workload import Workload, draw_task, verified
+from ablation.bench.workload import Workload, draw_task
 from ablation.config import RunConfig
 from ablation.files import digest
 from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
-from ablation.tasks.scoring import Scorer
+from ablation.rewards.grader import Grader
 from ablation.tasks.store import read_train
-from ablation.training.support import PLAIN_ROLLOUT, uses_trl, uses_vllm
+from ablation.training.support import PLAIN_ROLLOUT, plain_config, uses_trl, uses_vllm
 from ablation.training.trainer import build_optimizer
 
 
@@ -47,7 +46,7 @@ def time_arms(
     if not configs:
         return {}, {}
     configs = {arm: for_timing(config) for arm, config in configs.items()}
-    rollouts = _shared_phases(configs, _rollout_parts)
+    rollouts = _shared_phases({arm: _for_sampling(config) for arm, config in configs.items()}, _rollout_parts)
     updates = _shared_phases({arm: replace(c, rollout=PLAIN_ROLLOUT) for arm, c in configs.items()}, _update_parts)
     base = next(iter(configs.values()))
     policy = load_policy(base.model, base.runtime, base.seed)
@@ -76,24 +75,24 @@ def _measure(
         torch.cuda.empty_cache()  # an engine's process needs the room, and TRL starts each turn without a cache anyway
 
     with ExitStack() as stack:
-        scorer = stack.enter_context(closing(Scorer(base.verifier, base.seed, training=True)))
+        grader = stack.enter_context(closing(Grader(base, policy, workloads[0].problems)))
         for phase, is_rollout in [*((each, True) for each in rollouts), *((each, False) for each in updates)]:
             with blaming(phase):
                 if uses_vllm(phase.config):  # a process has room for one engine
                     phase.contender = Apart(_load_contender, phase.config, longest)
                 else:
-                    phase.contender = build_contender(phase.config, policy, optimizer, longest)
+                    phase.contender = Contender(phase.config, policy, optimizer, longest)
                 stack.callback(phase.contender.close)
                 phase.contender.warm_up(workloads[0].prompts, is_rollout, not is_rollout)
         for repeat, workload in enumerate(workloads):
             batch: list[Group] = []
-            score = partial(verified, scorer, policy, workload)
             for phase in _in_turn(rollouts, repeat):
                 sampled = []
                 with blaming(phase):
                     seconds, sampled = phase.contender.sample(workload.prompts, workload.seed)
                     phase.seconds.append(seconds)
-                batch = batch or [score(index, completions) for index, completions in enumerate(sampled)]
+                if sampled and not batch:
+                    batch = grader.grade(workload.problems, workload.prompts, sampled)
             for phase in _in_turn(updates, repeat) if batch else ():
                 with blaming(phase):
                     phase.seconds.append(phase.contender.learn(batch))
@@ -104,7 +103,13 @@ def _measure(
 def _load_contender(config: RunConfig, prompt_tokens: int) -> Contender:
     prepare_process(config.runtime)
     policy = load_policy(config.model, config.runtime, config.seed)
-    return build_contender(config, policy, build_optimizer(config.optimizer, policy), prompt_tokens)
+    return Contender(config, policy, build_optimizer(config.optimizer, policy), prompt_tokens)
+
+
+def _for_sampling(config: RunConfig) -> RunConfig:
+    """So that a fault in one arm's update is not blamed on a rollout that others share."""
+    config = replace(config, objective=replace(config.objective, beta=0.0))  # which spares a reference model
+    return config if uses_trl(config) else plain_config(config)
 
 
 def _rollout_parts(config: RunConfig) -> list[object]:

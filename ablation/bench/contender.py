@@ -1,48 +1,45 @@
-"""One face on the native loop and on TRL, for timing their phases on given prompts and batches."""
+"""A trainer that takes turns with others, to have its phases timed on given prompts and batches."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import cached_property
-from typing import Any
 
 import torch
 
 from ablation.bench.workload import Workload, forced
 from ablation.config import RunConfig
-from ablation.errors import UsageError
-from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
-from ablation.rollout.engine import Rollout, build_rollout
-from ablation.training.native import NativeTrainer
-from ablation.training.progress import StepWork
-from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl, uses_vllm
-from ablation.training.trainer import build_trainer
-
-Score = Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
+from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
+from ablation.training.trainer import Sampled, Score, StepWork, build_trainer
 
 
-class Contender(ABC):
+class Contender:
     """Give it an optimizer with lr 0: a step then costs what it always does, and leaves the weights as they were."""
 
     def __init__(self, config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, prompt_tokens: int) -> None:
-        self.config, self.policy, self.optimizer, self.prompt_tokens = config, policy, optimizer, prompt_tokens
+        """`prompt_tokens` is the length of a long prompt."""
+        self.config, self.policy, self.optimizer = config, policy, optimizer
+        # It is handed its prompts, so it gets a sampler that needs no problems.
+        sampling = replace(config.sampling, target=UNIFORM_SAMPLER, options={})
+        self._trainer = build_trainer(replace(config, sampling=sampling), policy, [], optimizer)
+        self._trainer.prepare(prompt_tokens)
 
-    @abstractmethod
-    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sequence[Sequence[Completion]]]:
+    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sampled]:
         """The seconds of a rollout, weight sync included, and each prompt's completions."""
+        self.policy.version += 1  # in training, each rollout follows an update
+        return self._trainer.sample(prompts, seed)
 
-    @abstractmethod
     def learn(self, groups: Sequence[Group]) -> float:
-        """The seconds of an update, optimizer step included."""
+        """The seconds of an update, optimizer steps included."""
+        return self._trainer.timed_learn(groups)
 
-    @abstractmethod
-    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork: ...
+    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
+        self.policy.version += 1
+        return self._trainer.step(prompts, score, seed)
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self._trainer.close()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -70,9 +67,10 @@ class Contender(ABC):
             self.config,
             decoding=replace(self.config.decoding, max_tokens=2),
             sampling=replace(self.config.sampling, prompts_per_step=1, group_size=2),
+            objective=replace(self.config.objective, minibatches=1),
             trainer=replace(self.config.trainer, options={}) if uses_trl(self.config) else self.config.trainer,
         )
-        with closing(type(self)(config, self.policy, self.optimizer, 2)) as miniature:
+        with closing(Contender(config, self.policy, self.optimizer, 2)) as miniature:
             miniature._rehearse([prompts[0][:2]], rollout, update)
 
     def _rehearse(self, prompts: Sequence[Tokens], rollout: bool, update: bool) -> None:
@@ -85,69 +83,6 @@ class Contender(ABC):
             self.learn([forced(Workload(tuple(prompts), 0), index, rows) for index in range(len(prompts))])
 
 
-class NativeContender(Contender):
-    @cached_property
-    def _rollout(self) -> Rollout:
-        return build_rollout(self.config, self.policy)
-
-    @cached_property
-    def _trainer(self) -> NativeTrainer:
-        # It only learns, so it gets an engine and a sampler that cost nothing to build.
-        sampling = replace(self.config.sampling, target=UNIFORM_SAMPLER, options={})
-        trainer = build_trainer(replace(self.config, rollout=PLAIN_ROLLOUT, sampling=sampling), self.policy, [])
-        if not isinstance(trainer, NativeTrainer):
-            raise UsageError(f"trainer={self.config.trainer.name} cannot be timed: it must subclass NativeTrainer.")
-        trainer.optimizer = self.optimizer
-        return trainer
-
-    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sequence[Sequence[Completion]]]:
-        rollout = self._rollout
-        self.policy.version += 1  # in training, each rollout follows an update
-        start = now(self.policy.device)
-        sampled = rollout.sample(prompts, self.config.sampling.group_size, seed)
-        return now(self.policy.device) - start, sampled
-
-    def learn(self, groups: Sequence[Group]) -> float:
-        trainer = self._trainer
-        start = now(self.policy.device)
-        trainer.learn(groups)
-        return now(self.policy.device) - start
-
-    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
-        rollout_seconds, sampled = self.sample(prompts, seed)
-        trainer = self._trainer
-        start = now(self.policy.device)
-        groups = [score(index, completions) for index, completions in enumerate(sampled)]
-        scored = now(self.policy.device)
-        learned = trainer.learn(groups)
-        return StepWork(groups, rollout_seconds, scored - start, now(self.policy.device) - scored, *learned)
-
-    def close(self) -> None:
-        for name in ("_rollout", "_trainer"):
-            if name in vars(self):
-                vars(self).pop(name).close()
-
-
-class TrlContender(Contender):
-    def __init__(self, *arguments: Any) -> None:
-        from ablation.training.trl_loop import TrlLoop  # importing TRL takes seconds
-
-        super().__init__(*arguments)
-        self._loop = TrlLoop(self.config, self.policy, self.optimizer, self.prompt_tokens)
-
-    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sequence[Sequence[Completion]]]:
-        return self._loop.stock.sample(prompts, seed)
-
-    def learn(self, groups: Sequence[Group]) -> float:
-        return self._loop.learn(groups).update_seconds
-
-    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
-        return self._loop.step(prompts, score, seed)
-
-    def close(self) -> None:
-        self._loop.close()
-
-
 def _move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
@@ -155,15 +90,9 @@ def _move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> Non
                 state[key] = value.to(device)
 
 
-def build_contender(
-    config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, prompt_tokens: int
-) -> Contender:
-    """`prompt_tokens` is the length of a long prompt."""
-    return (TrlContender if uses_trl(config) else NativeContender)(config, policy, optimizer, prompt_tokens)
-
-
 def for_timing(config: RunConfig) -> RunConfig:
     """`config` on one device, with weights that never move."""
+    config = config.for_training()
     return replace(
         config, optimizer=replace(config.optimizer, lr=0.0), runtime=replace(config.runtime, devices=1, nodes=1)
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from math import gcd
 from statistics import fmean
 
 import torch
@@ -12,14 +13,14 @@ from ablation.bench.contender import for_timing
 from ablation.bench.flops import StepCost
 from ablation.bench.runner import Runner, Turn
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
-from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows, verified
+from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows
 from ablation.config import Component, RunConfig
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
+from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
 from ablation.tasks.prepare import prepare_splits
-from ablation.tasks.scoring import Scorer
-from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_vllm
+from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_trl, uses_vllm
 
 
 @dataclass
@@ -47,10 +48,11 @@ def contender_config(config: RunConfig, name: str, shape: str, settings: BenchSe
     config = for_timing(config)
     if forced_shape := FORCED_SHAPES.get(shape):
         lengths = {"max_tokens": forced_shape.new_tokens, "max_prompt_tokens": forced_shape.prompt_tokens}
+        minibatches = gcd(config.objective.minibatches, settings.prompts)
         config = replace(
             config,
             decoding=replace(config.decoding, stop=(), **lengths),
-            objective=replace(config.objective, mask_truncated=False),
+            objective=replace(config.objective, mask_truncated=False, minibatches=minibatches),
             sampling=replace(config.sampling, prompts_per_step=settings.prompts),
         )
     if name == "trl":
@@ -114,6 +116,8 @@ def _prepare(kind: str, config: RunConfig, settings: BenchSettings) -> tuple[Ste
         for workload in workloads if kind == "update" else ():
             if workload not in batches:
                 batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
+        if kind == "update" and not uses_trl(each):  # it would start an engine for nothing
+            each = replace(each, rollout=PLAIN_ROLLOUT)
         shapes[shape][name] = Entry(each, workloads, [batches[work] for work in workloads if work in batches])
     return StepCost.of(policy), shapes
 
@@ -126,8 +130,8 @@ def _saved_batch(config: RunConfig, policy: Policy, workload: Workload) -> list[
         return [forced(workload, index, [Completion(row, True) for row in rows[index]]) for index in indices]
     with closing(build_rollout(config, policy)) as rollout:
         sampled = rollout.sample(workload.prompts, size, workload.seed)
-    with closing(Scorer(config.verifier, config.seed, training=True)) as scorer:
-        return [verified(scorer, policy, workload, index, sampled[index]) for index in indices]
+    with closing(Grader(config, policy, workload.problems)) as grader:
+        return grader.grade(workload.problems, workload.prompts, sampled)
 
 
 def _result(kind: str, entry: Entry, cost: StepCost, peak_memory_mb: float) -> Result:

@@ -38,7 +38,9 @@ class StepCost:
 
     def update(self, groups: Sequence[Group], objective: ObjectiveConfig) -> int:
         passes = objective.iterations * (3 if self.trains_weights else 2) + (objective.beta > 0)
-        return passes * self.rollout(group for group in groups if group.has_contrast or objective.beta)
+        trained = [group for group in groups if group.has_contrast or objective.beta or objective.entropy_bonus]
+        later = groups[len(groups) // objective.minibatches :]  # these are scored once before the weights move
+        return passes * self.rollout(trained) + self.rollout(group for group in later if group in trained)
 
 
 def _path(nodes: dict[tuple[int, int], int], tokens: Tokens) -> list[int]:

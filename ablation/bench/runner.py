@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from ablation.bench.contender import build_contender
+from ablation.bench.contender import Contender
 from ablation.bench.workload import EndlessPolicy, Workload, forced, verified
 from ablation.config import RunConfig
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import load_policy
 from ablation.records import Group
-from ablation.tasks.scoring import Scorer
+from ablation.rewards.grader import Grader
 from ablation.training.trainer import build_optimizer
 
 
@@ -23,11 +23,11 @@ class Runner:
     def __init__(self, config: RunConfig, workloads: Sequence[Workload]) -> None:
         prepare_process(config.runtime)
         policy = load_policy(config.model, config.runtime, config.seed)
-        self._scorer = Scorer(config.verifier, config.seed, training=True) if workloads[0].problems else None
-        self._policy = policy if self._scorer else EndlessPolicy(policy.model, policy.tokenizer, policy.precision)
+        self._grader = Grader(config, policy, workloads[0].problems) if workloads[0].problems else None
+        self._policy = policy if self._grader else EndlessPolicy(policy.model, policy.tokenizer, policy.precision)
         self._workloads = workloads
         longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
-        self._contender = build_contender(config, self._policy, build_optimizer(config.optimizer, policy), longest)
+        self._contender = Contender(config, self._policy, build_optimizer(config.optimizer, policy), longest)
 
     def warm_up(self, kind: str) -> None:
         with self._contender.turn():
@@ -35,7 +35,7 @@ class Runner:
 
     def step(self, repeat: int) -> Turn:
         workload = self._workloads[repeat]
-        score = partial(verified, self._scorer, self._policy, workload) if self._scorer else partial(forced, workload)
+        score = partial(verified, self._grader, workload) if self._grader else partial(forced, workload)
         with self._contender.turn():
             work = self._contender.step(workload.prompts, score, workload.seed)
         seconds = {"rollout": work.rollout_seconds, "verify": work.verify_seconds, "update": work.update_seconds}
@@ -56,5 +56,5 @@ class Runner:
 
     def close(self) -> None:
         self._contender.close()
-        if self._scorer:
-            self._scorer.close()
+        if self._grader:
+            self._grader.close()

@@ -9,10 +9,11 @@ from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import require
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Problem, Tokens
+from ablation.rewards.grader import Grader
 from ablation.sampling.uniform import UniformSampler
 from ablation.seeds import stream_seed
+from ablation.tasks.levels import of_levels
 from ablation.tasks.prompts import encode_prompt
-from ablation.tasks.scoring import Scorer
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class EndlessPolicy(Policy):
 
 def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], repeats: int) -> list[Workload]:
     """The first steps' problems, as the uniform sampler would draw them."""
-    sampler = UniformSampler(problems, config.sampling, config.seed)
+    sampler = UniformSampler(of_levels(problems, config.sampling.levels), config.sampling, config.seed)
     steps = [tuple(sampler.draw(config.sampling.prompts_per_step)) for _ in range(repeats)]
     return [
         Workload(tuple(encode_prompt(policy.tokenizer, problem) for problem in step), _seed(config, repeat), step)
@@ -69,12 +70,8 @@ def forced(workload: Workload, index: int, completions: Sequence[Completion]) ->
     return Group(Problem(id="", prompt="", answer=""), workload.prompts[index], tuple(completions), rewards)
 
 
-def verified(
-    scorer: Scorer, policy: Policy, workload: Workload, index: int, completions: Sequence[Completion]
-) -> Group:
-    problem = workload.problems[index]
-    texts = [None if completion.truncated else policy.decode(completion.tokens) for completion in completions]
-    return Group(problem, workload.prompts[index], tuple(completions), *scorer.score(problem, texts))
+def verified(grader: Grader, workload: Workload, index: int, completions: Sequence[Completion]) -> Group:
+    return grader.grade([workload.problems[index]], [workload.prompts[index]], [completions])[0]
 
 
 def _seed(config: RunConfig, repeat: int) -> int:

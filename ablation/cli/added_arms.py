@@ -10,7 +10,7 @@ from typing import Any
 
 from ablation.cli.arms import choices_of, crossed, last_of_each_key, stage_of, tuned_arm
 from ablation.cli.compose import compose_config, parse_overrides
-from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.schema import from_plain, to_plain
 from ablation.study.record.plan import Plan
@@ -27,7 +27,7 @@ def read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | None
         require(
             stage,
             f"extend cannot change {key}: runs from before and after would not compare. It takes budget.hours, and "
-            f"for a new arm the keys of {', '.join(STAGE_GROUPS[1] + STAGE_GROUPS[2])}.",
+            f"for a new arm the keys of {', '.join([*STAGE_GROUPS[1], *STAGE_GROUPS[2], LORA])}.",
         )
     require(
         len(set(stages.values())) == 1, f"{' and '.join(stages)} are not of one stage. Add one stage's arms at a time."
@@ -43,18 +43,22 @@ def read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | None
     ]
     settings = [candidate.overrides for candidate in baseline.candidates]
     shared += settings[0] if settings else ()
-    usual = _composed(shared, config_dir)
 
     def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
-        keys = {override.key_or_group for override in parse_overrides([*own, *setting])}
-        changed = _composed([*shared, *own, *setting], config_dir)
-        return from_plain(RunConfig, _carried(to_plain(baseline.config), usual, changed, keys))
+        return changed_by(baseline.config, shared, [*own, *setting], config_dir)
 
     arms = [
         tuned_arm(Arm(stage=stage, name=name, overrides=own, config=compose(own)), settings, partial(compose, own))
         for name, own in crossed(lists, len(plan.seeds)).items()
     ]
     return missing + arms
+
+
+def changed_by(frozen: RunConfig, shared: Sequence[str], own: Sequence[str], config_dir: str | None) -> RunConfig:
+    """`frozen`, which the overrides `shared` once made, with what the further overrides `own` do."""
+    keys = {override.key_or_group for override in parse_overrides(own)}
+    usual, changed = _composed(shared, config_dir), _composed([*shared, *own], config_dir)
+    return from_plain(RunConfig, _carried(to_plain(frozen), usual, changed, keys))
 
 
 def _composed(overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
-from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import require, suggest
 from ablation.schema import unknown_key
 from ablation.study.planning.arms import identity
@@ -43,8 +43,9 @@ def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
     for key in sweeps:
         require(
             key == "seed" or stage_of(key),
-            f"{key} is frozen in a study, so that its arms compare: a study sweeps seed, and the keys of "
-            f"{', '.join(_STAGES)}. For a plain grid, add hydra/sweeper=basic.",
+            f"{key} is frozen in a study, and cannot be swept. The keys of {', '.join([*_STAGES, LORA])} give arms, "
+            "and those of model, task, verifier, decoding and eval give a study for each value. For a plain grid, add "
+            "hydra/sweeper=basic.",
         )
     config = freeze(composed, [Path(config_dir)] if config_dir else [])
     given = {override.key_or_group for override in parsed}
@@ -173,7 +174,7 @@ def _take_tuned(sweeps: dict[str, list[str]], keys: tuple[str, ...]) -> list[tup
     for key in dict.fromkeys(keys):
         require(
             stage_of(key) == 2,
-            f"study.tune names '{key}'. It takes keys of {', '.join(STAGE_GROUPS[2])}, such as optimizer.lr.",
+            f"study.tune names '{key}'. It takes keys of {', '.join([*STAGE_GROUPS[2], LORA])}, such as optimizer.lr.",
         )
         hint = suggest(key, sweeps) if get_close_matches(key, sweeps) else f"Add its candidates, as in {key}=a,b,c."
         require(key in sweeps, f"study.tune names {key}, which is not swept. {hint}")
@@ -209,7 +210,7 @@ def choices_of(sweep: Override, config_dir: str | None) -> list[str]:
 
 
 def stage_of(key: str) -> int | None:
-    return _STAGES.get(key.partition(".")[0])
+    return 2 if f"{key}.".startswith(f"{LORA}.") else _STAGES.get(key.partition(".")[0])
 
 
 def _seeds(config: RunConfig, swept: list[str] | None, given: bool) -> tuple[int, ...]:

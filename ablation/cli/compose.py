@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from difflib import get_close_matches
 from importlib.resources import files
 from pathlib import Path
@@ -18,17 +18,19 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from yaml import YAMLError
 
-from ablation.config import Component, RunConfig
+from ablation.cli.own_options import with_own_options
+from ablation.config import RunConfig
+from ablation.config.run import component_groups
 from ablation.errors import UsageError, require, suggest
 from ablation.schema import from_plain
 
-_COMPONENTS = [field.name for field in fields(RunConfig) if issubclass(cast(type, field.type), Component)]
 _HYDRA_DEFAULTS = {
     "hydra/sweeper": "study",
     "hydra/output": "ablate",
     "hydra/job_logging": "disabled",
     "hydra.job.name": "ablate",
 }
+_ADDED_KEYS = {f"+{group}.{key}" for group, kind in component_groups().items() for key in kind.yielding_keys()}
 _MAX_NESTING = 20
 
 
@@ -76,7 +78,18 @@ def compose_with_hydra(overrides: Sequence[str], config_dir: str | None = None) 
 
 def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
     given = {override.partition("=")[0] for override in overrides}
-    return [*(f"{key}={value}" for key, value in _HYDRA_DEFAULTS.items() if key not in given), *overrides]
+    return [
+        *(f"{key}={value}" for key, value in _HYDRA_DEFAULTS.items() if key not in given),
+        *map(_with_or_without_plus, overrides),
+    ]
+
+
+def _with_or_without_plus(override: str) -> str:
+    """Hydra cannot know the name of a suite, and an own option may add a key that its group has since gained."""
+    key = override.partition("=")[0]
+    if key.startswith("task.suites."):
+        return f"++{override}"
+    return f"+{override}" if key in _ADDED_KEYS else override
 
 
 def own_overrides(hydra: Any) -> list[str]:
@@ -118,11 +131,10 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 
 
 def freeze_plain(plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path]) -> RunConfig:
-    for group in _COMPONENTS:
-        require(isinstance(plain.get(group), dict) and choices.get(group), f"Choose an option for {group}.")
-        folder = _module_folder(str(plain[group].get("_target_")), folders)
-        plain = plain | {group: {"import_path": folder} | plain[group] | {"name": choices[group]}}
-    return from_plain(RunConfig, plain)
+    config = from_plain(RunConfig, with_own_options(plain, choices, folders))
+    if not config.eval.samples and config.study.metric == "sampled":
+        return replace(config, study=replace(config.study, metric="greedy"))
+    return config
 
 
 @contextmanager
@@ -184,13 +196,3 @@ def _nesting(text: str) -> int:
         depth += (character in "[{(") - (character in "]})")
         deepest = max(deepest, depth)
     return deepest
-
-
-def _module_folder(target: str, folders: Sequence[Path]) -> str | None:
-    module = target.partition(".")[0]
-    if module in ("ablation", "ablation_kernels", "ablation_verifiers"):
-        return None
-    for folder in (*folders, Path.cwd()):
-        if (folder / f"{module}.py").is_file() or (folder / module).is_dir():
-            return str(folder)
-    return None

@@ -2,8 +2,10 @@
 
 import shlex
 import signal
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ablation.analysis.decisions import due_addition
@@ -14,6 +16,7 @@ from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
 from ablation.study.launch.reserving import BUDGET_SPENT
 from ablation.study.record.code import changed_code
+from ablation.study.record.joint import home_of
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS
 from ablation.study.record.study import Study
@@ -21,24 +24,35 @@ from ablation.study.record.study import Study
 if TYPE_CHECKING:
     from ablation.report.build import Report
 
-_INTERRUPTED = 130
+Drive = Callable[[Study], Iterator[Study]]
+
+INTERRUPTED = 130
 
 
-def finish(study: Study, drive: Callable[[Study], Iterator[Study]] = local.drive, *, wait: bool | None = None) -> int:
+def finish(study: Study, drive: Drive = local.drive, *, wait: bool | None = None) -> int:
     """Returns the exit status. `wait` takes the place of `study.wait`."""
     say(f"{'Run' if study.plan.single else 'Study'} folder: {study.folder}")
-    if study.plan.slurm is not None:
-        return _finish_on_slurm(study, study.plan.config.study.wait if wait is None else wait)
+    ended = run_to_the_end({"": study}, study.folder, drive, wait)
+    return conclude(study.reread()) if ended else 0
+
+
+def run_to_the_end(studies: Mapping[str, Study], home: Path, drive: Drive, wait: bool | None) -> bool:
+    """`studies` are the settings in the folder `home`. Returns False if they were left to run on Slurm."""
+    plan = next(iter(studies.values())).plan
+    if plan.slurm is not None:
+        return _run_on_slurm(studies, home, plan.config.study.wait if wait is None else wait)
     try:
         with _signals_as_interrupts():
-            watch(_through_every_wave(study, drive))
+            for study in _announced(studies):
+                watch(_through_every_wave(study, drive))
     except KeyboardInterrupt:
         say("Stopping: running jobs checkpoint at the end of their step. Ctrl-C again leaves them to it.")
-        watch(local.stop(study))
-        reconcile(study)
-        say(f"Stopped. Go on with: {_command('resume', study)}")
-        raise SystemExit(_INTERRUPTED) from None
-    return conclude(study.reread())
+        for study in studies.values():
+            watch(local.stop(study))
+            reconcile(study)
+        say(f"Stopped. Go on with: {command_for('resume', home)}")
+        raise SystemExit(INTERRUPTED) from None
+    return True
 
 
 def conclude(study: Study) -> int:
@@ -54,15 +68,20 @@ def conclude(study: Study) -> int:
         show_single_result(study)
     else:
         _report(study)
-    lost = [run.result for run in study.runs if run.result.status in ("failed", "interrupted")]
+    return account_for_runs([study], study.folder)
+
+
+def account_for_runs(studies: Sequence[Study], home: Path) -> int:
+    """Says what became of the runs that have no result, and returns the exit status."""
+    lost = [run.result for study in studies for run in study.runs if run.result.status in ("failed", "interrupted")]
     unpaid = sum(result.cause == BUDGET_SPENT for result in lost)
     retry = any(result.status == "failed" and not (result.diverged or result.cause == BUDGET_SPENT) for result in lost)
     if retry or any(result.status == "interrupted" for result in lost):
-        say(f"Not every run finished. Go on with: {_command('resume', study)}{' --retry-failed' if retry else ''}")
+        say(f"Not every run finished. Go on with: {command_for('resume', home)}{' --retry-failed' if retry else ''}")
         return 1
     if unpaid:
         say(f"The budget ran out before {unpaid} run(s) could finish, so trying again would not help.")
-    return int(bool(unpaid or (study.plan.single and lost)))
+    return int(bool(unpaid or (studies[0].plan.single and lost)))
 
 
 def move_on_slurm(study: Study) -> bool:
@@ -73,7 +92,7 @@ def move_on_slurm(study: Study) -> bool:
     return True
 
 
-def _through_every_wave(study: Study, drive: Callable[[Study], Iterator[Study]]) -> Iterator[Study]:
+def _through_every_wave(study: Study, drive: Drive) -> Iterator[Study]:
     while True:
         yield from drive(study := study.reread())
         if not _grow(study):
@@ -90,8 +109,12 @@ def _grow(study: Study) -> bool:
 
 def _write_report(study: Study) -> "Report":
     from ablation.report.build import write_report  # pandas and matplotlib are slow to load
+    from ablation.report.joint import write_joint_report
 
-    return write_report(study.folder)
+    report = write_report(study.folder)
+    if (home := home_of(study)) != study.folder:
+        write_joint_report(home)
+    return report
 
 
 def _report(study: Study) -> None:
@@ -104,28 +127,43 @@ def _report(study: Study) -> None:
     say(f"Report: {report.html}")
 
 
-def _finish_on_slurm(study: Study, wait: bool) -> int:
-    if move_on_slurm(study):
+def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
+    queued = [move_on_slurm(study) for study in studies.values()]
+    if any(queued):
         say("Submitted. The study goes on to its report without this terminal.")
         if not wait:
-            say(f"Follow it with: {_command('status', study)}")
-            return 0
+            say(f"Follow it with: {command_for('status', home)}")
+            return False
         try:
             with _signals_as_interrupts():
-                watch(slurm.follow(study))
+                for study in _announced(studies):
+                    watch(slurm.follow(study))
         except KeyboardInterrupt:
-            say(f"Still queued or running on Slurm: {', '.join(sorted(slurm.own_queue(study))) or 'nothing'}.")
-            say(f"Follow it with: {_command('status', study)}\nStop it with: {_command('cancel', study)}")
-            raise SystemExit(_INTERRUPTED) from None
-    return conclude(reconcile(study))
+            jobs = sorted(job for study in studies.values() for job in slurm.own_queue(study))
+            say(f"Still queued or running on Slurm: {', '.join(jobs) or 'nothing'}.")
+            say(f"Follow it with: {command_for('status', home)}\nStop it with: {command_for('cancel', home)}")
+            raise SystemExit(INTERRUPTED) from None
+    for study in studies.values():
+        reconcile(study)
+    return True
 
 
-def _command(name: str, study: Study) -> str:
-    return shlex.join(["ablate", name, str(study.folder)])
+def _announced(studies: Mapping[str, Study]) -> Iterator[Study]:
+    for name, study in studies.items():
+        if name:
+            say(f"With {name}:")
+        yield study
+
+
+def command_for(name: str, folder: Path) -> str:
+    return shlex.join(["ablate", name, str(folder)])
 
 
 @contextmanager
 def _signals_as_interrupts() -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # which alone gets signals
+        yield
+        return
     # A hang-up keeps its handler if that is "ignore", as under nohup.
     hang_up = () if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else (signal.SIGHUP,)
     before = {number: signal.signal(number, signal.default_int_handler) for number in (*STOP_SIGNALS, *hang_up)}

@@ -13,6 +13,7 @@ from ablation.cli.added_arms import read_added_arms
 from ablation.cli.arms import last_of_each_key
 from ablation.cli.compose import split_arguments
 from ablation.cli.driving import finish
+from ablation.cli.joint import finish_joint
 from ablation.cli.resume import require_unchanged
 from ablation.cli.views import say, show_addition
 from ablation.config import STAGE_GROUPS
@@ -20,7 +21,9 @@ from ablation.errors import UsageError, require
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
 from ablation.study.planning.extension import extend, require_finished, with_arms
-from ablation.study.record.study import Study, read_study
+from ablation.study.planning.joint import naming
+from ablation.study.record.joint import read_studies
+from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition
 
 _DESCRIPTION = """\
@@ -47,26 +50,42 @@ def main(argv: list[str]) -> int:
     overrides, config_dir = split_arguments(words)
     hours, wait, arm_overrides = _read_overrides(overrides)
     require(not (arm_overrides and arguments.stage), "A new arm's keys say which stage it is in. Leave out --stage.")
-    study = read_study(arguments.folder)
-    terms = require_finished(study, None if study.plan.slurm is None else slurm.queue())
-    notes = require_unchanged(study)
+    studies = read_studies(arguments.folder)
+    queue = None if next(iter(studies.values())).plan.slurm is None else slurm.queue()
+    flags = ["--stage", str(arguments.stage)] if arguments.stage else []
+    command = shlex.join(["ablate", "extend", ".", *words, *flags])
+    # A setting in which nothing could train is left as it is.
+    able = {name: study for name, study in studies.items() if not study.refusal} or studies
+    additions, notes = {}, []
+    for name, study in able.items():
+        with naming(name):
+            terms = require_finished(study, queue)
+            notes += require_unchanged(study)
+            _require_own_runs(study)
+            if arm_overrides:
+                addition = with_arms(study, read_added_arms(study.plan, arm_overrides, config_dir))
+            else:
+                addition = _next_look(study, arguments.stage or default_stage(study))
+        if addition.waves:
+            additions[name] = study, terms, replace(addition, command=command)
+    if not additions:
+        raise UsageError(_nothing_to_decide(list(able.values()), arguments.stage))
+    extended = dict(zip(additions, extend(list(additions.values()), hours), strict=True))
+    for note in dict.fromkeys(notes):
+        say(f"Note: {note}")
+    for name, study in extended.items():
+        show_addition(study.plan.additions[len(studies[name].plan.additions)], setting=name)
+        extended[name] = reopen(study, retry_failed=False)
+    return finish(extended[""], wait=wait) if "" in studies else finish_joint(arguments.folder, wait=wait)
+
+
+def _require_own_runs(study: Study) -> None:
     if foreign := foreign_runs(study):
         name, differing = next(iter(foreign.items()))
         raise UsageError(
             f"{name} differs from the study in what must be frozen ({', '.join(differing)}), so its comparisons are "
             "refused, and more runs would not change that. Put the study's own run back."
         )
-    if arm_overrides:
-        addition = with_arms(study, read_added_arms(study.plan, arm_overrides, config_dir))
-    else:
-        addition = _next_look(study, arguments.stage or default_stage(study))
-    flags = ["--stage", str(arguments.stage)] if arguments.stage else []
-    command = shlex.join(["ablate", "extend", ".", *words, *flags])
-    extended = extend(study, terms, replace(addition, hours=hours, command=command))
-    for note in notes:
-        say(f"Note: {note}")
-    show_addition(extended.plan.additions[len(study.plan.additions)])
-    return finish(reopen(extended, retry_failed=False), wait=wait)
 
 
 def _read_overrides(overrides: list[str]) -> tuple[float, bool | None, list[str]]:
@@ -84,12 +103,14 @@ def _read_overrides(overrides: list[str]) -> tuple[float, bool | None, list[str]
 
 
 def _next_look(study: Study, stage: int) -> Addition:
-    comparisons = compare_arms(study, {})
-    if waves := further_looks(study, [found for found in comparisons if found.stage == stage]):
-        return Addition(waves=waves)
+    return Addition(waves=further_looks(study, [found for found in compare_arms(study, {}) if found.stage == stage]))
+
+
+def _nothing_to_decide(studies: list[Study], stage: int | None) -> str:
+    comparisons = [found for study in studies for found in compare_arms(study, {})]
     fix = "To add an arm, name it, as in objective=dapo."
     if other := next((found for found in comparisons if found.is_open), None):
         fix = f"For those of stage {other.stage}, add --stage {other.stage}."
     elif any(found.missing_seeds for found in comparisons):
         fix = "To try its failed runs again, use `ablate resume --retry-failed`."
-    raise UsageError(f"Stage {stage} has no undecided arm that more seeds could decide. {fix}")
+    return f"Stage {stage or default_stage(studies[0])} has no undecided arm that more seeds could decide. {fix}"

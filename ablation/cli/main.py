@@ -8,7 +8,19 @@ from importlib import import_module
 from ablation.errors import UsageError, suggest
 from ablation.printable import printable
 
-COMMANDS = ("plan", "check", "bench", "contrast", "status", "resume", "extend", "cancel", "report")
+COMMANDS = (
+    "plan",
+    "check",
+    "bench",
+    "contrast",
+    "status",
+    "resume",
+    "extend",
+    "cancel",
+    "report",
+    "eval",
+    "import-trl",
+)
 
 HELP = """\
 Two-stage ablation studies for GRPO, measured in verified held-out success per accelerator-hour.
@@ -20,6 +32,8 @@ Train
                                                       2 + 2 arms; the first value of a key is its baseline
   ablate -m objective=grpo,dr_grpo optimizer.lr=5e-6,1e-5,2e-5 'study.tune=[optimizer.lr]' seed=0,1,2 budget.hours=8
                                                       2 arms, each at its own best rate on dev
+  ablate -m model=smollm2_135m,smollm2_360m reward=correct,format seed=0,1,2 budget.hours=8
+                                                      a study for each model, under one budget, with a joint report
   ablate -m study=gpu hydra/launcher=submitit_slurm   a study on a Slurm cluster
 
 Look before you spend
@@ -35,11 +49,16 @@ Follow a study, or a run
   ablate cancel DIR                                   checkpoint and stop its jobs
   ablate report DIR                                   write runs.csv, verdict.json and the report again
 
+Bring what you have
+  ablate eval MODEL                                   score a saved model or adapter
+  ablate import-trl FILE                              print a GRPOConfig YAML file as overrides
+
 Settings are Hydra overrides, key=value
 {groups}
   Common keys  model.name  budget.hours  budget.steps  seed  sampling.group_size  optimizer.lr
                decoding.max_tokens  task=file task.train=PATH task.held_out=PATH  hydra.run.dir  hydra.sweep.dir
-               study.metric=curve  study.looks  budget.run_hours  study.prior
+               study.metric=curve  study.looks  budget.run_hours  study.prior  task.suites.NAME=PATH
+               objective.minibatches  optimizer.schedule  sampling.temperature  model.lora.rank  reward.functions
 
 Flags
   --cfg job                                           print the composed config, with every key
@@ -68,7 +87,7 @@ def main() -> None:
 def dispatch(argv: list[str]) -> int:
     first = argv[0] if argv else ""
     if first in COMMANDS:
-        return import_module(f"ablation.cli.{first}").main(argv[1:])
+        return import_module(f"ablation.cli.{first.replace('-', '_')}").main(argv[1:])
     if first == "help" or {"-h", "--help"} & set(argv):
         print(HELP.format(groups=_group_options()), end="")
     elif "--version" in argv:

@@ -1,15 +1,18 @@
 """`ablate plan`: a study's arms, their price, and what it can detect. It runs nothing and writes nothing."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 from ablation.analysis.forecast import Forecast, Prior, forecasts, read_prior
-from ablation.cli.arms import first_values, read_request
+from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.grid import grid_total, is_study_sweeper
+from ablation.cli.settings import read_requests
 from ablation.cli.views import columns, in_hours, say
 from ablation.stats import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.planning.draft import draft_plan
+from ablation.study.planning.joint import draft_settings
 from ablation.study.record.plan import Plan
 
 _USAGE = """\
@@ -20,6 +23,7 @@ smallest difference that it is likely to detect.
 
   ablate plan study=quick
   ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
+  ablate plan model=smollm2_135m,smollm2_360m objective=grpo,dr_grpo seed=0,1,2 budget.hours=8    one for each model
   ablate plan objective=grpo,dr_grpo seed=0,1,2 study.prior=DIR    with the noise that an earlier study measured"""
 
 
@@ -31,10 +35,27 @@ def main(argv: list[str]) -> int:
     if not is_study_sweeper(compose_with_hydra(first_values(overrides, config_dir), config_dir)):
         say(grid_total(overrides, config_dir))
         return 0
-    request = read_request(overrides, config_dir)
-    prior = read_prior(request.arms[0].config.study)
-    show_plan(draft_plan(request, fetch_weights=False).plan, prior)
+    requests = read_requests(overrides, config_dir)
+    prior = read_prior(next(iter(requests.values())).arms[0].config.study)
+    if "" in requests:
+        drafts = {"": draft_plan(requests[""], fetch_weights=False)}
+    else:
+        drafts = draft_settings(requests, fetch_weights=False)
+    show_plans({name: draft.plan for name, draft in drafts.items()}, prior)
     return 0
+
+
+def show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
+    """By setting. A study without settings has the name ""."""
+    for name, plan in plans.items():
+        if name:
+            say(f"With {name}:")
+        show_plan(plan, prior)
+        if name:
+            say("")
+    if "" not in plans:
+        hours = sum(plan.config.budget.hours for plan in plans.values())
+        say(f"In all: {len(plans)} settings share {hours:.3f} device-hours, and their intervals hold together at 95%.")
 
 
 def show_plan(plan: Plan, prior: Prior) -> None:
@@ -43,6 +64,8 @@ def show_plan(plan: Plan, prior: Prior) -> None:
     seeds = ", ".join(map(str, plan.seeds))
     say(f"{config.model.name} ({plan.parameters:,} parameters), task {config.task.name}")
     say(f"{plan.device.upper()}, {where}, {config.runtime.world_size} device(s) a run; seeds {seeds}\n")
+    if suites := config.task.named_suites:
+        say(f"Also scored on: {', '.join(suites)}\n")
     _show_arms(plan)
     _show_price(plan, price)
     _show_forecasts(plan, price, prior)

@@ -16,7 +16,9 @@ def main(argv: list[str]) -> int:
     folder = parser.parse_args(argv).folder
 
     from ablation.report.build import write_report  # here, so that --help answers at once
+    from ablation.report.joint import write_reports
+    from ablation.study.record.joint import is_joint
 
-    report = write_report(folder)
+    report = write_reports(folder) if is_joint(folder) else write_report(folder)
     print(*report.sentences, *report.advice, f"Report: {printable(str(report.html))}", sep="\n\n")
     return int(report.refused)

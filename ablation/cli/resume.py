@@ -6,13 +6,15 @@ from pathlib import Path
 
 from ablation.cli.compose import compose_config
 from ablation.cli.driving import finish
+from ablation.cli.joint import finish_joint
 from ablation.cli.views import say
 from ablation.errors import UsageError, require
 from ablation.study.launch.control import reopen
 from ablation.study.planning.frozen import check_unchanged
 from ablation.study.planning.own_code import freeze_code
+from ablation.study.record.joint import read_studies
 from ablation.study.record.plan import Plan
-from ablation.study.record.study import Study, read_study
+from ablation.study.record.study import Study
 
 
 def main(argv: list[str]) -> int:
@@ -24,11 +26,13 @@ def main(argv: list[str]) -> int:
         not unknown,
         f"resume runs the frozen plan, and cannot take {' '.join(unknown)}. `ablate extend` adds hours or arms.",
     )
-    study = read_study(arguments.folder)
-    for note in require_unchanged(study):
+    studies = read_studies(arguments.folder)
+    for note in dict.fromkeys(note for study in studies.values() for note in require_unchanged(study)):
         say(f"Note: {note}")
-    freeze_code(study.folder, study.plan.arms)
-    return finish(reopen(study, retry_failed=arguments.retry_failed))
+    for name, study in studies.items():
+        freeze_code(study.folder, study.plan.arms)
+        studies[name] = reopen(study, retry_failed=arguments.retry_failed)
+    return finish(studies[""]) if "" in studies else finish_joint(arguments.folder)
 
 
 def require_unchanged(study: Study) -> list[str]:

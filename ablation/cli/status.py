@@ -6,17 +6,27 @@ from pathlib import Path
 from ablation.cli.views import say, show_status
 from ablation.errors import UsageError
 from ablation.study.launch import slurm
-from ablation.study.record.study import read_study
+from ablation.study.record.joint import read_studies
 
 
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(prog="ablate status", description="Show a study's jobs, their states and the budget.")
     parser.add_argument("folder", metavar="DIR", type=Path)
-    study, queue = read_study(parser.parse_args(argv).folder), None
-    if study.plan.slurm is not None:
+    studies, queue = read_studies(parser.parse_args(argv).folder), None
+    if next(iter(studies.values())).plan.slurm is not None:
         try:
             queue = slurm.queue()
         except UsageError as error:
             say(f"{error} States are as last recorded.")
-    show_status(study, queue)
+    say(f"{next(iter(studies.values())).plan.command}\n")
+    for name, study in studies.items():
+        if name:
+            say(f"With {name}:")
+        show_status(study, queue)
+        if name:
+            say("")
+    if "" not in studies:
+        spent = sum(study.spent_hours for study in studies.values())
+        hours = sum(study.plan.budget_hours for study in studies.values())
+        say(f"In all: {spent:.3f} of {hours:g} device-hours spent.")
     return 0

@@ -13,15 +13,12 @@ from hydra.plugins.sweeper import Sweeper
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
-from ablation.analysis.forecast import read_prior
-from ablation.cli.arms import read_request
 from ablation.cli.compose import config_dir_of, own_overrides
 from ablation.cli.driving import finish
-from ablation.cli.plan import show_plan
+from ablation.cli.joint import create_studies, finish_joint
 from ablation.study.launch import local
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance, close_unstarted
-from ablation.study.planning.draft import create_study
 from ablation.study.record.processes import python_command
 from ablation.study.record.study import Study
 
@@ -42,12 +39,11 @@ class StudySweeper(Sweeper):
         own = self._config.hydra
         if not own.verbose:
             logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's chatter through
-        request = read_request(own_overrides(own), config_dir_of(own))
-        prior = read_prior(request.arms[0].config.study)
-        study = create_study(request, Path(own.sweep.dir))
-        show_plan(study.plan, prior)
-        is_ours = study.plan.slurm is not None or own.launcher._target_.endswith(".BasicLauncher")
-        if status := finish(study, local.drive if is_ours else self._drive_with_launcher):
+        folder = Path(own.sweep.dir)
+        studies = create_studies(own_overrides(own), config_dir_of(own), folder)
+        is_ours = own.launcher._target_.endswith((".SlurmLauncher", ".BasicLauncher"))
+        drive = local.drive if is_ours else self._drive_with_launcher
+        if status := finish(studies[""], drive) if "" in studies else finish_joint(folder, drive):
             raise SystemExit(status)
 
     def _drive_with_launcher(self, study: Study) -> Iterator[Study]:

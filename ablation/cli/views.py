@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 
 from ablation.printable import printable
+from ablation.records import Evaluation
 from ablation.report.scoring_warnings import scoring_warnings
 from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.launch.schedule import is_alive
@@ -24,12 +25,14 @@ def say(text: str, screen: Console | None = None) -> None:
     (screen or console()).print(printable(text, keep="\n"))
 
 
-def show_addition(addition: Addition, screen: Console | None = None) -> None:
+def show_addition(addition: Addition, screen: Console | None = None, setting: str = "") -> None:
     if addition.choices:
         say("Tuning has chosen on dev.", screen)
     for wave in addition.waves:
         what = "Tuning" if wave.purpose == "tuning" else f"Stage {wave.stage}, look {wave.look}"
-        say(f"{what}: {_listed(wave.arms)}, on {len(wave.seeds)} seeds.", screen)
+        say(
+            f"{what}{f', with {setting}' if setting else ''}: {_listed(wave.arms)}, on {len(wave.seeds)} seeds.", screen
+        )
 
 
 def success_words(result: RunResult) -> str:
@@ -57,7 +60,7 @@ def show_status(study: Study, slurm_queue: set[str] | None) -> None:
             note = f"Not matched: {mismatches[job.name]}" if mismatches[job.name] else note
         seconds = f"{sum(attempt.device_seconds for attempt in attempts):.0f}"
         rows.append((job.name, state, str(len(attempts)), seconds, steps, success, (note or "").partition("\n")[0]))
-    say(f"{study.plan.command}\n\n{columns(rows)}\n")
+    say(f"{columns(rows)}\n")
     states = Counter(row[1] for row in rows[1:] if study.plan.jobs[row[0]].kind == "run")
     say(f"Runs: {_listed(f'{count} {state}' for state, count in states.items())}.")
     hours = study.plan.budget_hours
@@ -95,13 +98,18 @@ def show_single_result(study: Study) -> None:
     if result.split == "dev":
         say(f"{spent} The sweeper gets its {success_words(result)}; no held-out item was read.")
     else:
-        say(
-            f"{spent} Held-out success, base -> trained: "
-            f"sampled {result.base_held_out_sampled:.3f} -> {result.held_out_sampled:.3f}, "
-            f"greedy {result.base_held_out_greedy:.3f} -> {result.held_out_greedy:.3f}."
-            + ("" if result.held_out_curve is None else f" Over the curve: {result.held_out_curve:.3f}.")
-        )
+        before, after = study.base and study.base.evaluation, study.runs[0].evaluation
+        curve = "" if result.held_out_curve is None else f" Over the curve: {result.held_out_curve:.3f}."
+        if before and after:
+            say(f"{spent} Held-out success, base -> trained: {_change(before, after)}.{curve}")
+            for name, suite in after.suites.items():
+                say(f"The suite {name}: {_change(before.suites[name], suite)}.")
     say(f"Model: {study.folder / MODEL}" if (study.folder / MODEL).is_dir() else f"Results: {study.folder}")
+
+
+def _change(before: Evaluation, after: Evaluation) -> str:
+    metrics = ("sampled", "greedy") if after.has_samples else ("greedy",)
+    return _listed(f"{metric} {before.success(metric):.3f} -> {after.success(metric):.3f}" for metric in metrics)
 
 
 def _state(study: Study, job: Job, slurm_queue: set[str] | None) -> str:

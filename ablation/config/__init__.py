@@ -2,8 +2,10 @@
 
 from ablation.config.component import Component
 from ablation.config.gate import GateConfig
+from ablation.config.reward import RewardConfig
 from ablation.config.run import (
     FROZEN_GROUPS,
+    LORA,
     STAGE_GROUPS,
     DecodingConfig,
     EvalConfig,
@@ -21,6 +23,7 @@ from ablation.config.task import TaskConfig, VerifierConfig
 
 __all__ = [
     "FROZEN_GROUPS",
+    "LORA",
     "STAGE_GROUPS",
     "BudgetConfig",
     "Component",
@@ -32,6 +35,7 @@ __all__ = [
     "ModelConfig",
     "ObjectiveConfig",
     "OptimizerConfig",
+    "RewardConfig",
     "RunConfig",
     "RuntimeConfig",
     "SamplingConfig",

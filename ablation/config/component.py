@@ -2,11 +2,15 @@
 
 import inspect
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pkgutil import resolve_name
 from typing import Any
 
 from ablation.errors import UsageError
+
+# Marks a key that its group did not always have. An option of a user's own that already took it keeps it.
+YIELDING = {"yields": True}
+_EMPTY = inspect.Parameter.empty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +19,12 @@ class Component:
     name: str = ""  # the option chosen in its group: "fused" in `kernel=fused`
     import_path: str | None = None  # the folder of a user's own module, if it is not installed
     options: dict[str, Any] = field(default_factory=dict)  # every other key: the target's keyword arguments
+    own_keys: tuple[str, ...] = ()  # those among them that have the name of a yielding key
+
+    @classmethod
+    def yielding_keys(cls) -> dict[str, Any]:
+        """With their defaults."""
+        return {each.name: getattr(cls(target=""), each.name) for each in fields(cls) if each.metadata == YIELDING}
 
     def resolve(self) -> Any:
         """Import the target."""
@@ -28,11 +38,17 @@ class Component:
                 "Install its module, or put the file in the working folder or under --config-dir."
             ) from error
 
+    def keywords(self, target: Any) -> dict[str, Any]:
+        """This option's own keys, and any yielding key that the target cannot do without."""
+        parameters = inspect.signature(target).parameters
+        required = (key for key in self.yielding_keys() if key in parameters and parameters[key].default is _EMPTY)
+        return {key: getattr(self, key) for key in required} | self.options
+
     def build(self, *arguments: Any) -> Any:
         """Call the target with `arguments` and this option's own keys."""
         target = self.resolve()
         try:
-            inspect.signature(target).bind(*arguments, **self.options)
+            inspect.signature(target).bind(*arguments, **self.keywords(target))
         except TypeError as error:
             raise UsageError(f"The keys of the option '{self.name}' do not fit {self.target}: {error}.") from error
-        return target(*arguments, **self.options)
+        return target(*arguments, **self.keywords(target))

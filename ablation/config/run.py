@@ -1,11 +1,13 @@
 """The settings of one training run."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
-from ablation.config.component import Component
+from ablation.config.component import YIELDING, Component
 from ablation.config.gate import GateConfig
+from ablation.config.reward import RewardConfig
 from ablation.config.study import BudgetConfig, StudyConfig
 from ablation.config.task import TaskConfig, VerifierConfig
 from ablation.errors import require
@@ -17,13 +19,16 @@ def _at_least(minimum: float, **values: float | None) -> None:
         require(value is None or minimum <= value < math.inf, f"{name} must be at least {minimum}, not {value}.")
 
 
-def _positive(**values: float) -> None:
+def _positive(**values: float | None) -> None:
     for key, value in values.items():
-        require(0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")
+        require(value is None or 0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")
 
 
-STAGE_GROUPS = {1: ("kernel", "update", "rollout", "trainer"), 2: ("objective", "sampling", "optimizer")}
+STAGE_GROUPS = {1: ("kernel", "update", "rollout", "trainer"), 2: ("objective", "sampling", "optimizer", "reward")}
+LORA = "model.lora"  # stage 2 varies it too, though its group is frozen
 FROZEN_GROUPS = ("model", "task", "verifier", "decoding", "eval", "gate")
+
+_CISPO_CAP = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,16 +69,19 @@ class DecodingConfig:
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig:
     items: int | None = 128  # the first so many held-out problems; null is all
-    samples: int = 4
+    samples: int = 4  # 0 evaluates greedily alone
     curve_samples: int = 1  # of each item, at the marks of `study.metric=curve` before the end
     seed: int = 0
     dev_items: int = 64
     dev_points: int = 0  # dev evaluations spread over a run, paid from its allowance
+    temperature: float | None = None  # null is `decoding`'s
 
     def __post_init__(self) -> None:
         _at_least(2, eval__items=self.items)
-        _at_least(1, eval__samples=self.samples, eval__curve_samples=self.curve_samples, eval__dev_items=self.dev_items)
-        _at_least(0, eval__dev_points=self.dev_points)
+        _at_least(1, eval__curve_samples=self.curve_samples, eval__dev_items=self.dev_items)
+        _at_least(0, eval__samples=self.samples, eval__dev_points=self.dev_points)
+        require(self.temperature != 0, "eval.temperature must be above 0. For greedy answers, use eval.samples=0.")
+        _positive(eval__temperature=self.temperature)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,8 +94,30 @@ class ObjectiveConfig(Component):
     iterations: int = 1
     mask_truncated: bool = False
     importance_cap: float | None = None  # weigh tokens by min(trainer / engine probability, cap); null is off
+    minibatches: int = field(default=1, metadata=YIELDING)  # optimizer steps that a rollout is split into
+    entropy_bonus: float = field(default=0.0, metadata=YIELDING)
+    # A token's own ratio, its completion's geometric mean, or its completion's product.
+    ratio_level: Literal["token", "sequence", "product"] = field(default="token", metadata=YIELDING)
+    surrogate: Literal["clipped", "cispo"] = field(default="clipped", metadata=YIELDING)
+    leave_one_out: bool = field(default=False, metadata=YIELDING)  # a reward's baseline is the mean of the others
+    # In the loss; there, and weighed by the token's ratio; or taken off the reward.
+    kl_form: Literal["loss", "weighted", "reward"] = field(default="loss", metadata=YIELDING)
+
+    @property
+    def updates(self) -> int:
+        """Optimizer steps on each rollout. All but the first are off policy."""
+        return self.iterations * self.minibatches
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        """As in TRL, `epsilon_high` is the bound itself under CISPO."""
+        if self.surrogate == "cispo":
+            return 0.0, _CISPO_CAP if self.epsilon_high is None else self.epsilon_high
+        return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
 
     def __post_init__(self) -> None:
+        _at_least(1, objective__minibatches=self.minibatches)
+        _at_least(0, objective__entropy_bonus=self.entropy_bonus)
         _at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
         _at_least(0, objective__beta=self.beta)
         _at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
@@ -97,8 +127,13 @@ class ObjectiveConfig(Component):
 class SamplingConfig(Component):
     group_size: int = 8
     prompts_per_step: int = 8
+    temperature: float | None = field(default=None, metadata=YIELDING)  # these two are for training alone,
+    max_tokens: int | None = field(default=None, metadata=YIELDING)  # and null is `decoding`'s
+    levels: tuple[int | str, ...] = field(default=(), metadata=YIELDING)  # of difficulty to train on; none is all
 
     def __post_init__(self) -> None:
+        _positive(sampling__temperature=self.temperature)
+        _at_least(1, sampling__max_tokens=self.max_tokens)
         require(
             self.group_size >= 2,
             f"sampling.group_size must be at least 2, not {self.group_size}: "
@@ -111,8 +146,14 @@ class SamplingConfig(Component):
 class OptimizerConfig(Component):
     lr: float = 1e-5
     max_grad_norm: float = 1.0
+    warmup: float = field(default=0.0, metadata=YIELDING)  # a share of the run
+    schedule: Literal["constant", "linear", "cosine"] = field(default="constant", metadata=YIELDING)
 
     def __post_init__(self) -> None:
+        require(
+            0 <= self.warmup <= 1,
+            f"optimizer.warmup is a share of the run from 0 to 1, such as 0.1, and not {self.warmup:g} steps.",
+        )
         _at_least(0, optimizer__lr=self.lr)
         _positive(optimizer__max_grad_norm=self.max_grad_norm)
 
@@ -165,3 +206,33 @@ class RunConfig:
     budget: BudgetConfig
     study: StudyConfig
     seed: int
+    reward: RewardConfig = field(default_factory=RewardConfig)
+
+    def for_training(self) -> "RunConfig":
+        """With the temperature and the length of training in `decoding`, where engines and updates read them."""
+        sampling, decoding = self.sampling, self.decoding
+        temperature, length = sampling.temperature or decoding.temperature, sampling.max_tokens or decoding.max_tokens
+        return replace(
+            self,
+            decoding=replace(decoding, temperature=temperature, max_tokens=length),
+            sampling=replace(sampling, temperature=None, max_tokens=None),
+        )
+
+    def components(self) -> Iterator[tuple[str, Component]]:
+        """All that names a `_target_`, each with its group."""
+        for group, part in vars(self).items():
+            if isinstance(part, RewardConfig):
+                yield from ((group, term) for term, _ in part.own_terms)
+            elif isinstance(part, Component):
+                yield group, part
+
+    def stage_settings(self, stage: int) -> dict[str, Any]:
+        """What the arms of a stage may vary, by key."""
+        groups = {group: getattr(self, group) for group in STAGE_GROUPS[stage]}
+        return groups | ({LORA: self.model.lora} if stage == 2 else {})
+
+
+def component_groups() -> dict[str, type[Component]]:
+    """The groups whose options can name a `_target_`."""
+    kinds = {each.name: each.type for each in fields(RunConfig)}
+    return {group: kind for group, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Component)}

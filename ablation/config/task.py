@@ -1,11 +1,14 @@
 """Settings of the task and its verifier."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from typing import Any
 
-from ablation.config.component import Component
+from ablation.config.component import YIELDING, Component
 from ablation.errors import require
 
 PLACEHOLDER = "{problem}"
+MAX_SUITES = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,8 +29,22 @@ class TaskConfig(Component):
     held_out_size: int | None = None
     skip_invalid: bool = False  # leave out unusable rows with a warning, instead of refusing the task
     drop_overlap: bool = False  # likewise for problems that a later split also has
+    # More held-out sets by name: each a file, a list of files, or the keys that read it. Null leaves one out.
+    suites: dict[str, Any] | None = field(default=None, metadata=YIELDING)
+
+    @property
+    def named_suites(self) -> dict[str, Any]:
+        return {name: source for name, source in (self.suites or {}).items() if source is not None}
 
     def __post_init__(self) -> None:
+        names = self.named_suites
+        require(len(names) <= MAX_SUITES, f"task.suites names {len(names)} suites, and a study holds {MAX_SUITES}.")
+        for name in names:
+            require(
+                re.fullmatch(r"[\w-]{1,40}", name, re.ASCII) and list(map(str.lower, names)).count(name.lower()) == 1,
+                f"Rename the suite '{name}': a name is up to 40 letters, digits, - and _, and differs from the "
+                "others in more than case.",
+            )
         require(
             PLACEHOLDER in self.template,
             f"task.template must hold {PLACEHOLDER}, where each problem goes; it is {self.template!r}.",

@@ -38,6 +38,17 @@ def built_in_cases(trajectory_steps: int) -> Iterator[Case]:
     yield with_logps(random_case("trajectory", tied=True, beta=BETA, steps=trajectory_steps), off_policy=False)
 
 
+def entropy_cases() -> Iterator[Case]:
+    """For a kernel that gives the entropy's gradient. Under uniform rewards, that gradient stands alone."""
+    bonus = {"entropy_bonus": 0.5}
+    yield with_logps(random_case("entropy bonus with clipping and KL", beta=BETA, entropy_bonus=0.5))
+    capped = random_case("entropy bonus alone, soft cap and temperature", softcap=3.0, temperature=0.7)
+    yield capped.changed(bonus | {"rewards": torch.zeros_like(capped.rewards)})
+    past_a_tile, *_ = _vocabulary_cases()
+    for case in past_a_tile, _shared_states(), _upstream():
+        yield case.changed(bonus | {"name": f"entropy bonus, {case.name}"})
+
+
 def huge_cases() -> Iterator[Case]:
     """Shapes that overflow 32-bit offsets and a launch grid's second axis. They need a GPU."""
     for name, width, vocabulary in ("over 2^31 logits", 2080, 131_072), ("over 65,535 rows", 8256, 256):

@@ -92,9 +92,10 @@ def captured_case(config: RunConfig, policy: Policy, objective: Objective, group
         logit_scale=head.logit_scale,
         softcap=head.softcap,
         beta=objective.config.beta,
+        entropy_bonus=objective.config.entropy_bonus,
         frozen=not head.weight.requires_grad,
     )
-    off_policy = objective.config.iterations > 1
+    off_policy = objective.config.updates > 1
     return with_logps(case, off_policy) if off_policy or case.beta else case
 
 

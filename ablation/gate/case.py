@@ -35,6 +35,7 @@ class Case:
     logit_scale: float = 1.0
     softcap: float | None = None
     beta: float = 0.0
+    entropy_bonus: float = 0.0  # with `upstream`, the entropy is taken off the log-probs with this weight
     loss_scale: float = 1.0  # multiplies the loss before the backward pass
     tied: bool = False  # the tokens' rows of the head also feed the hidden states
     frozen: bool = False  # the head takes no gradient

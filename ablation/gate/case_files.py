@@ -31,6 +31,7 @@ class _Settings:
     group_size: int
     max_tokens: int
     beta: float
+    entropy_bonus: float = 0.0
     temperature: float = 1.0
     logit_scale: float = 1.0
     softcap: float | None = None
@@ -47,7 +48,8 @@ class _Settings:
         for key in ("max_tokens", "temperature", "softcap", "chunk_rows"):
             require(getattr(self, key) is None or getattr(self, key) > 0, f"{key} must be above 0.")
         require(self.group_size >= 2, "group_size must be at least 2.")
-        require(self.beta >= 0 and self.loss_scale, "beta may not be negative, nor loss_scale 0.")
+        require(min(self.beta, self.entropy_bonus) >= 0, "beta and entropy_bonus may not be negative.")
+        require(self.loss_scale, "loss_scale may not be 0.")
         require(0 <= self.steps <= MAX_STEPS, f"steps must be from 0 to {MAX_STEPS}.")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ablation.config.gate import GateConfig
 from ablation.gate import sized_cases
-from ablation.gate.built_in import built_in_cases, huge_cases
+from ablation.gate.built_in import built_in_cases, entropy_cases, huge_cases
 from ablation.gate.case import DTYPES, Case
 from ablation.gate.case_files import write_case
 from ablation.gate.measures import largest_error, relative_error, signed_error
@@ -51,9 +51,8 @@ class KernelGate:
 
     def result(self, option: str) -> GateResult:
         interpreted = self._kernel.is_interpreted(self._device)
-        return GateResult(
-            "kernel", option, tuple(self._checks), interpreted, tuple(self._reach.notes), self._reach.sizes
-        )
+        found = tuple(self._checks), interpreted, tuple(self._reach.notes), self._reach.sizes
+        return GateResult("kernel", option, *found, lacks_entropy=not self._kernel.differentiates_entropy)
 
     def check_built_in(self) -> None:
         for case in built_in_cases(self._config.trajectory_steps):
@@ -62,6 +61,8 @@ class KernelGate:
                 chunks = _MANY_INTERPRETED_CHUNKS if self._kernel.is_interpreted(self._device) else _MANY_CHUNKS
                 split = replace(case, name=f"long batch in {chunks} chunks", chunk_rows=case.mask.numel() // chunks)
                 self.check(split, self._config.precisions)
+        for case in entropy_cases() if self._kernel.differentiates_entropy else ():
+            self.check(case, self._config.precisions)
         if self._device.type != "cuda" or self._kernel.is_interpreted(self._device):
             self._reach.note("The cases with over 2^31 logits and over 65,535 rows run only on a GPU.")
             return
@@ -121,7 +122,10 @@ class KernelGate:
                 continue
             if name == "loss":
                 # Terms of both signs cancel, so the errors are taken term by term, over the terms' total size.
-                terms, rounded = (exact_trial.loss_terms(side["log-probs"].double()) for side in (exact, reference))
+                terms, rounded = (
+                    exact_trial.loss_terms(side["log-probs"].double(), side.get("entropy"))
+                    for side in (exact, reference)
+                )
                 size = float(terms.abs().sum()) or 1.0
                 error, own = largest_error(value, exact[name]) / size, float((rounded - terms).abs().sum()) / size
             elif name.startswith(("log-probs", "entropy")):
@@ -143,16 +147,20 @@ class KernelGate:
         """Move ratios that rounding could push over a clip's edge, where the gradient jumps, to its far side."""
         if case.old_logps is None:
             return case
-        exact, settings = exact_logprobs(case), self._objective.config
-        rounding = largest_error(Trial(GateReference(), self._objective, case, dtype).scored(), exact[case.mask])
-        margin = self._config.floor.fp32 + self._config.reference_factor * rounding
-        high = math.log1p(settings.epsilon if settings.epsilon_high is None else settings.epsilon_high)
-        low = math.log1p(-settings.epsilon) if settings.epsilon < 1 else -math.inf
-        old: Tensor = case.old_logps
-        for edge, outwards in (high, margin), (low, -margin):
-            near = case.mask & ((exact - old - edge).abs() < margin)
-            old = torch.where(near, (exact - edge - 1.01 * outwards).float(), old)
-        return replace(case, old_logps=old)
+        exact, settings, mask = exact_logprobs(case), self._objective.config, case.mask
+        # Under a product of ratios, each token takes its share of a row's change.
+        share = 1 / mask.sum(1, keepdim=True).clamp(min=1) if settings.ratio_level == "product" else 1.0
+
+        def as_clipped(log_ratios: Tensor) -> Tensor:
+            return self._objective.ratios(log_ratios.where(mask, 0), mask).log()
+
+        scored = exact.masked_scatter(mask, Trial(GateReference(), self._objective, case, dtype).scored().double())
+        margin = self._config.floor.fp32 + self._config.reference_factor * float(as_clipped(scored - exact).abs().max())
+        old = exact - (exact - case.old_logps) * share
+        for bound, outwards in zip(reversed(settings.ratio_bounds), (margin, -margin), strict=True):
+            distance = (math.log(bound) if bound > 0 else -math.inf) - as_clipped(exact - old)
+            old = torch.where(distance.abs() < margin, old - (distance + 1.01 * outwards) * share, old)
+        return replace(case, old_logps=old.float().where(mask, case.old_logps))
 
     def _within_reach(self, case: Case) -> Case:
         """Take out of a built-in case what a user's function has no argument for. Training refuses those too."""

@@ -61,6 +61,7 @@ class GateResult:
     interpreted: bool = False  # it ran in Triton's interpreter, so its times are not speed
     notes: tuple[str, ...] = ()  # what was left unchecked, and why
     sizes: dict[str, int] = field(default_factory=dict)  # the largest checked, on each of `AXES`
+    lacks_entropy: bool = False  # a kernel that gives no gradient for the entropy
 
     @property
     def reach(self) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
@@ -23,9 +24,10 @@ from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy, load_policy
 from ablation.own_objective import build_objective
 from ablation.records import Group
-from ablation.training.support import uses_vllm
+from ablation.training.support import STOCK_OBJECTIVE, uses_vllm
 
 _FAILED_SMALL = "It failed on the real model, so long rows and large batches were not tried."
+_CLEAR_BONUS = 0.5
 _SAMPLED_SHARE = 0.7  # of the limit: less than a miniature's completions reach on average
 
 
@@ -41,6 +43,7 @@ def check_option(
     `other_runs` may train with this option too, so their sizes are reached as well.
     """
     require(group in GROUPS, f"The gate covers {', '.join(GROUPS)}; not {group}.")
+    config, other_runs = config.for_training(), [each.for_training() for each in other_runs]
     sizes = Sizes.of([config, *other_runs], pick_device(config.runtime)) if config.gate.run_sizes else None
     reach = Reach(notes=[] if sizes else ["Nothing was checked at the run's own sizes (gate.run_sizes=false)."])
     if group == "kernel":
@@ -49,8 +52,18 @@ def check_option(
     if group == "rollout":
         checks = _check_rollout(config, policy, data, folder, sizes, reach)
     else:
-        checks = _check_gradients(group, config, policy, data, folder, sizes, reach)
+        checks = _check_gradients(group, config, policy, data, folder, sizes, reach, _later_keys(config, other_runs))
     return GateResult(group, getattr(config, group).name, tuple(checks), notes=tuple(reach.notes), sizes=reach.sizes)
+
+
+def _later_keys(config: RunConfig, other_runs: Sequence[RunConfig]) -> dict[str, Any]:
+    """An entropy bonus forbids skipping rows, and a ratio over a whole row forbids splitting one."""
+    later: dict[str, Any] = {}
+    if any(each.objective.entropy_bonus for each in other_runs):
+        later["entropy_bonus"] = _CLEAR_BONUS
+    if config.objective.target == STOCK_OBJECTIVE and any(each.objective.ratio_level != "token" for each in other_runs):
+        later["ratio_level"] = "sequence"
+    return later
 
 
 def _check_kernel(config: RunConfig, data: Path, folder: Path, sizes: Sizes | None, reach: Reach) -> GateResult:
@@ -88,10 +101,17 @@ def _check_kernel(config: RunConfig, data: Path, folder: Path, sizes: Sizes | No
 
 
 def _check_gradients(
-    group: str, config: RunConfig, policy: Policy, data: Path, folder: Path, sizes: Sizes | None, reach: Reach
+    group: str,
+    config: RunConfig,
+    policy: Policy,
+    data: Path,
+    folder: Path,
+    sizes: Sizes | None,
+    reach: Reach,
+    later: dict[str, Any],
 ) -> list[Check]:
     groups = capture_groups(config, policy, data)
-    checks = _compare_gradients(group, None, config, policy, groups, reach)
+    checks = _compare_gradients(group, None, config, policy, groups, reach, later)
     if not all(check.passed for check in checks):
         write_groups(groups, folder / "groups.json")
         reach.note(_FAILED_SMALL)
@@ -111,14 +131,20 @@ def _check_gradients(
 
 
 def _compare_gradients(
-    group: str, sized_case: str | None, config: RunConfig, policy: Policy, groups: Sequence[Group], reach: Reach
+    group: str,
+    sized_case: str | None,
+    config: RunConfig,
+    policy: Policy,
+    groups: Sequence[Group],
+    reach: Reach,
+    later: dict[str, Any] | None = None,
 ) -> list[Check]:
     reach.add_groups(groups)
     max_tokens = max(config.decoding.max_tokens, *(len(row.tokens) for each in groups for row in each.completions))
     if group == "update":
         objective = build_objective(config.objective, policy.device)
-        temperature = config.decoding.temperature
-        return check_update(config.update, policy, objective, groups, config.gate, temperature, max_tokens, sized_case)
+        settings = config.gate, config.decoding.temperature, max_tokens
+        return check_update(config.update, policy, objective, groups, *settings, sized_case, later)
     config = replace(config, decoding=replace(config.decoding, max_tokens=max_tokens))
     try:
         from ablation.gate.trainer import CASES, check_trainer

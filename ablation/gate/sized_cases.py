@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from ablation.config import ModelConfig
+from ablation.config.adapters import unstack
 from ablation.gate.built_in import BETA, random_case, with_logps
 from ablation.gate.case import Case
 from ablation.gate.sizes import Sizes, spread_ids
@@ -20,6 +21,7 @@ _CPU_LOGITS = 2**26
 
 def head_shape(model: ModelConfig) -> tuple[int, int] | None:
     """The vocabulary and the width, from the model's config alone. None if that would need a download."""
+    model = unstack(model).base
     try:
         stored = AutoConfig.from_pretrained(
             model.name, revision=model.revision, local_files_only=True, trust_remote_code=False

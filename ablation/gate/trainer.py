@@ -1,7 +1,7 @@
 """The gate of `trainer`: whole updates on a fixed batch, against the native loop with nothing fast in it.
 
 Both trainers go through their own code up to the optimizer, which only notes their gradient and then moves the weights
-by fixed random noise. So the second iteration is off policy by the same amount for both, and clips.
+by fixed random noise. So the second step is off policy by the same amount for both, and clips.
 """
 
 import math
@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ablation.config import Component, RunConfig
+from ablation.config import RewardConfig, RunConfig
 from ablation.gate.measures import norm
 from ablation.gate.results import Check
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group
 from ablation.training.batch import make_batch
-from ablation.training.support import DENSE_UPDATE, NATIVE_TRAINER, PLAIN_ROLLOUT, UNIFORM_SAMPLER, uses_trl
+from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, plain_config, uses_trl
 from ablation.training.trainer import build_trainer
 from ablation.training.update import build_update
 
@@ -34,34 +34,28 @@ Gradient = list[Tensor]  # one for each trainable parameter
 def check_trainer(
     config: RunConfig, policy: Policy, groups: Sequence[Group], cases: Sequence[str] = CASES
 ) -> list[Check]:
-    """`cases` names the iterations. `policy` must hold the weights of `model.name`, which TRL loads again as its
+    """`cases` names the optimizer steps. `policy` must hold the weights of `model.name`, which TRL loads again as its
     reference, and is left unchanged.
     """
     policy = Policy(policy.model, policy.tokenizer, torch.float32)
     groups = [_as_trl_reads_it(group, policy.stop_tokens(config.decoding)) for group in groups]
+    # Two optimizer steps at most, since each gradient is kept: two minibatches if the run has any, or two iterations.
+    minibatches = min(config.objective.minibatches, len(cases), len(groups))
+    groups = groups[: len(groups) // minibatches * minibatches]
+    config = replace(config, objective=replace(config.objective, minibatches=minibatches))
     plain = plain_config(config)
     move = move_size(plain, policy, groups)
-    expected = gradients(plain, policy, groups, move, len(cases))
-    found = gradients(config, policy, groups, move, len(cases))
+    expected, found = (gradients(side, policy, groups, move, len(cases) // minibatches) for side in (plain, config))
     return [
         Check.measured(case, "parameter gradients", "fp32", error, config.gate.model_floor)
         for case, error in zip(cases, map(gradient_error, found, expected), strict=True)
     ]
 
 
-def plain_config(config: RunConfig) -> RunConfig:
-    return replace(
-        config,
-        trainer=Component(target=NATIVE_TRAINER, name="native"),
-        kernel=Component(target="ablation_kernels.ReferenceKernel", name="reference"),
-        update=replace(config.update, target=DENSE_UPDATE, name="dense", options={}),
-    )
-
-
 def gradients(
     config: RunConfig, policy: Policy, groups: Sequence[Group], move: float, iterations: int = len(CASES)
 ) -> list[Gradient]:
-    """The unclipped gradient of each iteration. Each is one move further from the reference model."""
+    """The unclipped gradient of each optimizer step. Each is one move further from the reference model."""
     sampling = replace(config.sampling, prompts_per_step=len(groups), group_size=len(groups[0].completions))
     config = replace(
         config,
@@ -69,14 +63,19 @@ def gradients(
         # The groups are given, so there is no engine to correct for.
         objective=replace(config.objective, iterations=iterations, importance_cap=None),
         sampling=replace(sampling, target=UNIFORM_SAMPLER, options={}),
+        reward=RewardConfig(),
         optimizer=replace(config.optimizer, max_grad_norm=torch.finfo(torch.float32).max),
         runtime=replace(config.runtime, devices=1, nodes=1),
     )
+    if uses_trl(config):  # at least two micro-batches, so that TRL's accumulation is part of the check
+        rows = math.gcd(config.trainer.options.get("micro_batch") or 0, sampling.group_size)
+        config = replace(config, trainer=replace(config.trainer, options={"micro_batch": rows}))
     with restored_weights(policy) as shake:
         recorder = _Recorder(policy, lambda: shake(move))
-        with closing(_learner(config, policy, recorder, groups)) as learner:
+        with closing(build_trainer(config, policy, [], recorder)) as trainer:
+            trainer.prepare(max(len(group.prompt) for group in groups))
             shake(move)
-            learner.learn(groups)
+            trainer.learn(groups)
     return recorder.gradients
 
 
@@ -108,19 +107,6 @@ class _Recorder(torch.optim.Optimizer):
         parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self._weights]
         self.gradients.append([part.cpu() for part in parts])
         self._move()
-
-
-def _learner(config: RunConfig, policy: Policy, optimizer: torch.optim.Optimizer, groups: Sequence[Group]) -> Any:
-    if not uses_trl(config):
-        trainer = build_trainer(config, policy, [group.problem for group in groups])
-        trainer.optimizer = optimizer
-        return trainer
-    from ablation.training.trl_loop import TrlLoop  # importing TRL takes seconds
-
-    # At least two micro-batches, so that TRL's accumulation is part of the check.
-    micro_batch = math.gcd(config.trainer.options.get("micro_batch") or 0, config.sampling.group_size)
-    config = replace(config, trainer=replace(config.trainer, options={"micro_batch": micro_batch}))
-    return TrlLoop(config, policy, optimizer, max(len(group.prompt) for group in groups))
 
 
 def _as_trl_reads_it(group: Group, stops: frozenset[int]) -> Group:

@@ -21,7 +21,7 @@ _ADAM = {"lr": 0.02, "eps": 1e-3, "weight_decay": 0.0}
 class Trial:
     def __init__(self, kernel: Kernel, objective: Objective, case: Case, dtype: torch.dtype) -> None:
         self._kernel, self._objective = kernel, copy.copy(objective)
-        self._objective.config = replace(objective.config, beta=case.beta)
+        self._objective.config = replace(objective.config, beta=case.beta, entropy_bonus=case.entropy_bonus)
         if case.chunk_rows and isinstance(kernel, ChunkedKernel):
             self._kernel = copy.copy(kernel)
             self._kernel.chunk_rows = case.chunk_rows
@@ -39,12 +39,12 @@ class Trial:
     def results(self) -> dict[str, Tensor]:
         return self._trajectory() if self._case.steps else self._one_step()
 
-    def loss_terms(self, logprobs: Tensor) -> Tensor:
-        """Each token's term of the loss, had the kernel given these log-probs."""
+    def loss_terms(self, logprobs: Tensor, entropy: Tensor | None) -> Tensor:
+        """Each token's term of the loss, had the kernel given these."""
         case = self._case
         if case.upstream is not None:
-            return logprobs * case.upstream[case.mask]
-        return TokenLoss(self._objective, self._batch())(logprobs, slice(None))
+            return (logprobs if entropy is None else logprobs - case.entropy_bonus * entropy) * case.upstream[case.mask]
+        return TokenLoss(self._objective, self._batch())(logprobs, slice(None), entropy)
 
     def scored(self) -> Tensor:
         """The log-probs without gradients, as old and reference log-probs are computed."""
@@ -86,14 +86,17 @@ class Trial:
 
     def _backward(self, batch: LossBatch) -> HeadOutput:
         case = self._case
+        head = case.head(self._leaves["weight"], self._leaves.get("bias"))
         if case.upstream is None:
-            head = case.head(self._leaves["weight"], self._leaves.get("bias"))
             output = unprobed_loss(
                 self._kernel, self._objective, batch, self._hidden(), head, case.tokens, self._states
             )
+        elif case.entropy_bonus:
+            scores = self._kernel.logprobs_and_entropy(self._hidden(), head, case.tokens[case.mask], self._states)
+            output = HeadOutput(self.loss_terms(*scores).sum(), *(score.detach() for score in scores))
         else:
             logprobs = self._logprobs()
-            output = HeadOutput(self.loss_terms(logprobs).sum(), logprobs.detach())
+            output = HeadOutput(self.loss_terms(logprobs, None).sum(), logprobs.detach())
         protection = _FP16_LOSS_SCALE if self._dtype == torch.float16 else 1.0
         if output.loss.requires_grad:
             (output.loss * (case.loss_scale * protection)).backward()

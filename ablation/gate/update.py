@@ -44,7 +44,7 @@ class _Scenario(NamedTuple):
 @dataclass(frozen=True)
 class _Outcome:
     loss: float
-    logprobs: Tensor  # [N]
+    scores: tuple[Tensor, Tensor | None]  # log-probs [N], and the entropy if the objective uses it
     gradients: Mapping[str, Tensor | None]
 
 
@@ -57,10 +57,12 @@ def check_update(
     temperature: float,
     max_tokens: int,
     sized_case: str | None = None,
+    later: Mapping[str, Any] | None = None,
 ) -> list[Check]:
     """The kernel is `fused` throughout, so that a failure is the update's own.
 
     A `sized_case` is checked once, in the run's own micro-batches, with every term of the loss on every row.
+    `later` holds keys of the objective that other runs will set, and that an update could get wrong.
     """
     plain = _varied(objective, beta=0.0, mask_truncated=False)
     full = _varied(objective, beta=BETA, mask_truncated=True, **_CLIPS)
@@ -70,6 +72,9 @@ def check_update(
         _Scenario("on policy, one uniform group", option, plain, temperature, False),
         _Scenario("new weights, clipping, KL, a masked row, micro-batches", split, full, 0.7 * temperature, True, True),
     ]
+    if later:
+        name = ", ".join(f"{key}={value}" for key, value in later.items())
+        scenarios.append(_Scenario(name, split, _varied(plain, **_CLIPS, **later), temperature, True))
     if sized_case:
         every_row = _varied(full, mask_truncated=False)
         scenarios = [_Scenario(sized_case, option, every_row, temperature, True)]
@@ -97,14 +102,14 @@ def _run(scenario: _Scenario, policy: Policy, batch: Batch, config: GateConfig) 
         if scenario.new_weights:
             update.logprobs(batch.select(batch.groups()[0]))  # so that whatever it caches goes stale
             stack.enter_context(restored_weights(policy))(_SHAKE)
-        logprobs = _stock_logprobs(policy, batch, scenario.temperature, torch.float32)
-        batch = _off_policy(batch, logprobs.detach()) if scenario.off_policy else batch
+        scores = _stock_scores(policy, batch, scenario, torch.float32)
+        batch = _off_policy(batch, scores[0].detach(), scenario.objective) if scenario.off_policy else batch
         token_loss = TokenLoss(scenario.objective, batch.loss)
 
         def stock(dtype: torch.dtype) -> _Outcome:
-            return _differentiated(policy, token_loss, _stock_logprobs(policy, batch, scenario.temperature, dtype))
+            return _differentiated(policy, token_loss, _stock_scores(policy, batch, scenario, dtype))
 
-        in_fp32 = _differentiated(policy, token_loss, logprobs)
+        in_fp32 = _differentiated(policy, token_loss, scores)
         policy.model.zero_grad()
         loss = update.backward(batch).loss
         gradients = {name: parameter.grad for name, parameter in policy.trainable().items()}
@@ -136,7 +141,7 @@ def _errors(
     config: GateConfig,
 ) -> Iterator[tuple[str, float, float, float, str]]:
     """For each tensor: its name, the update's error, the floor, the stock pass's own error, and a detail."""
-    terms, rounded_terms = (token_loss(side.logprobs, slice(None)) for side in (exact, rounded))
+    terms, rounded_terms = (token_loss(side.scores[0], slice(None), side.scores[1]) for side in (exact, rounded))
     size = float(terms.abs().sum()) or 1.0
     yield (
         "loss",
@@ -146,7 +151,7 @@ def _errors(
         "",
     )
     if logprobs is not None:
-        error, own_error = (largest_error(side, exact.logprobs) for side in (logprobs, rounded.logprobs))
+        error, own_error = (largest_error(side, exact.scores[0]) for side in (logprobs, rounded.scores[0]))
         yield "log-probs", error, config.logprob_floor, own_error, ""
 
     sides = dict.fromkeys(gradients), gradients, rounded.gradients
@@ -162,28 +167,37 @@ def _errors(
     yield "worst parameter", errors[worst] / scales[worst], config.model_floor * _PARAMETER_SLACK, own[worst], worst
 
 
-def _off_policy(batch: Batch, logprobs: Tensor) -> Batch:
+def _off_policy(batch: Batch, logprobs: Tensor, objective: Objective) -> Batch:
     """Add old and reference log-probs, with NaN in their padding."""
-    mask = batch.loss.mask
-    ratios = logprobs.new_tensor(_LOG_RATIOS).repeat(len(logprobs))[: len(logprobs)]
+    mask, level = batch.loss.mask, objective.config.ratio_level
+    ratios = own = logprobs.new_tensor(_LOG_RATIOS).repeat(mask.numel())[: len(logprobs)]
+    if level != "token":  # it is then a row's ratio that must stay far from the clips
+        of_rows = logprobs.new_tensor(_LOG_RATIOS).repeat(len(mask))[: len(mask)]
+        own = batch.loss.by_token(of_rows / mask.sum(1).clamp(min=1) if level == "product" else of_rows)
     old, reference = (
         logprobs.new_full(mask.shape, math.nan).masked_scatter(mask, logprobs - shift)
-        for shift in (ratios, ratios.roll(1) - 0.5)
+        for shift in (own, ratios.roll(1) - 0.5)
     )
     return batch.with_logps(old_logps=old, ref_logps=reference)
 
 
-def _stock_logprobs(policy: Policy, batch: Batch, temperature: float, dtype: torch.dtype) -> Tensor:
-    """[N], for the unmasked tokens."""
+def _stock_scores(
+    policy: Policy, batch: Batch, scenario: _Scenario, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """For the unmasked tokens."""
     live = batch.loss.mask.any(1).nonzero()[:, 0].tolist()
     rows = [(batch.prompts[row], batch.completions[row]) for row in live]
-    return stock_distributions(policy, rows, temperature, dtype).gather(1, batch.tokens[batch.loss.mask][:, None])[:, 0]
+    logprobs = stock_distributions(policy, rows, scenario.temperature, dtype)
+    entropy = -(logprobs.exp() * logprobs).sum(-1) if scenario.objective.uses_entropy else None
+    return logprobs.gather(1, batch.tokens[batch.loss.mask][:, None])[:, 0], entropy
 
 
-def _differentiated(policy: Policy, token_loss: TokenLoss, logprobs: Tensor) -> _Outcome:
-    parameters, loss = policy.trainable(), token_loss(logprobs, slice(None)).sum()
+def _differentiated(policy: Policy, token_loss: TokenLoss, scores: tuple[Tensor, Tensor | None]) -> _Outcome:
+    logprobs, entropy = scores
+    parameters, loss = policy.trainable(), token_loss(logprobs, slice(None), entropy).sum()
     gradients = torch.autograd.grad(loss, list(parameters.values()), allow_unused=True)
-    return _Outcome(float(loss.detach()), logprobs.detach(), dict(zip(parameters, gradients, strict=True)))
+    detached = logprobs.detach(), None if entropy is None else entropy.detach()
+    return _Outcome(float(loss.detach()), detached, dict(zip(parameters, gradients, strict=True)))
 
 
 def _distance(left: Tensor | None, right: Tensor | None) -> float:

@@ -1,21 +1,27 @@
 """A Hugging Face causal LM, split into a backbone that gives hidden states and a head that kernels can fuse."""
 
 import copy
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from ablation.config import DecodingConfig, LoraConfig, ModelConfig, RuntimeConfig
+from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.model.device import pick_device, pick_precision
 from ablation.records import Tokens
 from ablation.seeds import stream_seed
 from ablation_kernels import Head
+
+_ADAPTED_HEAD = "The kernels cannot fuse a head that has a LoRA adapter. Take the head out of model.lora.targets."
 
 
 class Policy:
@@ -57,10 +63,7 @@ class Policy:
     @cached_property
     def _head(self) -> Head:
         layer = self.causal_lm.get_output_embeddings()
-        require(
-            not hasattr(layer, "base_layer"),
-            "The kernels cannot fuse a head that has a LoRA adapter. Take the head out of model.lora.targets.",
-        )
+        require(not hasattr(layer, "base_layer"), _ADAPTED_HEAD)
         refusal = (
             f"The head of this {self.architecture.model_type} model is not a linear layer with a scale and a soft "
             "cap, so the kernels cannot reproduce it. Use trainer=trl rollout=transformers."
@@ -109,25 +112,58 @@ def nearly_equal(ours: Tensor, stock: Tensor) -> bool:
 
 
 def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> Policy:
-    """Load fp32 master weights onto the run's device. `seed` initialises a LoRA adapter."""
-    device = pick_device(runtime)
-    source = {"revision": config.revision, "trust_remote_code": False}
+    """Load fp32 master weights onto the run's device. `seed` initialises a LoRA adapter.
+
+    If `config.name` is itself an adapter, the model is the one under it with the adapter merged in.
+    """
+    device, (base, adapters) = pick_device(runtime), unstack(config)
+    source = {"revision": base.revision, "trust_remote_code": False}
+    own_tokenizer = next((str(each) for each in adapters if (each / "tokenizer_config.json").is_file()), None)
     try:
-        architecture = AutoConfig.from_pretrained(config.name, **source)
+        architecture = AutoConfig.from_pretrained(base.name, **source)
         # The default attention, SDPA, silently drops a soft cap.
         has_softcap = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
         model = AutoModelForCausalLM.from_pretrained(
-            config.name, dtype=torch.float32, attn_implementation="eager" if has_softcap else None, **source
+            base.name, dtype=torch.float32, attn_implementation="eager" if has_softcap else None, **source
         )
-        tokenizer = AutoTokenizer.from_pretrained(config.name, **source)
+        tokenizer = AutoTokenizer.from_pretrained(own_tokenizer or base.name, **source)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load model.name={config.name} as a causal language model: {str(error).splitlines()[0]} "
             "Give a hub id, or a folder that holds a model and its tokenizer."
         ) from error
+    for folder in reversed(adapters):
+        model = _merged(model, folder)
     if config.lora.rank:
         model = _with_adapter(model, config.lora, seed)
-    return Policy(model.to(device), tokenizer, pick_precision(runtime, device), config.revision)
+        # What a saved adapter says that it rests on.
+        settings = model.peft_config["default"]
+        settings.base_model_name_or_path, settings.revision = config.name, base.revision
+    return Policy(model.to(device), tokenizer, pick_precision(runtime, device), base.revision)
+
+
+def check_adapter(policy: Policy, lora: LoraConfig) -> None:
+    """Raises UsageError unless such an adapter fits the model. It is tried on a copy that has no weights."""
+    with torch.device("meta"):
+        model = _with_adapter(AutoModelForCausalLM.from_config(policy.causal_lm.config), lora, 0)
+    require(not hasattr(model.get_output_embeddings(), "base_layer"), _ADAPTED_HEAD)
+
+
+def _merged(model: Any, folder: Path) -> Any:
+    import peft
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay as they were made
+            adapted = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    except (OSError, ValueError, RuntimeError, SafetensorError, UserWarning) as error:
+        raise UsageError(
+            f"The adapter in {folder} does not load on the model that it names: {str(error)[:300]} "
+            "Check base_model_name_or_path in its adapter_config.json."
+        ) from error
+    merged = adapted.merge_and_unload().requires_grad_(True)
+    vars(merged).pop("peft_config", None)
+    return merged
 
 
 def _with_adapter(model: Any, lora: LoraConfig, seed: int) -> Any:

@@ -10,7 +10,7 @@ from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
 from ablation.files import write_json, write_text
 from ablation.printable import printable
-from ablation.report import outcome_sections, record_sections
+from ablation.report import answer_sections, outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
 from ablation.report.frames import to_csv
 from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, winner_sentence
@@ -35,14 +35,17 @@ def write_report(study_dir: Path) -> Report:
     write_json(folder / "verdict.json", verdict_record(findings, sentences))
     for name in SUMMARIES:
         write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
-    document = _document(findings, tables, sentences)
+    write_document(folder, _document(findings, tables, sentences))
+    return Report(
+        list(spoken(findings, sentences)), folder / "report.html", bool(findings.foreign), list(_advice(findings))
+    )
+
+
+def write_document(folder: Path, document: Document) -> None:
     for figure in _figures(chain.from_iterable(document.sections.values())):
         write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
     write_text(folder / "report.md", render_markdown(document))
     write_text(folder / "report.html", render_html(document))
-    return Report(
-        list(_spoken(findings, sentences)), folder / "report.html", bool(findings.foreign), list(_advice(findings))
-    )
 
 
 def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) -> Document:
@@ -51,13 +54,17 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
     sections = {
         "Verdicts": chain(outcome_sections.verdicts(findings, sentences), _related(study.folder)),
         "Held-out success": outcome_sections.success(findings, tables),
+        "Suites": answer_sections.suites(findings),
+        "Length": answer_sections.lengths(findings),
         "Tuning": outcome_sections.tuning(findings),
-        "Learning": outcome_sections.learning(findings, tables),
+        "Learning": chain(
+            outcome_sections.learning(findings, tables), answer_sections.training_signals(findings, tables)
+        ),
         "Where the time went": outcome_sections.time(findings),
         "Gate": record_sections.gate(study, tables),
         "Budget": record_sections.budget(study),
         "Runs": record_sections.runs(findings, tables),
-        "Completions": record_sections.completions(findings),
+        "Completions": chain(record_sections.completions(findings), answer_sections.training_samples(findings)),
         "Set-up": record_sections.setup(study),
     }
     items = f" on {counted(len(study.base.evaluation.items), 'item')}" if study.base else ""
@@ -67,12 +74,13 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
         "Seeds": str(most_seeds) if most_seeds == len(plan.seeds) else f"{len(plan.seeds)} to {most_seeds}",
         "Matched on": counted(config.budget.steps, "step") if config.budget.steps else "device time",
         "Device-hours": f"{study.spent_hours:,.3g} of {plan.budget_hours:g}",
+        "Intervals": f"widened for {plan.settings} settings" if plan.settings > 1 else "",
         "A device is": "a CPU worker" if plan.device == "cpu" else "a GPU",
     }
     return Document(
         title=f"{Path(config.model.name).name} on {config.task.name}",
         subtitle=f"{'A GRPO run' if plan.single else 'A two-stage GRPO ablation'}, planned on {plan.created[:10]}",
-        facts={name: value for name, value in facts.items() if not (plan.single and name == "Matched on")},
+        facts={name: value for name, value in facts.items() if value and not (plan.single and name == "Matched on")},
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
     )
 
@@ -91,7 +99,7 @@ def _related(folder: Path) -> Iterator[Block]:
     """The verdicts of studies kept under related/, such as the same arms at equal steps."""
     for path in sorted(folder.glob(f"related/*/{PLAN}")):
         other = draw_findings(read_study(path.parent))
-        sentences = list(_spoken(other, arm_sentences(other)))
+        sentences = list(spoken(other, arm_sentences(other)))
         yield from outcome_sections.related(other.study.plan, path.parent.name, sentences)
 
 
@@ -103,7 +111,7 @@ def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
             yield from _figures(block.blocks)
 
 
-def _spoken(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[str]:
+def spoken(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[str]:
     yield from notices(findings)
     for stage in STAGE_GROUPS:
         prefix = "" if findings.study.plan.single else f"Stage {stage}: "

@@ -24,6 +24,7 @@ P = ParamSpec("P")
 _INK, _GREY, _BAND = "#1c2430", "#9aa4b2", "#e9edf2"
 # The baseline's, then Okabe and Ito's, which colour-blind readers can tell apart.
 _COLOURS = ("#444e5e", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#882255")
+ARM_COLOUR = _COLOURS[1]
 _PHASES = {"rollout": "#0072b2", "verify": "#009e73", "update": "#e69f00", "other": "#c5ccd6"}
 _WIDTH, _CURVE_HEIGHT = 5.0, 3.2  # inches
 _LEAST_RANGE = 0.05  # of an axis of rates, which would otherwise go negative when all are 0

@@ -13,7 +13,7 @@ from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
 from ablation.study.record.plan import Plan
 
-_STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the objective, sampling or optimizer varies"}
+_STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the way of training varies"}
 _COST_METHODS = {
     1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches. "
     "An arm that was added later is costed from its runs.",
@@ -175,10 +175,12 @@ def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
             continue
         column, label, caption = "dev_success", "Dev success", "Success on the dev split."
         if steps.dev_success.isna().all():
-            column, label = "reward", "Training reward"
+            # Arms may be rewarded for different things, and all are verified alike.
+            column, label = ("pass_rate", "Pass rate") if steps.pass_rate.notna().all() else ("reward", "Reward")
             caption = (
-                "Reward on the problems that each arm chose to train on; eval.dev_points=N draws dev success here."
+                f"{label} on the problems that each arm chose to train on; eval.dev_points=N draws dev success here."
             )
+            label = f"Training {label.lower()}"
         caption += " Thin lines are seeds, and diamonds each run's final held-out success."
         contrast = (
             "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "

@@ -227,9 +227,12 @@ def setup(study: Study) -> Iterator[Block]:
 def _changes(study: Study, arm: Arm) -> str:
     """All of a baseline's settings in its stage's groups, and of another arm those that differ."""
     baseline = study.plan.stage(arm.stage)[0]
-    groups = STAGE_GROUPS[1] + STAGE_GROUPS[2] if study.plan.single else STAGE_GROUPS[arm.stage]
+    stages = STAGE_GROUPS if study.plan.single else [arm.stage]
     configs = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
-    own, usual = (_flat({group: to_plain(getattr(config, group)) for group in groups}) for config in configs)
+    own, usual = (
+        _flat({key: to_plain(part) for stage in stages for key, part in config.stage_settings(stage).items()})
+        for config in configs
+    )
     changed = {key: value for key, value in own.items() if arm is baseline or usual.get(key) != value}
     return _settings(changed)
 
@@ -244,12 +247,20 @@ def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 def _settings(flat: dict[str, Any]) -> str:
     """Classes are named only where they are the user's own: a shipped option's name says which it is."""
     shipped = ("ablation.", "ablation_", "torch.")
+    flat = {key: _without_folders(value) for key, value in flat.items() if (key, value) != ("reward._target_", "")}
     shown = {
         key.removesuffix(".name"): value if key.endswith("name") else json.dumps(value, ensure_ascii=False)
         for key, value in flat.items()
         if not key.endswith("import_path") and not (key.endswith("_target_") and str(value).startswith(shipped))
     }
     return clipped(", ".join(f"{key}={value}" for key, value in shown.items()))
+
+
+def _without_folders(value: Any) -> Any:
+    """Of the reward's functions."""
+    if isinstance(value, list):
+        return [{k: v for k, v in e.items() if k != "import_path"} if isinstance(e, dict) else e for e in value]
+    return value
 
 
 def _tally(records: list[dict[str, Any]]) -> list[list[str]]:

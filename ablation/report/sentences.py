@@ -9,10 +9,10 @@ from ablation.analysis.findings import ArmKey, Findings
 from ablation.analysis.follow_up import FollowUp
 from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
-from ablation.config import STAGE_GROUPS
+from ablation.config import LORA, STAGE_GROUPS
 from ablation.printable import printable
 from ablation.report.scoring_warnings import scoring_caveats, scoring_warnings
-from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed
+from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
 from ablation.stats import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
@@ -28,7 +28,7 @@ def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
     sentences, scoring = {}, scoring_caveats(findings.study)
     for key, summary in findings.arms.items():
         comparison = findings.comparisons.get(key)
-        parts = _compared(findings.study, comparison) if comparison else _baseline(findings, summary)
+        parts = _compared(findings, comparison) if comparison else _baseline(findings, summary)
         tuned = tuning_sentences(findings, summary.arm) if summary.stage == 2 else []
         caveats = scoring if summary.success is not None else []
         sentences[key] = printable(" ".join([*parts, *caveats, *tuned]))
@@ -135,6 +135,16 @@ def metric_words(study: Study) -> str:
     return "success over the curve" if metric == "curve" else f"{metric} success"
 
 
+def caveats_of(findings: Findings, found: Comparison) -> list[str]:
+    """What weakens a verdict, or says why there is none."""
+    study = findings.study
+    arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
+    doubts = (
+        [] if found.refused or not found.seeds else [*_caveats(study, arm, baseline, found), *scoring_caveats(study)]
+    )
+    return [*filter(None, [found.reason]), *doubts]
+
+
 def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     study = findings.study
     arm = study.plan.arm(summary.stage, summary.arm)
@@ -171,20 +181,30 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     return [f"{sentence}.", *caveats]
 
 
-def _compared(study: Study, found: Comparison) -> list[str]:
+def _compared(findings: Findings, found: Comparison) -> list[str]:
+    study = findings.study
     arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
     subject = f"{arm.name} passed the gate and" if found.gate_passed else arm.name
     if found.refused or not (found.seeds or found.step_cost):
         return [f"{subject} has no verdict against {baseline.name}.", str(found.reason)]
     own, usual = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
-    changed = [group for group in STAGE_GROUPS[arm.stage] if getattr(own, group) != getattr(usual, group)]
+    settings = usual.stage_settings(arm.stage)
+    changed = [
+        key.replace(LORA, "adapter") for key, part in own.stage_settings(arm.stage).items() if part != settings[key]
+    ]
     fixed = [*(group for group in STAGE_GROUPS[2] if group not in changed), "model", "task", "evaluation"]
     fixed = fixed if arm.stage == 1 else ["implementation", *fixed]
     opening = f"{subject} differs from {baseline.name} only in its {listed(changed)}, with the {listed(fixed)} fixed"
     if not changed:
         opening = f"{subject} has the settings that tuning chose for {baseline.name}"
     clauses = [*_quantities(found), _success(study, found)]
-    remarks = [found.reason, _final_success(study, found), _kernel_claim(study, found)]
+    remarks = [
+        found.reason,
+        _final_success(study, found),
+        _length(found),
+        _suites(findings, found),
+        _kernel_claim(study, found),
+    ]
     return [f"{opening}: {'; '.join(clauses)}.", *filter(None, remarks), *_caveats(study, arm, baseline, found)]
 
 
@@ -195,6 +215,18 @@ def _final_success(study: Study, found: Comparison) -> str | None:
         f"Final success was {number(found.arm_final_success)} against {number(found.baseline_final_success)}, "
         f"a difference of {difference(found.final_difference)}."
     )
+
+
+def _length(found: Comparison) -> str | None:
+    if not (found.length_difference and (way := _way(found.length_difference, 0))):
+        return None
+    return f"At equal success, the length of its answers {way}: {tokens(found.length_difference)} tokens."
+
+
+def _suites(findings: Findings, found: Comparison) -> str | None:
+    own = (row for row in findings.suites if (row.stage, row.arm) == (found.stage, found.arm) and row.verdict)
+    verdicts = [f"{row.suite} {row.verdict}" for row in own]
+    return f"On the suites: {', '.join(verdicts)}." if verdicts else None
 
 
 def _kernel_claim(study: Study, found: Comparison) -> str | None:

@@ -14,11 +14,14 @@ import pandas as pd
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings, draw_findings
+from ablation.analysis.joint import draw_joint_findings
+from ablation.analysis.suites import SuiteResult
 from ablation.analysis.tuning import CandidateResult
 from ablation.contrast import no_contrast_chance
 from ablation.gate.results import Check
 from ablation.records import CURVE_MARKS, Evaluation, ItemOutcome, StepRecord
 from ablation.report.frames import frame_of_records, frame_of_rows
+from ablation.study.record.joint import is_joint, read_joint
 from ablation.study.record.results import RunResult
 from ablation.study.record.runs import Run
 from ablation.study.record.study import read_study
@@ -36,6 +39,7 @@ SUMMARIES = (
     "curves",
     "tuning",
     "head_timings",
+    "suites",
 )
 
 _RUN_KEY = ("stage", "arm", "seed")
@@ -44,10 +48,11 @@ _RUN_KEY = ("stage", "arm", "seed")
 class Tables(Mapping[str, pd.DataFrame]):
     """Each frame is both an attribute and a key, and is built when it is first used."""
 
-    _NAMES = ("runs", *SUMMARIES, "steps", "held_out")
+    _NAMES = ("runs", *SUMMARIES, "steps", "held_out", "samples")
 
     def __init__(self, findings: Findings) -> None:
         self._findings, self._study = findings, findings.study
+        self.folder = findings.study.folder
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         if name not in self._NAMES:
@@ -109,6 +114,21 @@ class Tables(Mapping[str, pd.DataFrame]):
         return frame_of_rows(rows, ["arm", "rival", "repeat", "seconds", "rival_seconds"])
 
     @cached_property
+    def suites(self) -> pd.DataFrame:
+        return frame_of_records(SuiteResult, self._findings.suites)
+
+    @cached_property
+    def samples(self) -> pd.DataFrame:
+        of_group, of_row = ["step", "problem", "prompt", "answer"], ["text", "length", "outcome", "reward", "terms"]
+        rows = [
+            (*_key(run), *map(line.get, of_group), *map(completion.get, of_row))
+            for run in self._findings.comparable_runs
+            for line in run.samples
+            for completion in line["completions"]
+        ]
+        return frame_of_rows(rows, [*_RUN_KEY, *of_group, *of_row])
+
+    @cached_property
     def comparisons(self) -> pd.DataFrame:
         return frame_of_records(Comparison, self._findings.comparisons.values(), without=("spread", "seed_differences"))
 
@@ -118,7 +138,8 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        columns = [field.name for field in fields(StepRecord) if field.name not in ("outcomes", "graded_scores")]
+        nested = ("outcomes", "graded_scores", "reward_terms", "metrics")
+        columns = [field.name for field in fields(StepRecord) if field.name not in nested]
         rows = [
             (
                 *_key(run),
@@ -129,17 +150,36 @@ class Tables(Mapping[str, pd.DataFrame]):
             for step in run.steps
         ]
         steps = frame_of_rows(rows, [*_RUN_KEY, "group_size", *columns])
-        reward: Any = steps.reward.where(steps.reward.between(0, 1))
-        return steps.assign(predicted_contrast_rate=1 - no_contrast_chance(reward, steps.group_size))
+        records = [step for run in self._findings.comparable_runs for step in run.steps]
+        named = [
+            step.metrics | {f"reward_terms/{name}": v for name, v in step.reward_terms.items()} for step in records
+        ]
+        # Only a reward of 0 or 1 has a chance of being 1.
+        is_binary = [list(step.reward_terms) in ([], ["correct"], ["random"]) for step in records]
+        terms = [next(iter(step.reward_terms.values()), step.reward) for step in records]
+        chance: Any = pd.Series(terms, dtype=float).where(pd.Series(is_binary, dtype=bool))
+        predicted = 1 - no_contrast_chance(chance.where(chance.between(0, 1)), steps.group_size)
+        return steps.assign(predicted_contrast_rate=predicted).join(pd.DataFrame(named))
 
     @cached_property
     def held_out(self) -> pd.DataFrame:
         rows = [
-            (*key, item.id, item.difficulty, len(item.sampled), sum(item.sampled), item.greedy)
+            (
+                *key,
+                item.id,
+                item.difficulty,
+                len(item.sampled),
+                sum(item.sampled),
+                item.greedy,
+                item.lengths,
+                item.greedy_length,
+            )
             for key, evaluation in self._evaluations()
             for item in evaluation.items
         ]
-        return frame_of_rows(rows, [*_RUN_KEY, "id", "difficulty", "samples", "correct", "greedy"])
+        return frame_of_rows(
+            rows, [*_RUN_KEY, "id", "difficulty", "samples", "correct", "greedy", "lengths", "greedy_length"]
+        )
 
     @cached_property
     def success(self) -> pd.DataFrame:
@@ -147,7 +187,7 @@ class Tables(Mapping[str, pd.DataFrame]):
         samples = int(items.samples.iloc[0]) if len(items) else 1
         scores = {"sampled": items.correct / samples, "greedy": items.greedy.astype(float)}
         outcomes = [ItemOutcome("", "", (True,) * n + (False,) * (samples - n), False) for n in range(samples + 1)]
-        for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {1}):
+        for k in sorted({2**power for power in range(1, samples.bit_length())} | {samples} - {0, 1}):
             scores[f"pass@{k}"] = items.correct.map({n: outcome.pass_at(k) for n, outcome in enumerate(outcomes)})
         items = items[["stage", "arm", "id", "difficulty"]].assign(**scores)
         labels = sorted(items.difficulty.unique(), key=_natural_order)
@@ -214,9 +254,38 @@ class Tables(Mapping[str, pd.DataFrame]):
                 yield _key(run), evaluation
 
 
-def load_study(folder: str | PathLike[str]) -> Tables:
+class JointTables(Mapping[str, pd.DataFrame]):
+    """The tables of every setting, one under the other, with a first column that names the setting."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Findings]) -> None:
+        self.folder, self.settings = folder, {name: Tables(findings) for name, findings in settings.items()}
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        parts = {setting: tables[name] for setting, tables in self.settings.items()}
+        filled = {setting: part for setting, part in parts.items() if len(part)} or parts
+        return pd.concat(filled, names=["setting"]).reset_index("setting").reset_index(drop=True)
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name not in Tables._NAMES:
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Tables._NAMES)
+
+    def __len__(self) -> int:
+        return len(Tables._NAMES)
+
+    def __repr__(self) -> str:
+        return f"<tables of {len(self.settings)} settings in {self.folder}: {', '.join(self)}>"
+
+
+def load_study(folder: str | PathLike[str]) -> Tables | JointTables:
     """The tables of the study in `folder`, finished or not. Nothing is written."""
-    return Tables(draw_findings(read_study(Path(folder).expanduser())))
+    path = Path(folder).expanduser()
+    if is_joint(path):
+        return JointTables(path.absolute(), draw_joint_findings(read_joint(path)).settings)
+    return Tables(draw_findings(read_study(path)))
 
 
 def _key(run: Run) -> tuple[int, str, int]:

@@ -42,6 +42,14 @@ def difference(interval: Interval | None) -> str:
     return f"{signed(interval.mean)} ({bounds(interval)})" if interval else ABSENT
 
 
+def tokens(interval: Interval | None) -> str:
+    """A difference in length."""
+    if not interval:
+        return ABSENT
+    mean, low, high = (number(value, "+,.1f") for value in (interval.mean, interval.low, interval.high))
+    return f"{mean} ({low} to {high})"
+
+
 def factor(value: float) -> str:
     return f"{value:.2f}{_TIMES}" if value >= 0.1 else f"{value:.2g}{_TIMES}"
 

@@ -13,7 +13,7 @@ _GAP_FACTOR = 10.0
 
 class DriftGuard:
     def __init__(self, config: RunConfig, policy: Policy, engine: str) -> None:
-        self._config, self._policy, self._engine = config, policy, engine
+        self._config, self._policy, self._engine = config.for_training(), policy, engine
 
     def check(self, gap: float, own_bound: float | None) -> None:
         """`gap` is a step's mean |engine - trainer| in log-probs, and `own_bound` the engine's, if it sets one."""

@@ -28,4 +28,4 @@ class Rollout(ABC):
 
 
 def build_rollout(config: RunConfig, policy: Policy) -> Rollout:
-    return config.rollout.build(policy, config.decoding, config.seed)
+    return config.rollout.build(policy, config.for_training().decoding, config.seed)

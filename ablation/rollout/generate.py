@@ -56,7 +56,8 @@ class TransformersRollout(Rollout):
     def sample_with_greedy(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
         """As `sample`, with each prompt's greedy completion last."""
         greedy = self._generate(prompts, do_sample=False)
-        return [[*group, last] for group, last in zip(self.sample(prompts, samples, seed), greedy, strict=True)]
+        sampled = self.sample(prompts, samples, seed) if samples else [[] for _ in prompts]
+        return [[*group, last] for group, last in zip(sampled, greedy, strict=True)]
 
     def _generate(self, prompts: Sequence[Tokens], **sampling: Any) -> list[Completion]:
         settings = GenerationConfig(

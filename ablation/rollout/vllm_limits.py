@@ -34,7 +34,7 @@ def logprobs_mode(decoding: DecodingConfig) -> str:
     """The mode in which vLLM reports what the trainer scores: tempered log-probs over the whole vocabulary."""
     require(
         decoding.temperature >= MIN_TEMPERATURE,
-        f"vLLM does not sample below a temperature of {MIN_TEMPERATURE}. Raise decoding.temperature.",
+        f"vLLM does not sample below a temperature of {MIN_TEMPERATURE}. Raise the training temperature.",
     )
     if decoding.temperature == 1:
         return "raw_logprobs"

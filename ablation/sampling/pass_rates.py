@@ -70,8 +70,8 @@ class PassRates:
         direction = self._covariance @ features
         mean, variance = features @ self._weights + offset, features @ direction + offset_variance
         log_odds = mean + np.sqrt(variance) * _NODES
-        # The verifier's pass, read from the reward so that a random-reward control learns nothing of the answers.
-        passes = sum(reward >= PASS_SCORE for reward in group.rewards)
+        # The verifier's pass, read from its scores so that `verifier.random_reward` gives nothing of the answers away.
+        passes = sum(score >= PASS_SCORE for score in group.scores or group.rewards)
         log_likelihood = passes * log_odds - len(group.rewards) * np.logaddexp(0, log_odds)
         posterior = _MASSES * np.exp(log_likelihood - log_likelihood.max())
         posterior /= posterior.sum()

@@ -36,10 +36,12 @@ class Columns:
     answer: str | None = None
     difficulty: str | None = None
     key: str | None = None
+    answer_use: str = "required"  # by the verifier: "optional" if it reads other columns too, or "unused"
 
     def is_header(self, cells: Sequence[str]) -> bool:
         names = set(map(_plain, cells))
-        return all(names.intersection(self._candidates(role)) for role in ("prompt", "answer"))
+        roles = ("prompt", "answer") if self.answer_use == "required" else ("prompt",)
+        return all(names.intersection(self._candidates(role)) for role in roles)
 
     def items(self, table: Table) -> list[Item]:
         """The table's problems. Blank rows are skipped, and each unusable one is added to `table.faults`."""
@@ -47,19 +49,23 @@ class Columns:
         for number, record in table.rows:
             if isinstance(record, Mapping):
                 if not all(map(_is_blank, record.values())):
-                    records.append((number, _flatten(record)))
+                    records.append((number, _flatten(record), record))
             elif not _is_blank(record):
                 table.faults.append(
                     f'{table.name}, row {number}: not a record such as {{"question": ..., "answer": ...}}'
                 )
         if not records:
             raise UsageError(table.faults[0] if table.faults else f"{table.name} holds no problems.")
-        chosen = self._choose(set().union(*(record for _, record in records)), table)
+        chosen = self._choose(set().union(*(flat for _, flat, _ in records)), table)
+        # As in a data set, every row has every column.
+        others = dict.fromkeys(name for _, _, record in records for name in record)
+        others = {name: None for name in others if name and isinstance(name, str) and _plain(name) != chosen["prompt"]}
+        needs_answer = self.answer_use == "required" or (self.answer_use == "optional" and "answer" in chosen)
         items = []
-        for number, record in records:
+        for number, flat, record in records:
             source = f"{table.name}, row {number}"
             try:
-                items.append(_item(record, chosen, source))
+                items.append(_item(flat, chosen, source, {name: record.get(name) for name in others}, needs_answer))
             except ValueError as error:
                 table.faults.append(f"{source}: {error}")
         return items
@@ -71,6 +77,8 @@ class Columns:
     def _choose(self, names: set[str], table: Table) -> dict[str, str]:
         chosen: dict[str, str] = {}
         for role in _USUAL:
+            if role == "answer" and self.answer_use == "unused" and self.answer is None:
+                continue
             found = [name for name in self._candidates(role) if name in names]
             named = getattr(self, role)
             if found:
@@ -82,6 +90,8 @@ class Columns:
                     )
             elif named is not None:
                 raise UsageError(f"{table.name} has no column {named!r}. {suggest(_plain(named), names)}")
+            elif role == "answer" and self.answer_use == "optional" and chosen["prompt"] != "messages":
+                table.warnings.append(f"{table.name} has no answer column, so the verifier's `answer` is blank.")
             elif role == "prompt" or (role == "answer" and chosen["prompt"] != "messages"):
                 raise UsageError(
                     f"{table.name} has no {role} column: it has {sorted(names)[:20]}, and none is called "
@@ -110,7 +120,9 @@ def _is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def _item(record: dict[str, Any], chosen: dict[str, str], source: str) -> Item:
+def _item(
+    record: dict[str, Any], chosen: dict[str, str], source: str, others: dict[str, Any], needs_answer: bool
+) -> Item:
     def cell(role: str) -> str:
         return _text(record.get(chosen[role]), role) if role in chosen else ""
 
@@ -121,14 +133,14 @@ def _item(record: dict[str, Any], chosen: dict[str, str], source: str) -> Item:
         prompt, solution = prompt[:-1], prompt[-1].content
         answer = answer if "answer" in chosen else solution
     shown = _text(solution, "solution") if isinstance(solution, str) else ""
-    item = Item(prompt, answer, cell("difficulty"), cell("key"), source, shown or answer)
+    item = Item(prompt, answer, cell("difficulty"), cell("key"), source, shown or answer, others)
     if not item.text:
         raise ValueError(
             "the prompt is blank" if isinstance(prompt, str) else "no message has the role 'user' and text"
         )
     if _TOTAL.fullmatch(item.text):
         raise ValueError(f"{item.text!r} is a spreadsheet's total, not a problem")
-    if not answer:
+    if needs_answer and not answer:
         raise ValueError("the answer is blank")
     return item
 

@@ -13,6 +13,7 @@ from ablation.tasks.tables import Table, read_table
 
 Paths = str | list[str] | None
 
+_HUB_SPLITS = {"train": "train", "dev": "validation", "held_out": "test"}
 _SEPARATED = re.compile(r"[-+\N{MINUS SIGN}]?[$€£]?\d[\d\s']*[.,][\d.,]*\d(?:[eE][-+]?\d+)?\s?[%€]?")
 _GROUPED = {
     ".": re.compile(r"\D*(?:[1-9]\d{0,2}(?:[,\s']\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?\D*"),
@@ -34,16 +35,27 @@ def read_task(
     key_column: str | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
+    answer_use: str = "required",
 ) -> TaskData:
-    """A split comes from its files if it has any. Without training files, the others come from `dataset`."""
+    """A split comes from its files if it has any. Without training files, the others come from `dataset`.
+
+    `answer_use` comes from the verifier's signature.
+    """
     require(
         train or dataset, "This task needs a file of problems: add task.train=PATH, and perhaps task.held_out=PATH."
     )
+    columns = Columns(prompt_column, answer_column, difficulty_column, key_column, answer_use)
+    tables = {} if train else hub_tables(str(dataset), subset, revision, _HUB_SPLITS)
+    return read_splits({"train": train, "dev": dev, "held_out": held_out}, tables, columns, encoding, decimal)
+
+
+def read_splits(
+    files: dict[str, Paths], tables: dict[str, list[Table]], columns: Columns, encoding: str | None, decimal: str | None
+) -> TaskData:
+    """A split's `files` take the place of its `tables`."""
     require(decimal in (None, "point", "comma"), f"task.decimal must be point or comma, not {decimal!r}.")
-    columns = Columns(prompt_column, answer_column, difficulty_column, key_column)
     data = TaskData({})
-    tables = {} if train else _hub_tables(str(dataset), subset, revision)
-    for split, given in ("train", train), ("dev", dev), ("held_out", held_out):
+    for split, given in files.items():
         if given:
             paths = [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
             tables[split] = [read_table(path, columns.is_header, encoding) for path in paths]
@@ -57,7 +69,8 @@ def read_task(
     return data
 
 
-def _hub_tables(dataset: str, subset: str | None, revision: str | None) -> dict[str, list[Table]]:
+def hub_tables(dataset: str, subset: str | None, revision: str | None, names: dict[str, str]) -> dict[str, list[Table]]:
+    """`names` maps our splits to the data set's. It must have the first."""
     import datasets
 
     try:
@@ -67,8 +80,8 @@ def _hub_tables(dataset: str, subset: str | None, revision: str | None) -> dict[
             f"Cannot load the data set '{dataset}': {error}. Check the name and the network, or give local files: "
             "task.train=PATH task.held_out=PATH."
         ) from error
-    require("train" in loaded, f"The data set '{dataset}' has no split 'train'. {suggest('train', loaded)}")
-    names = {"train": "train", "dev": "validation", "held_out": "test"}
+    first = next(iter(names.values()))
+    require(first in loaded, f"The data set '{dataset}' has no split '{first}'. {suggest(first, loaded)}")
     return {
         split: [Table(f"{dataset} ({name})", list(enumerate(loaded[name].to_list(), 1)))]
         for split, name in names.items()

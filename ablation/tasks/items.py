@@ -4,10 +4,12 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ablation.records import Message
 
 SPLIT_NAMES = ("train", "dev", "held_out")
+SUITE = "suite-"  # with a suite's name, the name of its split
 
 _LISTED = 5
 _LOOKALIKES = str.maketrans(
@@ -26,6 +28,7 @@ class Item:
     key: str = ""  # items with one key are the same problem, however they are worded or ordered
     source: str = ""  # "train.csv, row 12"
     solution: str = ""  # shown if the item becomes a worked example
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all of its row but the prompt
 
     @property
     def text(self) -> str:

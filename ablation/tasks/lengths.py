@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ablation.config import DecodingConfig, ModelConfig
+from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.records import Problem
 from ablation.tasks.prompts import as_dicts
@@ -16,8 +17,9 @@ _BATCH = 4096
 
 
 class PromptRuler:
-    def __init__(self, model: ModelConfig, decoding: DecodingConfig) -> None:
-        self._model, self._decoding = model, decoding
+    def __init__(self, model: ModelConfig, decoding: DecodingConfig, length_key: str = "decoding.max_tokens") -> None:
+        self._length_key = length_key
+        (self._model, self._adapters), self._decoding = unstack(model), decoding
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -51,8 +53,8 @@ class PromptRuler:
         if not context or context - decoding.max_tokens >= decoding.max_prompt_tokens:
             return decoding.max_prompt_tokens, f"decoding.max_prompt_tokens is {decoding.max_prompt_tokens:,}"
         room = context - decoding.max_tokens
-        require(room > 0, f"decoding.max_tokens must be below the model's context of {context:,} tokens. Lower it.")
-        return room, f"the model's context of {context:,} leaves {room:,} beside decoding.max_tokens"
+        require(room > 0, f"{self._length_key} must be below the model's context of {context:,} tokens. Lower it.")
+        return room, f"the model's context of {context:,} leaves {room:,} beside {self._length_key}"
 
     def _text(self, problem: Problem) -> str:
         if isinstance(problem.prompt, str):
@@ -124,7 +126,9 @@ class PromptRuler:
 
     def _file(self, name: str) -> Path | None:
         """One of the model's files; None if the model has no such file."""
-        folder = Path(self._model.name).expanduser()
+        # As the model is loaded: an adapter brings its own tokenizer, or has that of the model under it.
+        own = next((each for each in self._adapters if (each / "tokenizer_config.json").is_file()), None)
+        folder = own if own and name != "config.json" else Path(self._model.name).expanduser()
         if folder.is_dir():
             return folder / name if (folder / name).is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache

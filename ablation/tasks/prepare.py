@@ -1,7 +1,7 @@
 """Turns a task into checked splits, and freezes them. Nothing here imports torch."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ablation.config import RunConfig, TaskConfig
@@ -10,13 +10,17 @@ from ablation.errors import UsageError, require
 from ablation.records import Problem
 from ablation.seeds import stream_seed
 from ablation.tasks.columns import Columns
-from ablation.tasks.items import SPLIT_NAMES, Item, TaskData, listing
+from ablation.tasks.items import SPLIT_NAMES, SUITE, Item, TaskData, listing
 from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.references import read_references
+from ablation.tasks.scoring import VerifierArguments, build_verifier, close_verifier
 from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, near_duplicates, shuffle_evaluated
 from ablation.tasks.store import problem_id, write_split
+from ablation.tasks.suites import add_suites
 from ablation.tasks.tables import Table
 from ablation.tasks.templates import Template
+
+_FILES = "ablation.tasks.from_files.read_task"
 
 
 @dataclass(frozen=True)
@@ -26,17 +30,23 @@ class Splits:
     held_out: list[Problem]
     warnings: list[str]
     sources: dict[str, str]  # the SHA-256 of each file read
+    suites: dict[str, list[Problem]] = field(default_factory=dict)
 
 
 def prepare_splits(config: RunConfig) -> Splits:
     task = config.task
-    data = _load(task)
+    verifier = build_verifier(config.verifier)
+    asks = VerifierArguments(verifier, config.verifier)
+    close_verifier(verifier)
+    data = _load(task, asks.answer_use)
     if not task.skip_invalid:
         _report_faults(data, task)
     shuffle_evaluated(data)
     complete_splits(data, task)
     check_overlap(data, task)
     deal_variants(data)
+    add_suites(data, task, asks.answer_use)
+    _require_columns(data, asks.required_columns, config.verifier.target)
     # Which rows are skipped must not depend on how fast the machine is.
     read_references(data, config.verifier, thorough=task.skip_invalid)
     _report_faults(data, task)
@@ -52,19 +62,24 @@ def prepare_splits(config: RunConfig) -> Splits:
             data.faults += too_long.values()
             problems[split] = _problems(split, [item for i, item in enumerate(items) if i not in too_long], template)
     _report_faults(data, task)
-    for split in SPLIT_NAMES:
+    for split in problems:
         require(problems[split], f"No problem is left in the {split} split.{listing(data.warnings)}")
-    return Splits(**problems, warnings=data.warnings, sources=data.sources)
+    suites = {name: problems.pop(SUITE + name) for name in task.named_suites}
+    return Splits(problems["train"], problems["dev"], problems["held_out"], data.warnings, data.sources, suites)
 
 
 def write_splits(splits: Splits, folder: Path) -> dict[str, str]:
     """Freeze the splits in `folder`, and return the hash of each."""
-    return {split: write_split(folder, split, getattr(splits, split)) for split in SPLIT_NAMES}
+    named = {split: getattr(splits, split) for split in SPLIT_NAMES}
+    named |= {SUITE + name: problems for name, problems in splits.suites.items()}
+    return {split: write_split(folder, split, problems) for split, problems in named.items()}
 
 
-def _load(task: TaskConfig) -> TaskData:
+def _load(task: TaskConfig, answer_use: str) -> TaskData:
     """A user's task gives records, or a mapping from splits to records."""
-    given = task.build()
+    given = (
+        replace(task, options=task.options | {"answer_use": answer_use}) if task.target == _FILES else task
+    ).build()
     if isinstance(given, TaskData):
         return given
     parts = given if isinstance(given, Mapping) else {"train": given}
@@ -77,9 +92,18 @@ def _load(task: TaskConfig) -> TaskData:
     for split, records in parts.items():
         table = Table(f"{task.target} ({split})" if len(parts) > 1 else task.target, list(enumerate(records, 1)))
         keyed = any(isinstance(record, Mapping) and "key" in record for _, record in table.rows)
-        data.splits[split] = Columns(key="key" if keyed else None).items(table)
+        data.splits[split] = Columns(key="key" if keyed else None, answer_use=answer_use).items(table)
         data.faults += table.faults
     return data
+
+
+def _require_columns(data: TaskData, names: list[str], verifier: str) -> None:
+    for split, items in data.splits.items():
+        for name, item in ((name, item) for name in names for item in items if name not in item.columns):
+            raise UsageError(
+                f"The verifier {verifier} takes `{name}`, and {item.source or f'the {split} split'} has no such "
+                f"column, only {sorted(item.columns)[:20]}. Rename one of the two, or give it as a key of the verifier."
+            )
 
 
 def _report_faults(data: TaskData, task: TaskConfig) -> None:
@@ -95,7 +119,8 @@ def _report_faults(data: TaskData, task: TaskConfig) -> None:
 
 def _warn_of_near_duplicates(data: TaskData) -> None:
     # Generated problems, which have no source, are all alike by design, and their keys keep them apart.
-    held_out = [item for item in data.splits["held_out"] if item.source]
+    sealed = (items for split, items in data.splits.items() if split not in ("train", "dev"))
+    held_out = [item for items in sealed for item in items if item.source]
     if held_out and (near := near_duplicates(held_out, [*data.splits["train"], *data.splits["dev"]])):
         data.warnings.append(
             f"{len(near):,} held-out problem(s) have a near-duplicate in train or dev, "
@@ -123,5 +148,6 @@ def _problems(split: str, items: list[Item], template: Template) -> list[Problem
         name = problem_id(split, index)
         first = firsts.setdefault(item.key, name) if item.key and split != "train" else name
         family = "" if first == name else first
-        problems.append(Problem(name, template.apply(item.prompt), item.answer, item.difficulty, item.source, family))
+        prompt = template.apply(item.prompt)
+        problems.append(Problem(name, prompt, item.answer, item.difficulty, item.source, family, item.columns))
     return problems

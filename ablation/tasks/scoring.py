@@ -1,4 +1,4 @@
-"""Turns a verifier's verdicts into rewards and outcomes."""
+"""Calls a verifier, and turns its verdicts into scores and outcomes."""
 
 import inspect
 import logging
@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from random import Random
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 from ablation.config import VerifierConfig
 from ablation.errors import UsageError
@@ -34,10 +34,12 @@ def build_verifier(config: VerifierConfig) -> Callable[..., Any]:
     except (TypeError, ValueError) as error:
         raise UsageError(f"Cannot build the verifier '{config.name}': {str(error).rstrip('.')}.") from error
     try:
-        inspect.signature(verifier).bind(**dict.fromkeys(_arguments(verifier)))
+        asks = VerifierArguments(verifier, config)
+        inspect.signature(verifier).bind(**dict.fromkeys([*asks.own, *asks.required_columns]))
     except (TypeError, ValueError) as error:
         raise UsageError(
-            f"The verifier {config.target} must take `completion` and `answer` by name, and the option's keys: {error}."
+            f"The verifier {config.target} must take `completion` and `answer` by name, or columns in place of "
+            f"`answer`, and the option's keys: {error}."
         ) from error
     return verifier
 
@@ -47,15 +49,40 @@ def close_verifier(verifier: object) -> None:
         verifier.close()
 
 
-def _arguments(verifier: Callable[..., Any]) -> tuple[str, ...]:
-    wants_prompt = "prompt" in inspect.signature(verifier).parameters
-    return ("completion", "answer", "prompt") if wants_prompt else ("completion", "answer")
+class VerifierArguments:
+    """What a verifier's signature asks for: the completion, the answer, the prompt, and a row's other columns."""
+
+    def __init__(self, verifier: Callable[..., Any], config: VerifierConfig) -> None:
+        parameters = inspect.signature(verifier).parameters.values()
+        named = {each.name: each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}
+        self._rest = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
+        self.own = [
+            "completion",
+            *["answer"] * bool("answer" in named or self._rest),
+            *["prompt"] * ("prompt" in named),
+        ]
+        self._taken = {"completion", "answer", "prompt", *(() if inspect.isclass(config.resolve()) else config.options)}
+        self._columns = [name for name in named if name not in self._taken]
+        self.required_columns = [name for name in self._columns if named[name].default is inspect.Parameter.empty]
+
+    @property
+    def answer_use(self) -> Literal["required", "optional", "unused"]:
+        if "answer" not in self.own:
+            return "unused"
+        return "optional" if self._columns or self._rest else "required"
+
+    def of(self, problem: Problem, text: str) -> dict[str, Any]:
+        # Another `**` may pass its keys on to a function that has no use for columns.
+        takes_all = self._rest == "columns" or (self._rest and not problem.answer)
+        wanted = problem.columns.keys() - self._taken if takes_all else problem.columns.keys() & self._columns
+        given = {"completion": text, "answer": problem.answer, "prompt": problem.prompt}
+        return {name: problem.columns[name] for name in wanted} | {name: given[name] for name in self.own}
 
 
 class Scorer:
     def __init__(self, config: VerifierConfig, seed: int, training: bool) -> None:
         self._verifier = build_verifier(config)
-        self._arguments = _arguments(self._verifier)
+        self._arguments = VerifierArguments(self._verifier, config)
         self._name, self._seed = config.target, seed
         self._random_reward = config.random_reward if training else None
         self._recent_errors: deque[str | None] = deque(maxlen=ERROR_WINDOW)  # the problem's id, or None
@@ -63,7 +90,7 @@ class Scorer:
         self.graded_scores: tuple[float, ...] = ()
 
     def score(self, problem: Problem, texts: Sequence[str | None]) -> tuple[tuple[float, ...], tuple[str, ...]]:
-        """Rewards and outcomes of a problem's completions. None is a truncated one, which earns nothing."""
+        """Scores and outcomes of a problem's completions. None is a truncated one, which earns nothing."""
         judged = [(0.0, TRUNCATED) if text is None else self._judge(problem, text) for text in texts]
         rewards = tuple(reward for reward, _ in judged)
         self.graded_scores = graded((*self.graded_scores, *rewards))
@@ -79,8 +106,7 @@ class Scorer:
     def _judge(self, problem: Problem, text: str) -> tuple[float, str]:
         cause = None
         try:
-            values = dict(zip(self._arguments, (text, problem.answer, problem.prompt), strict=False))
-            reward, verdict = _interpret(self._verifier(**values))
+            reward, verdict = _interpret(self._verifier(**self._arguments.of(problem, text)))
         except Exception as error:
             reward, verdict, cause = 0.0, Verdict(Outcome.ERROR, repr(error)), error
         failed = verdict.outcome == Outcome.ERROR

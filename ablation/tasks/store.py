@@ -28,9 +28,18 @@ def write_split(data: Path, split: str, problems: Sequence[Problem]) -> str:
     ]
     stored = {"format_version": FORMAT_VERSION, "problems": rows, "sources": [p.source for p in problems]}
     stored["families"] = [p.family for p in problems]
+    stored["columns"] = [p.columns for p in problems]
     with replacing(data / f"{split}.json.gz") as scratch:
-        scratch.write_bytes(gzip.compress(json.dumps(stored).encode(), compresslevel=4, mtime=0))
+        scratch.write_bytes(gzip.compress(_as_json(stored, split).encode(), compresslevel=4, mtime=0))
     return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+
+def _as_json(stored: dict, split: str) -> str:
+    """A cell that JSON has no type for, such as a date, is kept as text, and an array as a list."""
+    try:
+        return json.dumps(stored, skipkeys=True, default=lambda cell: getattr(cell, "tolist", cell.__str__)())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"A column of the {split} split nests too deeply to be stored. Flatten it.") from error
 
 
 def problem_id(split: str, index: int) -> str:
@@ -45,6 +54,7 @@ def _read_split(data: Path, split: str) -> list[Problem]:
         raise UsageError(f"The frozen split {path} is missing or damaged ({error}). Restore it from a copy.") from error
     require(stored["format_version"] <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade this one.")
     families = stored.get("families") or [""] * len(stored["problems"])
+    columns = stored.get("columns")
     return [
         Problem(
             problem_id(split, index),
@@ -53,6 +63,7 @@ def _read_split(data: Path, split: str) -> list[Problem]:
             difficulty,
             stored["sources"][index],
             families[index],
+            columns[index] if columns else {},
         )
         for index, (prompt, answer, difficulty) in enumerate(stored["problems"])
     ]

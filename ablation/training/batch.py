@@ -1,4 +1,4 @@
-"""One rollout's groups as the tensors of an optimizer step."""
+"""One rollout's groups as tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ablation.errors import require
 from ablation.objective import LossBatch, Objective
 from ablation.records import Group, Tokens
 
@@ -19,13 +20,22 @@ class Batch:
     loss: LossBatch
 
     def with_logps(self, **logps: Any) -> "Batch":
-        """Add `old_logps` or `ref_logps`, each [B, T]."""
+        """Add `old_logps` or `ref_logps`, or narrow the `mask`; each is [B, T]."""
         return replace(self, loss=replace(self.loss, **logps))
 
     def select(self, rows: Sequence[int]) -> "Batch":
         index = torch.tensor(rows, dtype=torch.long, device=self.tokens.device)
         prompts, completions = (tuple(side[row] for row in rows) for side in (self.prompts, self.completions))
         return Batch(prompts, completions, self.tokens[index], self.loss.select(index))
+
+    def minibatches(self, objective: Objective) -> list["Batch"]:
+        """Runs of whole groups, each an optimizer step."""
+        count, groups = objective.config.minibatches, len(self.groups())
+        require(groups % count == 0, f"objective.minibatches={count} does not divide the step's {groups} groups.")
+        if count == 1:
+            return [self]
+        steps = torch.arange(len(self.prompts), device=self.tokens.device).chunk(count)
+        return [replace(self.select(rows.tolist()), loss=objective.minibatch(self.loss, rows)) for rows in steps]
 
     def groups(self) -> list[list[int]]:
         """The row numbers of each group."""

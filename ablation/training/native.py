@@ -1,48 +1,43 @@
 """GRPO: sample a group of completions for each problem, verify them, and move towards the better ones of each group.
 
-It departs from the paper as most implementations do: one optimizer step covers a whole rollout, the reference model
-stays the base model, and a truncated completion earns 0. Every rank holds the same sampler and sees every group, so
-the denominators are the whole step's, and the ranks' gradients simply add.
+It departs from the paper as most implementations do: the reference model stays the base model, and a truncated
+completion is wrong. Every rank holds the same sampler and sees every group, so the denominators are the whole step's,
+and the ranks' gradients simply add.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ablation.config import RunConfig
 from ablation.errors import Diverged, require
+from ablation.loss.tally import means
 from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Group, Problem
+from ablation.records import Group, Problem, Tokens
+from ablation.rewards.grader import Grader
 from ablation.rollout.drift import DriftGuard
 from ablation.rollout.engine import build_rollout
 from ablation.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
-from ablation.tasks.scoring import Scorer
 from ablation.training.batch import Batch, make_batch
+from ablation.training.diagnostics import observe, observe_gap
 from ablation.training.ranks import Ranks
-from ablation.training.trainer import Progress, StepWork, Trainer
-from ablation.training.update import UpdateOutput, build_update
-
-
-class Learned(NamedTuple):
-    """Of the first, on-policy iteration."""
-
-    loss: float
-    grad_norm: float
-    entropy: float | None
-    logprob_gap: float | None
+from ablation.training.trainer import Learned, Progress, Sampled, StepWork, Trainer
+from ablation.training.update import build_update
 
 
 class NativeTrainer(Trainer):
     def __init__(self, config: RunConfig, policy: Policy, problems: Sequence[Problem]) -> None:
         super().__init__(config, policy, problems)
         self.ranks = Ranks.current()
-        self.sampler = config.sampling.build(problems, config.sampling, config.seed)
+        self.sampler = config.sampling.build(self.problems, config.sampling, config.seed)
         self.update = build_update(config, policy)
+        self.stopwatch = self.update.stopwatch  # of "verify", "head" and "optimizer", while it is `running`
         require(
             config.objective.importance_cap is None or not self.update.keeps_groups_whole,
             f"kernel={config.kernel.name} computes the whole loss itself, so it cannot apply "
@@ -50,17 +45,17 @@ class NativeTrainer(Trainer):
         )
         needs_copy = config.objective.beta > 0 and not policy.has_adapter
         self._reference = build_update(config, policy.frozen_copy()) if needs_copy else None
-        self.scorer = Scorer(config.verifier, config.seed, training=True)
+        self.grader = Grader(config, policy, self.problems)
         self.rollout = build_rollout(config, policy)
         self._drift = DriftGuard(config, policy, f"rollout={config.rollout.name}")
-        self._rollouts = 0
+        self._rollouts = self._steps = 0
         self._sampled: list[Group] = []
         self._verify_seconds = 0.0
 
     def train(self, progress: Progress) -> None:
         device = self.policy.device
         while progress.next_step():
-            self._sampled, self._verify_seconds = [], 0.0
+            self._sampled, self._verify_seconds, self._steps = [], 0.0, progress.step
             start = now(device)
             groups = self.sampler.collect(self.roll_out)
             collected = now(device)
@@ -68,40 +63,70 @@ class NativeTrainer(Trainer):
             rollout_seconds, update_seconds = collected - start - self._verify_seconds, now(device) - collected
             progress.record(StepWork(self._sampled, rollout_seconds, self._verify_seconds, update_seconds, *learned))
 
-    def roll_out(self, problems: Sequence[Problem]) -> list[Group]:
-        ranks, policy = self.ranks, self.policy
-        prompts = [encode_prompt(policy.tokenizer, problem) for problem in problems]
+    def roll_out(self, problems: Sequence[Problem], group_size: int | None = None) -> list[Group]:
+        ranks, policy, size = self.ranks, self.policy, group_size or self.config.sampling.group_size
         seed = stream_seed(self.config.seed, "rollout", self._rollouts, ranks.index)
         self._rollouts += 1
-        own = slice(ranks.index, None, ranks.count)
-        sampled = self.rollout.sample(prompts[own], self.config.sampling.group_size, seed) if prompts[own] else []
+        own = problems[ranks.index :: ranks.count]
+        prompts = [encode_prompt(policy.tokenizer, problem) for problem in own]
+        sampled = self.rollout.sample(prompts, size, seed) if own else []
         start = now(policy.device)
-        scored = []
-        for problem, prompt, completions in zip(problems[own], prompts[own], sampled, strict=True):
-            texts = [None if completion.truncated else policy.decode(completion.tokens) for completion in completions]
-            rewards, outcomes = self.scorer.score(problem, texts)
-            scored.append(Group(problem, prompt, tuple(completions), tuple(rewards), tuple(outcomes)))
+        with self.stopwatch.part("verify"):
+            scored = self.grader.grade(own, prompts, sampled, self._steps)
         self._verify_seconds += now(policy.device) - start
         by_rank = ranks.gather(scored)
         groups = [by_rank[index % ranks.count][index // ranks.count] for index in range(len(problems))]
         self._sampled += groups
         return groups
 
+    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sampled]:
+        start = now(self.policy.device)
+        sampled = self.rollout.sample(prompts, self.config.sampling.group_size, seed)
+        return now(self.policy.device) - start, sampled
+
     def learn(self, groups: Sequence[Group]) -> Learned:
-        config = self.config
-        batch = self._own_share(
-            make_batch(groups, self.update.objective, config.decoding.max_tokens, self.policy.device)
-        )
-        if config.objective.beta:
+        objective = self.update.objective
+        rollout = make_batch(groups, objective, self.config.decoding.max_tokens, self.policy.device)
+        if objective.config.beta and objective.config.kl_form == "reward":
+            rollout = self._with_kl_in_rewards(rollout)
+        steps = [self._ready(part, on_policy=index == 0) for index, part in enumerate(rollout.minibatches(objective))]
+        tally = rollout.loss.tally
+        taken: list[tuple[float, float]] = []  # the loss and the gradient's norm
+        for iteration in range(objective.config.iterations):
+            for index, batch in enumerate(steps):
+                output = self.update.backward(batch)
+                observe(tally, objective, batch.loss, output, is_first_pass=iteration == 0)
+                if not taken:  # it ran on the weights that sampled, so its log-probs are the old ones
+                    steps[index] = batch.with_logps(old_logps=output.logprobs)
+                    observe_gap(tally, batch.loss, output.logprobs, output.computed)
+                elif iteration == 0 and batch.loss.old_logps is not None:
+                    observe_gap(tally, batch.loss, batch.loss.old_logps, output.computed)
+                loss = sum(self.ranks.gather(output.loss))
+                taken.append((loss, self._step(loss)))
+        metrics = means(self.ranks.gather(tally.totals()))
+        if (gap := metrics.pop("logprob_gap", None)) is not None:
+            self._drift.check(gap, self.rollout.gap_bound)
+        return Learned(*taken[0], metrics.pop("entropy", None), gap, metrics)
+
+    def _ready(self, minibatch: Batch, on_policy: bool) -> Batch:
+        """This rank's share of an optimizer step, with what must be scored before the weights move."""
+        batch = self._own_share(minibatch)
+        if self.config.objective.beta and batch.loss.ref_logps is None:
             batch = batch.with_logps(ref_logps=self._reference_logprobs(batch))
-        output = self.update.backward(batch)
-        loss, entropy, gap = self._summarise(batch, output)
-        grad_norm = self._step(loss)
-        # The first iteration ran on the weights that sampled, so its log-probs are the old ones.
-        batch = batch.with_logps(old_logps=output.logprobs)
-        for _ in range(config.objective.iterations - 1):
-            self._step(sum(self.ranks.gather(self.update.backward(batch).loss)))
-        return Learned(loss, grad_norm, entropy, gap)
+        if on_policy:
+            return batch.with_logps(old_logps=None)
+        return (
+            batch.with_logps(old_logps=self.update.trained_logprobs(batch)) if batch.loss.old_logps is None else batch
+        )
+
+    def _with_kl_in_rewards(self, rollout: Batch) -> Batch:
+        """The advantages then depend on both models' log-probs, which the ranks score in shares."""
+        rows = [row for group in rollout.groups()[self.ranks.index :: self.ranks.count] for row in group]
+        own, (old, reference) = rollout.select(rows), rollout.loss.weights.new_zeros(2, *rollout.tokens.shape)
+        old[rows], reference[rows] = self.update.logprobs(own), self._reference_logprobs(own)
+        self.ranks.add_up([old, reference])
+        loss = self.update.objective.with_kl_in_rewards(rollout.loss, (old - reference).sum(1))
+        return replace(rollout, loss=loss).with_logps(old_logps=old, ref_logps=reference)
 
     def _step(self, loss: float) -> float:
         parameters = list(self.policy.trainable().values())
@@ -113,7 +138,8 @@ class NativeTrainer(Trainer):
         norm = float(torch.nn.utils.clip_grad_norm_(parameters, self.config.optimizer.max_grad_norm))
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
-        self.optimizer.step()
+        with self.stopwatch.part("optimizer"):
+            self.optimizer.step()
         self.optimizer.zero_grad()
         self.policy.version += 1
         return norm
@@ -132,17 +158,6 @@ class NativeTrainer(Trainer):
         with self.policy.model.disable_adapter():
             return self.update.logprobs(batch)
 
-    def _summarise(self, batch: Batch, output: UpdateOutput) -> tuple[float, float | None, float | None]:
-        """The loss, entropy and log-prob gap over all ranks. Stops the run if the engine has drifted."""
-        engine = batch.loss.engine_logps
-        own_gap = None if engine is None else float((engine - output.logprobs)[output.computed].abs().mean())
-        shares = self.ranks.gather((output.loss, int(output.computed.sum()), output.entropy, own_gap))
-        losses, tokens, entropies, gaps = zip(*shares, strict=True)
-        gap = _weighted_mean(gaps, tokens)
-        if gap is not None:
-            self._drift.check(gap, self.rollout.gap_bound)
-        return sum(losses), _weighted_mean(entropies, tokens), gap
-
     def state(self) -> dict[str, Any]:
         return {"rollouts": self._rollouts, "sampler": self.sampler.state()}
 
@@ -152,9 +167,4 @@ class NativeTrainer(Trainer):
 
     def close(self) -> None:
         self.rollout.close()
-        self.scorer.close()
-
-
-def _weighted_mean(values: Sequence[float | None], weights: Sequence[int]) -> float | None:
-    pairs = [(value, weight) for value, weight in zip(values, weights, strict=True) if value is not None and weight]
-    return sum(value * weight for value, weight in pairs) / sum(weight for _, weight in pairs) if pairs else None
+        self.grader.close()

@@ -58,7 +58,7 @@ class PackedUpdate(Update):
     def _units(self, batch: Batch, training: bool) -> Iterator[list[int]]:
         """The rows that need work, in runs that go into one pack together. Runs that share a prefix are adjacent."""
         needed = batch.loss.mask.any(1)
-        if training and self.objective.ignores_zero_advantage:
+        if training and self.objective.may_skip_rows:
             needed &= batch.loss.advantages != 0
         is_needed = needed.tolist()
         for group in sorted(batch.groups(), key=lambda group: batch.prompts[group[0]]):

@@ -1,33 +1,23 @@
 """Decides whether a run takes another step, and records the steps that it took."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean, pvariance
 from typing import NamedTuple, Protocol
 
 import torch
 
 from ablation.config import RunConfig
 from ablation.errors import Interrupted
-from ablation.files import append_line
-from ablation.records import STEPS, Clock, DeviceUse, Group, StepRecord, graded
+from ablation.files import append_line, read_lines
+from ablation.records import STEPS, Clock, DeviceUse, StepRecord
 from ablation.seeds import stream_seed
 from ablation.training.pace import Pace
 from ablation.training.ranks import Ranks
-
-
-class StepWork(NamedTuple):
-    groups: Sequence[Group]  # every group sampled, discarded ones too
-    rollout_seconds: float
-    verify_seconds: float
-    update_seconds: float
-    loss: float
-    grad_norm: float
-    entropy: float | None = None
-    logprob_gap: float | None = None
+from ablation.training.samples import keep_sample
+from ablation.training.schedule import Schedule
+from ablation.training.step_record import StepWork, step_record
 
 
 class Expected(NamedTuple):
@@ -64,12 +54,16 @@ class Progress:
         mirror: Callable[[StepRecord], None] | None = None,
         observer: Observer | None = None,
         device_use: Callable[[], DeviceUse] | None = None,
+        schedule: Schedule | None = None,
     ) -> None:
         self.step, self._mirror, self._observer = step, mirror, observer
         self._config, self.folder, self._clock, self._save = config, folder, clock, save
         self._ranks = Ranks.current()
         self._dev_success = dev_success if config.eval.dev_points else None
-        self._device_use = device_use
+        self._device_use, self._schedule = device_use, schedule
+        self._first_step_at: float | None = None  # on the clock
+        if step and self._ranks.is_main and (lines := read_lines(folder / STEPS)):
+            self._first_step_at = lines[0]["device_seconds"] - lines[0]["step_seconds"] * self._ranks.count
         self._step_pace, self._dev_pace = (
             Pace(expected.step),
             Pace(expected.dev_evaluation if self._dev_success else 0.0),
@@ -85,6 +79,8 @@ class Progress:
             raise Interrupted(f"Stopped on request after {self.step} steps.")
         if self._observer:
             self._observer.before_step(self.step, self._step_pace.seconds())
+        if self._schedule:
+            self._schedule.begin(*self._ranks.from_main(self._stretch() if self._ranks.is_main else (0.0, 0.0)))
         # With torch's own stream restarted at each step, a checkpoint's step number is all its random state.
         torch.manual_seed(stream_seed(self._config.seed, "step", self.step, self._ranks.index))
         self._started = time.perf_counter()
@@ -99,7 +95,9 @@ class Progress:
     def _write(self, work: StepWork, seconds: float, use: DeviceUse | None) -> bool:
         """Add the step's line. Returns whether it is the run's last."""
         self._step_pace.add(seconds, use.lost_seconds if use else 0.0)
-        record = replace(_summary(self.step, self._clock.spent(), seconds, work), **use._asdict() if use else {})
+        record = replace(step_record(self.step, self._clock.spent(), seconds, work), **use._asdict() if use else {})
+        record = replace(record, learning_rate=self._schedule.rate if self._schedule else None)
+        keep_sample(self.folder, self.step, work.groups)
         if self._observer:
             self._observer.after_step(record)
         finished = self._is_finished()
@@ -115,6 +113,17 @@ class Progress:
         if self._mirror:
             self._mirror(record)
         return finished
+
+    def _stretch(self) -> tuple[float, float]:
+        """Where the next step starts in the run, and how much of it it takes. Start-up is no part of a schedule."""
+        if steps := self._config.budget.steps:
+            return self.step / steps, 1 / steps
+        spent = self._clock.spent()
+        if self._first_step_at is None:
+            self._first_step_at = spent
+        done = max(0.0, spent - self._first_step_at) / self._ranks.count
+        whole = max(done + self._clock.wall_seconds_left(), 1e-9)
+        return done / whole, self._step_pace.seconds() / whole
 
     def _is_finished(self, dev_points: int = 1) -> bool:
         """Whether the steps are done, or another would overrun the allowance."""
@@ -142,33 +151,4 @@ def _worst(ranks: Sequence[DeviceUse]) -> DeviceUse:
     return max(ranks, key=lambda use: use.lost_seconds)._replace(
         probe_gflops=min(filter(None, (use.probe_gflops for use in ranks)), default=None),
         other_gpu_processes=max((use.other_gpu_processes for use in ranks), key=lambda count: count or 0),
-    )
-
-
-def _summary(step: int, device_seconds: float, seconds: float, work: StepWork) -> StepRecord:
-    groups = work.groups
-    completions = [completion for group in groups for completion in group.completions]
-    uniform = [group for group in groups if not group.has_contrast]
-    return StepRecord(
-        step=step,
-        device_seconds=device_seconds,
-        step_seconds=seconds,
-        rollout_seconds=work.rollout_seconds,
-        verify_seconds=work.verify_seconds,
-        update_seconds=work.update_seconds,
-        reward=fmean(reward for group in groups for reward in group.rewards),
-        reward_variance=fmean(pvariance(group.rewards) for group in groups),
-        contrast_rate=1 - len(uniform) / len(groups),
-        all_fail_rate=fmean(group.passes == 0 for group in groups),
-        all_pass_rate=fmean(group.passes == len(group.rewards) for group in groups),
-        groups=len(groups),
-        useful_groups_per_second=(len(groups) - len(uniform)) / seconds,
-        completion_length=fmean(len(completion.tokens) for completion in completions),
-        truncation_rate=fmean(completion.truncated for completion in completions),
-        grad_norm=work.grad_norm,
-        loss=work.loss,
-        outcomes=dict(Counter(outcome for group in groups for outcome in group.outcomes)),
-        entropy=work.entropy,
-        logprob_gap=work.logprob_gap,
-        graded_scores=graded(reward for group in groups for reward in group.rewards),
     )

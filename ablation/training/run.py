@@ -12,6 +12,8 @@ from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
 from ablation.training.progress import Expected, Observer, Progress
 from ablation.training.ranks import Ranks
+from ablation.training.samples import thin_samples
+from ablation.training.schedule import Schedule
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
 
@@ -40,6 +42,7 @@ def train(
             # Steps after the checkpoint are about to be taken again.
             kept = [line for line in read_lines(folder / STEPS) if line["step"] <= step]
             write_text(folder / STEPS, "".join(json.dumps(line) + "\n" for line in kept))
+            thin_samples(folder, step)
             mirror = cleanup.enter_context(closing(Mirror(config, folder))).log
         if observer:
             observer.start(step, trainer.optimizer)
@@ -47,9 +50,9 @@ def train(
         def save(step: int) -> None:
             save_checkpoint(checkpoint, trainer, step, clock.spent())
 
-        progress = Progress(
-            config, folder, clock, save, expected or Expected(), step, dev_success, mirror, observer, device_use
-        )
+        watchers = dev_success, mirror, observer, device_use
+        schedule = Schedule(config, trainer.optimizer)
+        progress = Progress(config, folder, clock, save, expected or Expected(), step, *watchers, schedule)
         trainer.train(progress)
         trainer.optimizer.state.clear()  # evaluation gets the memory
     return progress.step

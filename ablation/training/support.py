@@ -1,6 +1,6 @@
 """Which combinations of options can run, decided at planning and without torch."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from importlib.util import find_spec
 
 from ablation.config import Component, RunConfig
@@ -16,6 +16,15 @@ FORKED_ROLLOUT = "ablation.rollout.forked.ForkedRollout"
 STOCK_OBJECTIVE = "ablation.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
 PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
+# The keys of stage 2 that the TRL arm can express. It refuses any other that is not at its default.
+_TRL_KEYS = {
+    "objective": (
+        *("std_scaling", "reduction", "epsilon", "epsilon_high", "beta", "kl_form", "iterations", "minibatches"),
+        *("mask_truncated", "importance_cap", "entropy_bonus", "ratio_level", "surrogate"),
+    ),
+    "sampling": ("group_size", "prompts_per_step", "temperature", "max_tokens", "levels"),
+    "optimizer": ("lr", "max_grad_norm", "warmup", "schedule"),
+}
 _TRACKER_PACKAGES = {
     "ablation.training.trackers.TensorBoard": "tensorboard",
     "ablation.training.trackers.WeightsAndBiases": "wandb",
@@ -44,6 +53,16 @@ def as_run(config: RunConfig) -> RunConfig:
     return replace(config, kernel=own, update=update, rollout=config.rollout if uses_vllm(config) else own)
 
 
+def plain_config(config: RunConfig) -> RunConfig:
+    """With the native loop, and nothing fast in its update."""
+    return replace(
+        config,
+        trainer=Component(target=NATIVE_TRAINER, name="native"),
+        kernel=Component(target="ablation_kernels.ReferenceKernel", name="reference"),
+        update=replace(config.update, target=DENSE_UPDATE, name="dense", options={}),
+    )
+
+
 def runs_interpreted(config: RunConfig, device: str) -> bool:
     """Whether the shipped Triton kernel would run in the interpreter. For a user's kernel, only the gate can tell."""
     return device == "cpu" and not uses_trl(config) and config.kernel.target.endswith(".TritonKernel")
@@ -51,6 +70,13 @@ def runs_interpreted(config: RunConfig, device: str) -> bool:
 
 def check_supported(config: RunConfig) -> None:
     """Raise UsageError if this installation cannot run `config` as it is written."""
+    config = config.for_training()
+    groups, minibatches = config.sampling.prompts_per_step, config.objective.minibatches
+    require(
+        groups % minibatches == 0,
+        f"objective.minibatches={minibatches} does not divide the {groups} groups of sampling.prompts_per_step, and a "
+        "minibatch holds whole groups. Change either.",
+    )
     tracker = _TRACKER_PACKAGES.get(config.tracker.target)
     require(
         tracker is None or find_spec(tracker),
@@ -76,8 +102,9 @@ def _trl_refusals(config: RunConfig) -> list[str]:
     objective, sampling, decoding = config.objective, config.sampling, config.decoding
     capped = objective.importance_cap is not None
     ranks = config.runtime.world_size
+    shares = ranks * objective.minibatches
     micro_batch = config.trainer.options.get("micro_batch")
-    rows = sampling.prompts_per_step * sampling.group_size // ranks
+    rows = sampling.prompts_per_step * sampling.group_size // shares
     own_parts = [
         f"{group}={part.name}"
         for group, part in {"kernel": config.kernel, "update": config.update, "rollout": config.rollout}.items()
@@ -91,9 +118,18 @@ def _trl_refusals(config: RunConfig) -> list[str]:
         "with objective.importance_cap, TRL renormalises log-probs over decoding.top_k and decoding.top_p": (
             capped and (decoding.top_k > 0 or decoding.top_p < 1)
         ),
-        f"sampling.prompts_per_step must be a multiple of the {ranks} devices": sampling.prompts_per_step % ranks != 0,
+        f"sampling.prompts_per_step must be a multiple of the {ranks} devices, times objective.minibatches": (
+            sampling.prompts_per_step % shares != 0
+        ),
+        "GRPOTrainer has no objective.ratio_level=product": objective.ratio_level == "product",
+        "GRPOTrainer has no objective.kl_form=reward": objective.kl_form == "reward" and objective.beta > 0,
+        "TRL's CISPO has objective.reduction=token": objective.surrogate == "cispo" and objective.reduction != "token",
         f"trainer.micro_batch must be a whole number that divides a device's {rows} rows, not {micro_batch!r}": (
             micro_batch is not None and not (type(micro_batch) is int and micro_batch > 0 and rows % micro_batch == 0)
         ),
     }
+    for group, known in _TRL_KEYS.items():
+        part = getattr(config, group)
+        for key in (each.name for each in fields(part)[len(fields(Component)) :] if each.name not in known):
+            refused[f"GRPOTrainer has no {group}.{key}"] = getattr(part, key) != getattr(type(part)(target=""), key)
     return [reason for reason, applies in refused.items() if applies]

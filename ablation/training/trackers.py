@@ -79,6 +79,7 @@ class Mirror:
 
     def log(self, record: StepRecord) -> None:
         values = to_plain(record) | {f"outcomes/{name}": count for name, count in record.outcomes.items()}
+        values |= record.metrics | {f"reward_terms/{name}": mean for name, mean in record.reward_terms.items()}
         metrics = {name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"}
         with self._guarded():
             self._tracker.log(record.step, metrics)

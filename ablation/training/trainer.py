@@ -1,28 +1,64 @@
-"""What the native loop and the TRL arm both offer to a run."""
+"""What the native loop and the TRL arm both offer: to a run, to the gate and to the benchmarks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from ablation.config import OptimizerConfig, RunConfig
 from ablation.errors import UsageError
+from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Problem
-from ablation.training.progress import Progress, StepWork
+from ablation.records import Completion, Group, Problem, Tokens
+from ablation.tasks.levels import of_levels
+from ablation.training.progress import Progress
+from ablation.training.step_record import Learned, StepWork
 
-__all__ = ["Progress", "StepWork", "Trainer", "build_optimizer", "build_trainer"]
+__all__ = ["Learned", "Progress", "Score", "StepWork", "Trainer", "build_optimizer", "build_trainer"]
+
+Sampled = Sequence[Sequence[Completion]]  # for each prompt
+Score = Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
 
 
 class Trainer(ABC):
+    """A run calls `train`. The gate and the benchmarks call its parts, on prompts and groups of their own."""
+
     def __init__(self, config: RunConfig, policy: Policy, problems: Sequence[Problem]) -> None:
-        self.config, self.policy, self.problems = config, policy, problems
+        self.config, self.policy = config.for_training(), policy
+        self.problems = of_levels(problems, config.sampling.levels)
         self.optimizer = build_optimizer(config.optimizer, policy)
 
     @abstractmethod
     def train(self, progress: Progress) -> None:
         """Take steps while `progress.next_step()` allows, and `progress.record` each."""
+
+    def prepare(self, prompt_tokens: int) -> None:  # noqa: B027
+        """Get ready for prompts of up to this length. A trainer without problems needs this before its parts."""
+
+    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sampled]:
+        """A rollout alone: its seconds, weight sync included, and its completions."""
+        raise self._lacks("sample")
+
+    def learn(self, groups: Sequence[Group]) -> Learned:
+        """All the optimizer steps of a rollout."""
+        raise self._lacks("learn")
+
+    def timed_learn(self, groups: Sequence[Group]) -> float:
+        """The seconds of `learn`."""
+        start = now(self.policy.device)
+        self.learn(groups)
+        return now(self.policy.device) - start
+
+    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
+        """Sample, score and learn."""
+        rollout_seconds, sampled = self.sample(prompts, seed)
+        start = now(self.policy.device)
+        groups = [score(index, completions) for index, completions in enumerate(sampled)]
+        scored = now(self.policy.device)
+        learned = self.learn(groups)
+        return StepWork(groups, rollout_seconds, scored - start, now(self.policy.device) - scored, *learned)
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
@@ -35,14 +71,28 @@ class Trainer(ABC):
     def close(self) -> None:
         """Release engines and verifier processes."""
 
+    def _lacks(self, method: str) -> UsageError:
+        return UsageError(f"trainer={self.config.trainer.name} cannot be gated or timed: give it a `{method}` method.")
 
-def build_trainer(config: RunConfig, policy: Policy, problems: Sequence[Problem]) -> Trainer:
+
+def build_trainer(
+    config: RunConfig, policy: Policy, problems: Sequence[Problem], optimizer: torch.optim.Optimizer | None = None
+) -> Trainer:
+    """`optimizer` takes the place of the configured one. It travels in the config, which every trainer is given."""
+    if optimizer:
+        given = replace(config.optimizer, target=f"{__name__}.ready_optimizer", options={"optimizer": optimizer})
+        config = replace(config, optimizer=given)
     return config.trainer.build(config, policy, problems)
 
 
+def ready_optimizer(weights: object, lr: float, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    return optimizer
+
+
 def build_optimizer(config: OptimizerConfig, policy: Policy) -> torch.optim.Optimizer:
-    options = {key: tuple(value) if isinstance(value, list) else value for key, value in config.options.items()}
     optimizer = config.resolve()
+    keywords = config.keywords(optimizer)
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in keywords.items()}
     try:
         return optimizer(list(policy.trainable().values()), lr=config.lr, **options)
     except (TypeError, ValueError) as error:

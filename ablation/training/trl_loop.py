@@ -12,13 +12,13 @@ from ablation.config import RunConfig
 from ablation.errors import Diverged
 from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Completion, Group, Tokens
+from ablation.records import Group, Tokens, mean_or_none
 from ablation.rollout.drift import DriftGuard
 from ablation.rollout.vllm import gap_bound
 from ablation.rollout.vllm_limits import VllmOptions
-from ablation.training.progress import StepWork
 from ablation.training.ranks import Ranks
 from ablation.training.support import uses_vllm
+from ablation.training.trainer import Learned, Score, StepWork
 from ablation.training.trl_settings import grpo_settings
 from ablation.training.trl_stock import Job, TimedGRPOTrainer
 
@@ -43,14 +43,13 @@ class TrlLoop(TrainerCallback):
         if self._begin_next():
             self.stock.train()
 
-    def step(
-        self, prompts: Sequence[Tokens], score: Callable[[int, Sequence[Completion]], Group], seed: int
-    ) -> StepWork:
-        return self._run_one(Job(prompts, score, seed))
+    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
+        return self._run_one(Job(prompts, lambda indices, sampled: list(map(score, indices, sampled)), seed))
 
     def learn(self, groups: Sequence[Group]) -> StepWork:
         """A step on saved groups."""
-        return self._run_one(Job([group.prompt for group in groups], lambda index, _: groups[index], 0, saved=groups))
+        prompts = [group.prompt for group in groups]
+        return self._run_one(Job(prompts, lambda indices, _: [groups[index] for index in indices], 0, saved=groups))
 
     def _run_one(self, job: Job) -> StepWork:
         steps: list[StepWork] = []
@@ -73,18 +72,28 @@ class TrlLoop(TrainerCallback):
         loss, norm = float(logs["loss"]), float(logs["grad_norm"])
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
-        gap = None if self._iterations else self._checked_gap()
-        self._iterations.append((loss, norm, logs["entropy"], gap))
-        if len(self._iterations) < self._config.objective.iterations:
+        if not self._logs:
+            self._gap = self._checked_gap()
+        self._logs.append(logs)
+        if len(self._logs) < self._config.objective.updates:
             return
         rollout, verify = self.stock.rollout_seconds, self.stock.verify_seconds
         update = now(self._policy.device) - self._started - rollout - verify
         groups = [group for share in self._ranks.gather(self.stock.groups) for group in share]
-        self._record(StepWork(groups, rollout, verify, update, *self._iterations[0]))
+        self._record(StepWork(groups, rollout, verify, update, *self._learned()))
         control.should_training_stop = not self._begin_next()
 
+    def _learned(self) -> Learned:
+        """From TRL's own logs, which weigh micro-batches alike where the native loop weighs tokens alike."""
+        first_pass = self._logs[: self._config.objective.minibatches]
+        clipped = (logs.get("clip_ratio/region_mean", logs.get("cispo_clip_ratio")) for logs in self._logs)
+        found = {"kl": mean_or_none(logs.get("kl") for logs in first_pass), "clip_fraction": mean_or_none(clipped)}
+        metrics = {name: value for name, value in found.items() if value is not None}
+        entropy, first = mean_or_none(logs["entropy"] for logs in first_pass), self._logs[0]
+        return Learned(float(first["loss"]), float(first["grad_norm"]), entropy, self._gap, metrics)
+
     def _checked_gap(self) -> float | None:
-        """The mean log-prob gap of the on-policy iteration. Stops the run if the engine has drifted."""
+        """The mean log-prob gap of the on-policy optimizer step. Stops the run if the engine has drifted."""
         own = self.stock.logprob_gaps
         shares = self._ranks.gather((float(sum(gaps.sum() for gaps in own)), sum(map(len, own))))
         total, tokens = map(sum, zip(*shares, strict=True))
@@ -98,6 +107,6 @@ class TrlLoop(TrainerCallback):
         job = next(self._jobs, None)
         if job is not None:
             self.stock.begin(job)
-            self._iterations: list[tuple[float, float, float, float | None]] = []
+            self._logs: list[dict[str, Any]] = []
             self._started = now(self._policy.device)
         return job is not None

@@ -17,7 +17,7 @@ UNTIL_STOPPED = 10**9
 
 
 def micro_batch_rows(config: RunConfig, device: torch.device, prompt_tokens: int) -> int:
-    """`trainer.micro_batch`, or else the most rows that divide a device's share of a step and fit the token budget."""
+    """`trainer.micro_batch`, or else the most rows that divide a device's share of a minibatch and fit the budget."""
     if chosen := config.trainer.options.get("micro_batch"):
         return chosen
     rows = _rows_per_device(config)
@@ -35,15 +35,14 @@ def grpo_settings(config: RunConfig, policy: Policy, prompt_tokens: int) -> dict
         **_objective(config),
         **_generation(config),
         **_colocation(engine_settings(config, policy)),
-        # One optimizer step covers one whole rollout.
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": micro_batches,
-        "steps_per_generation": micro_batches,
+        "steps_per_generation": micro_batches * config.objective.minibatches,
         "num_generations": config.sampling.group_size,
         "shuffle_dataset": False,
         "max_steps": UNTIL_STOPPED,
         "seed": config.seed % 2**32,
-        # The optimizer itself is the one that `optimizer` configures.
+        # The optimizer itself is the one that `optimizer` configures, and so is the schedule that sets its rate.
         "learning_rate": config.optimizer.lr,
         "lr_scheduler_type": "constant",
         "warmup_steps": 0,
@@ -69,27 +68,28 @@ def grpo_settings(config: RunConfig, policy: Policy, prompt_tokens: int) -> dict
 
 
 def _rows_per_device(config: RunConfig) -> int:
-    return config.sampling.prompts_per_step * config.sampling.group_size // config.runtime.world_size
+    rows = config.sampling.prompts_per_step * config.sampling.group_size
+    return rows // (config.runtime.world_size * config.objective.minibatches)
 
 
 def _objective(config: RunConfig) -> dict[str, Any]:
     objective = config.objective
     return {
-        "loss_type": LOSS_TYPES[objective.reduction],
+        "loss_type": "cispo" if objective.surrogate == "cispo" else LOSS_TYPES[objective.reduction],
         "scale_rewards": "group" if objective.std_scaling else "none",
         "multi_objective_aggregation": "sum_then_normalize",
         "epsilon": objective.epsilon,
         "epsilon_high": objective.epsilon_high,
         "delta": None,
         "beta": objective.beta,
-        "use_bias_correction_kl": False,
+        "use_bias_correction_kl": objective.kl_form == "weighted",
         "sync_ref_model": False,
         "num_iterations": objective.iterations,
         "mask_truncated_completions": objective.mask_truncated,
-        "importance_sampling_level": "token",
+        "importance_sampling_level": objective.ratio_level,
         "off_policy_mask_threshold": None,
         "top_entropy_quantile": 1.0,
-        "entropy_coef": 0.0,
+        "entropy_coef": objective.entropy_bonus,
         "use_adaptive_entropy": False,
         "router_aux_loss_coef": 0.0,
         "vllm_importance_sampling_correction": objective.importance_cap is not None,

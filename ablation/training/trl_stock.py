@@ -1,7 +1,7 @@
 """Builds TRL's `GRPOTrainer` on a policy's weights, with timers around its phases.
 
 Generation, advantages, the loss, accumulation and the training loop are all TRL's. The overrides below pass token ids
-in, and take times and samples out.
+in, take times and samples out, and hold minibatches and the entropy bonus to the run's definitions.
 """
 
 import copy
@@ -19,14 +19,17 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PrinterCallback, set_seed
 from trl import GRPOConfig, GRPOTrainer
 from trl.generation import vllm_generation
+from trl.trainer import grpo_trainer
 
 from ablation.config import RunConfig
+from ablation.config.adapters import unstack
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
 from ablation.rollout.generate import LogprobRecorder
 from ablation.rollout.vllm import prepare_environment
 from ablation.training.support import uses_vllm
+from ablation.training.trainer import Sampled
 from ablation.training.trl_settings import engine_settings
 
 
@@ -35,7 +38,7 @@ class Job:
     """What one step works on."""
 
     prompts: Sequence[Tokens]
-    score: Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
+    score: Callable[[Sequence[int], Sampled], list[Group]]  # from the indices of some prompts, and their completions
     seed: int
     saved: Sequence[Group] | None = None  # train on these completions instead of sampling
 
@@ -50,7 +53,8 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.device = policy.device
         # One autocast around a whole rollout casts each weight once, as in the native engines.
         self._generating = nullcontext if uses_vllm(config) else policy.autocast
-        revision = config.model.revision
+        revision = policy.revision
+        self._objective = config.objective
         arguments = GRPOConfig(
             output_dir=folder,
             generation_kwargs={"ignore_eos": True, "stop_token_ids": self.stops, "detokenize": False}
@@ -73,6 +77,8 @@ class TimedGRPOTrainer(GRPOTrainer):
                 processing_class=tokenizer,
                 optimizers=(optimizer, None),
             )
+        if self.ref_model is not None and unstack(config.model).adapters:  # it has loaded the model under them
+            self.ref_model.load_state_dict(policy.model.state_dict())
         self.eos_token_ids = self.stops
         self.remove_callback(PrinterCallback)
 
@@ -124,7 +130,24 @@ class TimedGRPOTrainer(GRPOTrainer):
         logprobs[::size] = [values[: len(row)] for values, row in zip(noted, rows[::size], strict=True)]
         return rows, logprobs, sampling_mask
 
+    def _prepare_inputs(self, generation_batch: Any) -> dict[str, Any]:
+        if self._objective.minibatches == 1:
+            return super()._prepare_inputs(generation_batch)
+        # TRL would deal rows to optimizer steps at random, and the run's minibatches are whole groups.
+        with patch.object(grpo_trainer, "shuffle_sequence_dict", lambda rows: rows):
+            return super()._prepare_inputs(generation_batch)
+
+    def _token_share(self, inputs: dict[str, Any]) -> float:
+        """A micro-batch's tokens, over the mean of those in its optimizer step."""
+        count = self.args.gradient_accumulation_steps
+        first = self._step % self.args.steps_per_generation // count * count
+        own = sum(batch["completion_mask"].sum() for batch in self._buffered_inputs[first : first + count])
+        mean = self.accelerator.gather(own).sum().clamp(min=1) / (count * self.accelerator.num_processes)
+        return float(inputs["completion_mask"].sum() / mean)
+
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        if bonus := self._objective.entropy_bonus:  # TRL's is a mean of means, which depends on the micro-batches
+            self.entropy_coef = bonus * self._token_share(inputs)
         loss = super()._compute_loss(model, inputs)
         # With top-k or top-p, TRL's vLLM reports log-probs of another distribution than the trainer scores.
         if "sampling_per_token_logps" in inputs and (not self.use_vllm or (self.top_k == 0 and self.top_p == 1)):
@@ -144,7 +167,7 @@ class TimedGRPOTrainer(GRPOTrainer):
 
     def _reward(self, completion_ids: list[list[int]], **_: Any) -> list[float]:
         start = now(self.device)
-        self.groups = list(map(self.job.score, self._indices, self._as_groups(completion_ids)))
+        self.groups = self.job.score(self._indices, self._as_groups(completion_ids))
         self.verify_seconds = now(self.device) - start
         return [reward for group in self.groups for reward in group.rewards]
 

@@ -8,14 +8,14 @@ import trl
 from ablation.config import RunConfig
 from ablation.files import write_json
 from ablation.model.policy import Policy
-from ablation.records import Completion, Group, Problem
+from ablation.records import Group, Problem, Tokens
+from ablation.rewards.grader import Grader
 from ablation.sampling.uniform import UniformSampler
 from ablation.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
-from ablation.tasks.scoring import Scorer
 from ablation.training.ranks import Ranks
 from ablation.training.support import check_supported
-from ablation.training.trainer import Progress, Trainer
+from ablation.training.trainer import Learned, Progress, Sampled, Score, StepWork, Trainer
 from ablation.training.trl_loop import TrlLoop
 from ablation.training.trl_stock import Job
 
@@ -31,10 +31,13 @@ class TrlTrainer(Trainer):
         check_supported(config)
         super().__init__(config, policy, problems)
         self._ranks = Ranks.current()
-        self._sampler = UniformSampler(problems, config.sampling, config.seed)
-        longest = max(len(encode_prompt(policy.tokenizer, problem)) for problem in problems[:SIZING_PROMPTS])
-        self._loop = TrlLoop(config, policy, self.optimizer, longest)
-        self._scorer = Scorer(config.verifier, config.seed, training=True)
+        self._sampler = UniformSampler(self.problems, config.sampling, config.seed)
+        self._grader = Grader(config, policy, self.problems)
+        if sizing := self.problems[:SIZING_PROMPTS]:
+            self.prepare(max(len(encode_prompt(policy.tokenizer, problem)) for problem in sizing))
+
+    def prepare(self, prompt_tokens: int) -> None:
+        self._loop = TrlLoop(self.config, self.policy, self.optimizer, prompt_tokens)
 
     def train(self, progress: Progress) -> None:
         if self._ranks.is_main:
@@ -48,6 +51,20 @@ class TrlTrainer(Trainer):
             write_json(progress.folder / TRL_RECORD, record)
         self._loop.run(self._jobs(progress), progress.record)
 
+    def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sampled]:
+        return self._loop.stock.sample(prompts, seed)
+
+    def learn(self, groups: Sequence[Group]) -> Learned:
+        work = self._loop.learn(groups)
+        return Learned(work.loss, work.grad_norm, work.entropy, work.logprob_gap, work.metrics)
+
+    def timed_learn(self, groups: Sequence[Group]) -> float:
+        """Without the set-up of TRL's loop, which a run pays once."""
+        return self._loop.learn(groups).update_seconds
+
+    def step(self, prompts: Sequence[Tokens], score: Score, seed: int) -> StepWork:
+        return self._loop.step(prompts, score, seed)
+
     def state(self) -> dict[str, Any]:
         return {"sampler": self._sampler.state()}
 
@@ -55,21 +72,18 @@ class TrlTrainer(Trainer):
         self._sampler.restore(state["sampler"])
 
     def close(self) -> None:
-        self._loop.close()
-        self._scorer.close()
+        if hasattr(self, "_loop"):
+            self._loop.close()
+        self._grader.close()
 
     def _jobs(self, progress: Progress) -> Iterator[Job]:
         while progress.next_step():
-            problems = self._sampler.draw(self.config.sampling.prompts_per_step)
-            yield self._job(problems, stream_seed(self.config.seed, "rollout", progress.step, self._ranks.index))
+            yield self._job(self._sampler.draw(self.config.sampling.prompts_per_step), progress.step)
 
-    def _job(self, problems: Sequence[Problem], seed: int) -> Job:
+    def _job(self, problems: Sequence[Problem], step: int) -> Job:
         prompts = [encode_prompt(self.policy.tokenizer, problem) for problem in problems]
 
-        def score(index: int, completions: Sequence[Completion]) -> Group:
-            texts = [None if row.truncated else self.policy.decode(row.tokens) for row in completions]
-            return Group(
-                problems[index], prompts[index], tuple(completions), *self._scorer.score(problems[index], texts)
-            )
+        def score(indices: Sequence[int], sampled: Sampled) -> list[Group]:
+            return self._grader.grade([problems[i] for i in indices], [prompts[i] for i in indices], sampled, step)
 
-        return Job(prompts, score, seed)
+        return Job(prompts, score, stream_seed(self.config.seed, "rollout", step, self._ranks.index))

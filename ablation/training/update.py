@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ablation.config import RunConfig, UpdateConfig
-from ablation.head_loss import build_kernel, head_loss, needs_whole_groups
+from ablation.head_loss import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
+from ablation.model.stopwatch import Stopwatch
 from ablation.objective import Objective
 from ablation.own_objective import build_objective
 from ablation.training.batch import Batch
@@ -35,6 +36,7 @@ class Update(ABC):
         self.head = policy.head(temperature)
         self.token_budget = token_budget(config, policy.device)
         self.keeps_groups_whole = needs_whole_groups(kernel)
+        self.stopwatch = Stopwatch(policy.device)
 
     @abstractmethod
     def micro_batches(self, batch: Batch, training: bool) -> list[list[int]]:
@@ -57,7 +59,8 @@ class Update(ABC):
                 with self.running(part):
                     hidden, states = self._hidden(part)
                     # In two passes, a tied embedding's gradient is added to the head's in place, not to a copy.
-                    output, gradient = self.head_backward(part, hidden, states)
+                    with self.stopwatch.part("head"):
+                        output, gradient = self.head_backward(part, hidden, states)
                     hidden.backward(gradient)
                 logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, output.logprobs.to(logprobs.dtype))
                 computed[rows] = part.loss.mask
@@ -93,6 +96,12 @@ class Update(ABC):
             logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, values.to(logprobs.dtype))
         return logprobs
 
+    def trained_logprobs(self, batch: Batch) -> Tensor:
+        """`logprobs`, of those rows alone that `backward` would not skip."""
+        trained = torch.zeros_like(batch.loss.mask)
+        trained[[row for rows in self.micro_batches(batch, training=True) for row in rows]] = True
+        return self.logprobs(batch.with_logps(mask=batch.loss.mask & trained))
+
     def _parts(self, batch: Batch, training: bool) -> Iterator[tuple[list[int], Batch]]:
         for rows in self.micro_batches(batch, training):
             part = batch.select(rows)
@@ -110,7 +119,6 @@ def token_budget(config: UpdateConfig, device: torch.device) -> int:
 
 
 def build_update(config: RunConfig, policy: Policy) -> Update:
-    objective = build_objective(config.objective, policy.device)
-    return config.update.build(
-        policy, build_kernel(config.kernel), objective, config.update, config.decoding.temperature
-    )
+    objective, kernel = build_objective(config.objective, policy.device), build_kernel(config.kernel)
+    require_entropy_gradient(kernel, objective)
+    return config.update.build(policy, kernel, objective, config.update, config.for_training().decoding.temperature)

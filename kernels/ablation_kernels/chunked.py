@@ -1,8 +1,8 @@
 """The one-pass head: each chunk's logits become gradients before the next chunk's are computed.
 
 A training call makes three head-sized products (logits, hidden gradient, weight gradient) and recomputes nothing.
-That works because a token's loss depends on its own log-prob alone, so its derivative is known as soon as its
-chunk is. Subclasses supply the two passes over a chunk's logits.
+That works because a token's loss depends on its own log-prob and entropy alone, so its derivative is known as soon as
+its chunk is. Subclasses supply the two passes over a chunk's logits.
 """
 
 import math
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ablation_kernels.chunks import Chunk, split
-from ablation_kernels.interface import Head, HeadOutput, Kernel, TokenLossFunction, check_inputs
+from ablation_kernels.interface import EntropyLossFunction, Head, HeadOutput, Kernel, TokenLossFunction, check_inputs
 from ablation_kernels.products import add_product, head_products, write_hidden_gradient
 
 # Logits in a chunk. Each chunk reads and writes the whole weight gradient, which only a tall chunk hides on a GPU.
@@ -26,8 +26,9 @@ _TILE_ROWS = 256  # a chunk is whole tiles of a matrix product
 # fp16 gradients are scaled until the largest is about this, far from both underflow and overflow.
 _FP16_GRADIENT_PEAK = 256
 
-# The log-probs of some tokens, and which tokens they are -> the gradient of the loss for those log-probs.
-_Upstream = Callable[[Tensor, Tensor | slice], Tensor]
+# The log-probs of some tokens, which tokens they are, and their entropy -> the gradient of the loss for those
+# log-probs, and for the entropy if it depends on that.
+_Upstream = Callable[[Tensor, Tensor | slice, Tensor], tuple[Tensor, Tensor | None]]
 
 
 class RowStatistics(NamedTuple):
@@ -59,25 +60,53 @@ class ChunkedKernel(Kernel):
     def write_softmax_gradient(self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor) -> None:
         """Overwrite `products` with `factors[:, None] * softmax(logits) * head.slope(logits)`."""
 
+    def write_tilted_gradient(
+        self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor, tilts: Tensor
+    ) -> None:
+        """The same with `factors + tilts * (logits - rows.maximum)` as the factor, which the entropy brings."""
+        raise NotImplementedError
+
+    @property
+    def differentiates_entropy(self) -> bool:
+        is_written = type(self).write_tilted_gradient is not ChunkedKernel.write_tilted_gradient
+        return is_written and super().differentiates_entropy
+
     def logprobs(self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> Tensor:
+        return self.logprobs_and_entropy(hidden, head, targets, states)[0]
+
+    def logprobs_and_entropy(
+        self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         hidden, targets, states = _used_states(hidden, head, targets, states)
         return _Logprobs.apply(hidden, head.weight, head.bias, self, head, targets, states)
 
     def loss(
         self, hidden: Tensor, head: Head, targets: Tensor, token_loss: TokenLossFunction, states: Tensor | None = None
     ) -> HeadOutput:
+        return self._one_pass(hidden, head, targets, lambda logprobs, tokens, _: token_loss(logprobs, tokens), states)
+
+    def entropy_loss(
+        self, hidden: Tensor, head: Head, targets: Tensor, token_loss: EntropyLossFunction, states: Tensor | None = None
+    ) -> HeadOutput:
+        return self._one_pass(hidden, head, targets, token_loss, states)
+
+    def _one_pass(
+        self, hidden: Tensor, head: Head, targets: Tensor, token_loss: EntropyLossFunction, states: Tensor | None
+    ) -> HeadOutput:
         hidden, targets, states = _used_states(hidden, head, targets, states)
         inputs = hidden, head.weight, head.bias
         needed = [torch.is_grad_enabled() and tensor is not None and tensor.requires_grad for tensor in inputs]
 
-        def upstream(logprobs: Tensor, tokens: Tensor | slice) -> Tensor:
+        def upstream(logprobs: Tensor, tokens: Tensor | slice, entropy: Tensor) -> tuple[Tensor, Tensor | None]:
             with torch.enable_grad():
-                leaf = logprobs.detach().requires_grad_()
-                return torch.autograd.grad(token_loss(leaf, tokens).sum(), leaf)[0]
+                leaves = logprobs.detach().requires_grad_(), entropy.detach().requires_grad_()
+                loss = token_loss(leaves[0], tokens, leaves[1]).sum()
+                of_logprobs, of_entropy = torch.autograd.grad(loss, leaves, allow_unused=True)
+            return torch.zeros_like(logprobs) if of_logprobs is None else of_logprobs, of_entropy
 
         with torch.no_grad():
             sweep = self._sweep(hidden, head, targets, states, upstream, needed)
-            loss = token_loss(sweep.logprobs, slice(None)).sum()
+            loss = token_loss(sweep.logprobs, slice(None), sweep.entropy).sum()
         return HeadOutput(_KnownGradients.apply(*inputs, loss, sweep.gradients), sweep.logprobs, sweep.entropy)
 
     def _sweep(
@@ -107,13 +136,17 @@ class ChunkedKernel(Kernel):
             cell_logits = head.transform(products[chunk.cell_rows, chunk.cell_targets])
             cell_logprobs = cell_logits - rows.maximum[chunk.cell_rows] - rows.log_sum[chunk.cell_rows]
             logprobs[chunk.tokens] = own_logprobs = cell_logprobs[chunk.token_cells]
-            entropy[chunk.tokens] = rows.entropy[chunk.cell_rows[chunk.token_cells]]
+            token_rows = chunk.cell_rows[chunk.token_cells]
+            entropy[chunk.tokens] = own_entropy = rows.entropy[token_rows]
             if upstream is None or not any(needed):
                 return
 
-            cell_grads = _sum_by(chunk.token_cells, upstream(own_logprobs, chunk.tokens), len(cell_logits))
-            gain = _fp16_gain(cell_grads) if hidden.dtype == torch.float16 else 1.0
-            self._write_gradient(products, head, chunk, rows, cell_logits, cell_logprobs, cell_grads * gain)
+            token_grads, entropy_grads = upstream(own_logprobs, chunk.tokens, own_entropy)
+            cell_grads = _sum_by(chunk.token_cells, token_grads, len(cell_logits))
+            entropy_grads = None if entropy_grads is None else _sum_by(token_rows, entropy_grads, len(products))
+            gain = _fp16_gain(cell_grads, entropy_grads) if hidden.dtype == torch.float16 else 1.0
+            gained = cell_grads * gain, None if entropy_grads is None else entropy_grads * gain
+            self._write_gradient(products, head, chunk, rows, cell_logits, cell_logprobs, *gained)
             if hidden_grad is not None:
                 write_hidden_gradient(hidden_grad[chunk.states], products, weight, scale=1 / gain)
             if weight_grad is not None:
@@ -134,11 +167,18 @@ class ChunkedKernel(Kernel):
         cell_logits: Tensor,
         cell_logprobs: Tensor,
         cell_grads: Tensor,
+        entropy_grads: Tensor | None,
     ) -> None:
         row_grads = _sum_by(chunk.cell_rows, cell_grads, len(products))
-        self.write_softmax_gradient(products, head, rows, -row_grads)
+        pull = row_grads[chunk.cell_rows]
+        if entropy_grads is None:
+            self.write_softmax_gradient(products, head, rows, -row_grads)
+        else:  # the entropy's derivative for a logit is -p (log p + entropy)
+            factors = -row_grads - entropy_grads * (rows.entropy - rows.log_sum)
+            self.write_tilted_gradient(products, head, rows, factors, -entropy_grads)
+            pull = pull + entropy_grads[chunk.cell_rows] * (cell_logprobs + rows.entropy[chunk.cell_rows])
         # At a likely target the two terms nearly cancel, so they meet before anything is rounded.
-        at_targets = (cell_grads - row_grads[chunk.cell_rows] * cell_logprobs.exp()) * head.slope(cell_logits)
+        at_targets = (cell_grads - pull * cell_logprobs.exp()) * head.slope(cell_logits)
         products[chunk.cell_rows, chunk.cell_targets] = at_targets.to(products.dtype)
 
     def _rows_in_chunk(self, hidden: Tensor, vocabulary: int) -> int:
@@ -163,7 +203,7 @@ class _KnownGradients(torch.autograd.Function):
 
 
 class _Logprobs(torch.autograd.Function):
-    """Log-probs for a caller whose gradient comes later, so the backward pass computes the logits again."""
+    """Log-probs and entropy for a caller whose gradient comes later, so the backward pass computes the logits again."""
 
     @staticmethod
     def forward(
@@ -175,18 +215,23 @@ class _Logprobs(torch.autograd.Function):
         head: Head,
         targets: Tensor,
         states: Tensor | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(hidden, weight, bias, targets, states)
+        ctx.set_materialize_grads(False)
         ctx.kernel, ctx.head = kernel, head
-        return kernel._sweep(hidden, head, targets, states).logprobs
+        return kernel._sweep(hidden, head, targets, states)[:2]
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, of_logprobs: Tensor | None, of_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, states = ctx.saved_tensors
         head = replace(ctx.head, weight=weight, bias=bias)
-        needed = ctx.needs_input_grad[:3]
-        sweep = ctx.kernel._sweep(hidden, head, targets, states, lambda _, tokens: upstream[tokens], needed)
+
+        def upstream(logprobs: Tensor, tokens: Tensor | slice, _: Tensor) -> tuple[Tensor, Tensor | None]:
+            token_grads = torch.zeros_like(logprobs) if of_logprobs is None else of_logprobs[tokens]
+            return token_grads, None if of_entropy is None else of_entropy[tokens]
+
+        sweep = ctx.kernel._sweep(hidden, head, targets, states, upstream, ctx.needs_input_grad[:3])
         return *sweep.gradients, None, None, None, None
 
 
@@ -207,7 +252,7 @@ def _sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     return values.new_zeros(size).index_put_((index,), values, accumulate=True)
 
 
-def _fp16_gain(gradients: Tensor) -> float:
+def _fp16_gain(*gradients: Tensor | None) -> float:
     """A power of two, so that scaling by it and back is exact."""
-    exponent = math.frexp(float(gradients.abs().max()))[1]
+    exponent = math.frexp(max(float(part.abs().max()) for part in gradients if part is not None))[1]
     return _FP16_GRADIENT_PEAK / 2.0 ** max(exponent, -100)

@@ -32,6 +32,19 @@ class FusedKernel(ChunkedKernel):
             factor = factor * head.slope(logits)
             torch.mul(logits.sub_(maximum).exp_(), factor, out=block)
 
+    def write_tilted_gradient(
+        self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor, tilts: Tensor
+    ) -> None:
+        total = rows.log_sum.exp()
+        columns = products, rows.maximum[:, None], (factors / total)[:, None], (tilts / total)[:, None]
+        blocks = zip(*(column.split(_block_rows(products)) for column in columns), strict=True)
+        for block, maximum, factor, tilt in blocks:
+            logits = head.transform(block)
+            slope = head.slope(logits)
+            shifted = logits.sub_(maximum)
+            factor = shifted.clamp(min=_LOWEST_SHIFTED_LOGIT).mul_(tilt).add_(factor).mul_(slope)
+            torch.mul(shifted.exp_(), factor, out=block)
+
 
 def _block_rows(products: Tensor) -> int:
     budget = _GPU_BLOCK_LOGITS if products.is_cuda else _CPU_BLOCK_LOGITS * torch.get_num_threads()

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # The log-probs [n] of some tokens, and which tokens they are -> those tokens' terms [n] of the loss.
 TokenLossFunction = Callable[[Tensor, Tensor | slice], Tensor]
+# The same, with the entropy [n] at each of those tokens as a third argument.
+EntropyLossFunction = Callable[[Tensor, Tensor | slice, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,27 @@ class Kernel(ABC):
         """The sum of `token_loss` over the tokens."""
         logprobs = self.logprobs(hidden, head, targets, states)
         return HeadOutput(token_loss(logprobs, slice(None)).sum(), logprobs.detach())
+
+    def logprobs_and_entropy(
+        self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Both [N] and differentiable. Only an objective that trains on the entropy needs it."""
+        raise NotImplementedError
+
+    def entropy_loss(
+        self, hidden: Tensor, head: Head, targets: Tensor, token_loss: EntropyLossFunction, states: Tensor | None = None
+    ) -> HeadOutput:
+        """`loss`, for a `token_loss` that also depends on the entropy."""
+        logprobs, entropy = self.logprobs_and_entropy(hidden, head, targets, states)
+        return HeadOutput(token_loss(logprobs, slice(None), entropy).sum(), logprobs.detach(), entropy.detach())
+
+    @property
+    def differentiates_entropy(self) -> bool:
+        """Not if it only inherits `logprobs_and_entropy` from a kernel whose computation it has replaced."""
+        for kind in type(self).__mro__:
+            if own := vars(kind).keys() & {"logprobs", "loss", "logprobs_and_entropy"}:
+                return kind is not Kernel and "logprobs_and_entropy" in own
+        return False
 
     def is_interpreted(self, device: torch.device) -> bool:
         """Whether it runs in Triton's interpreter there, so that its time is not its speed."""

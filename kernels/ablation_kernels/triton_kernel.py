@@ -33,4 +33,13 @@ class TritonKernel(ChunkedKernel):
 
     def write_softmax_gradient(self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor) -> None:
         factors = factors / rows.log_sum.exp()
-        self._programs.launch(self._programs.softmax_gradient, products, head, maxima=rows.maximum, factors=factors)
+        self._rewrite(products, head, maxima=rows.maximum, factors=factors, tilts=factors)  # it reads no tilts
+
+    def write_tilted_gradient(
+        self, products: Tensor, head: Head, rows: RowStatistics, factors: Tensor, tilts: Tensor
+    ) -> None:
+        total = rows.log_sum.exp()
+        self._rewrite(products, head, maxima=rows.maximum, factors=factors / total, tilts=tilts / total, TILTED=True)
+
+    def _rewrite(self, products: Tensor, head: Head, **arguments: Tensor | bool) -> None:
+        self._programs.launch(self._programs.softmax_gradient, products, head, **arguments)

@@ -92,6 +92,7 @@ def softmax_gradient(  # type: ignore[no-untyped-def]
     products,
     maxima,
     factors,
+    tilts,
     row_count,
     stride,
     inner,
@@ -101,8 +102,9 @@ def softmax_gradient(  # type: ignore[no-untyped-def]
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROUND_BY_HAND: tl.constexpr,
+    TILTED: tl.constexpr,
 ):
-    """Overwrite one tile with `factor * exp(logits - maximum) * slope`."""
+    """Overwrite one tile with `factor * exp(logits - maximum) * slope`; a tilt adds to the factor."""
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     live = rows < row_count
@@ -110,7 +112,11 @@ def softmax_gradient(  # type: ignore[no-untyped-def]
     cells = products + rows * stride + columns
     logits, slope = LOGITS(tl.load(cells, mask=inside, other=0), inner, outer, CAPPED)
     maximum = tl.load(maxima + rows, mask=live, other=0)
-    gradient = tl.exp(logits - maximum) * (tl.load(factors + rows, mask=live, other=0) * slope)
+    shifted = logits - maximum
+    factor = tl.load(factors + rows, mask=live, other=0)
+    if TILTED:
+        factor = factor + tl.load(tilts + rows, mask=live, other=0) * tl.maximum(shifted, -80.0)
+    gradient = tl.exp(shifted) * (factor * slope)
     if ROUND_BY_HAND:
         # The interpreter truncates to bf16, which shrinks every gradient. A GPU rounds to the nearest even.
         bits = gradient.to(tl.uint32, bitcast=True)
@@ -131,10 +137,10 @@ def wrapped(function: Any, interpreted: bool) -> Any:
 
 
 def constants(program: Any, dtype: torch.dtype, capped: bool, interpreted: bool) -> dict[str, Any]:
-    """The compile-time arguments of a launch. On a GPU they depend on nothing else."""
+    """The compile-time arguments of a launch. On a GPU they depend on nothing else but a tilt."""
     chosen = {"LOGITS": wrapped(_logits, interpreted), "CAPPED": capped, "ROWS": 1, "COLUMNS": COLUMNS}
     if program is softmax_gradient:
-        chosen["ROUND_BY_HAND"] = interpreted and dtype == torch.bfloat16
+        chosen |= {"ROUND_BY_HAND": interpreted and dtype == torch.bfloat16, "TILTED": False}
     return chosen
 
 
@@ -150,7 +156,7 @@ def launch(program: Any, products: Tensor, head: Head, **arguments: Any) -> None
     # Rows take the grid's first axis, the only one that may pass 65,535.
     tiles = triton.cdiv(stride, chosen["COLUMNS"]) if program is softmax_gradient else 1
     run = wrapped(program, interpreted)[triton.cdiv(row_count, chosen["ROWS"]), tiles]
-    arguments |= chosen | {"products": products, "row_count": row_count, "stride": stride}
+    arguments = chosen | arguments | {"products": products, "row_count": row_count, "stride": stride}
     arguments["inner"] = head.logit_scale / (head.temperature if head.softcap is None else head.softcap)
     arguments["outer"] = (head.softcap or 1.0) / head.temperature
     with torch.cuda.device_of(products), warnings.catch_warnings():

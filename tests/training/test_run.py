@@ -53,7 +53,7 @@ class StepClock:
 
 @pytest.fixture
 def run(load_tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("ablation.training.native.Scorer", DigitScorer)
+    monkeypatch.setattr("ablation.rewards.grader.Scorer", DigitScorer)
     record = Progress.record
 
     def run(name, *overrides, dev_success=None, expected=None, **limits):

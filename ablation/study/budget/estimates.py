@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ablation.config import RunConfig
+from ablation.config import DecodingConfig, RunConfig
 from ablation.files import digest
 from ablation.records import CURVE_MARKS
 from ablation.study.record.plan import Estimate, Job, Plan
@@ -55,13 +55,17 @@ class Price:
 
 
 def estimate_costs(
-    arms: Sequence[Arm], parameters: int, device: str, prompt_tokens: float, items: int, dev_items: int
+    arms: Sequence[Arm],
+    parameters: int,
+    device: str,
+    prompt_tokens: float,
+    items: int,
+    dev_items: int,
+    suite_items: int = 0,
 ) -> Estimate:
     config = arms[0].config
-    speed, decoding, sampling = _SPEEDS[device], config.decoding, config.sampling
-    length = min(
-        decoding.max_tokens, _SHORT_COMPLETION if decoding.stop else _SHORT_COMPLETION + decoding.max_tokens / 2
-    )
+    speed, sampling = _SPEEDS[device], config.sampling
+    length, evaluated_length = _usual_length(config.for_training().decoding), _usual_length(config.decoding)
     # Threads help less than their number.
     token = speed.train * parameters / (math.sqrt(config.runtime.threads or 1) if device == "cpu" else 1)
     shared = sampling.prompts_per_step * (prompt_tokens + sampling.group_size * length)
@@ -72,21 +76,27 @@ def estimate_costs(
         if arm.stage == arms[0].stage and not arm.interpreted
     }
 
-    def evaluation(samples: int) -> float:
-        return token / 3 * items * (prompt_tokens + samples * length) + 2 * speed.decode * length
+    def evaluation(samples: int, items: int, sets: int = 1) -> float:
+        work = token / 3 * items * (prompt_tokens + samples * evaluated_length)
+        return work + 2 * sets * speed.decode * evaluated_length
 
     startup, has_curve = speed.imports + speed.load * parameters, config.study.metric == "curve"
+    trains_weights = any(not each.model.lora.rank for arm in arms for each in arm.configs)
     return Estimate(
         startup=startup,
         steps=steps,
-        evaluation=evaluation(config.eval.samples + 1),
+        evaluation=evaluation(config.eval.samples + 1, items + suite_items, 1 + len(config.task.named_suites)),
         gate=startup + 1 + (4000 if config.gate.run_sizes else 2000) * token,
-        saving=(_KEEPING * (not config.model.lora.rank) + 2e-8 * bool(config.runtime.save_model)) * parameters,
+        saving=(_KEEPING * trains_weights + 2e-8 * bool(config.runtime.save_model)) * parameters,
         items=items,
-        mark=evaluation(config.eval.curve_samples) if has_curve else 0.0,
+        mark=evaluation(config.eval.curve_samples, items) if has_curve else 0.0,
         copying=_CURVE_COPYING * parameters if has_curve else 0.0,
         dev_excess=max(1.0, dev_items / items) if config.study.tune else 1.0,
     )
+
+
+def _usual_length(decoding: DecodingConfig) -> float:
+    return min(decoding.max_tokens, _SHORT_COMPLETION if decoding.stop else _SHORT_COMPLETION + decoding.max_tokens / 2)
 
 
 def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) -> float:
@@ -96,6 +106,8 @@ def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) ->
     else:
         rollout = plain if config.rollout.target == PLAIN_ROLLOUT.target else shared
         update = plain if config.update.target == DENSE_UPDATE else shared
+    # Every minibatch but the first is scored once more, at a third of an update's cost.
+    update *= config.objective.iterations + (1 - 1 / config.objective.minibatches) / 3
     return _ROLLOUT_SHARE * rollout + (1 - _ROLLOUT_SHARE) * update
 
 

@@ -10,6 +10,7 @@ from ablation.study.budget.estimates import divide_budget, shortfall
 from ablation.study.record.plan import with_implementation
 from ablation.study.record.results import BaseResult, Settlement
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 from ablation.training.support import check_supported
 
 
@@ -46,9 +47,7 @@ def settle(study: Study, base: BaseResult) -> Settlement:
 def choose_winner(study: Study) -> tuple[str | None, str]:
     """The arm with the fewest seconds a step. The baseline stays unless the cost interval excludes "no change"."""
     later = [config for arm in study.plan.stage(2) for config in arm.configs]
-    barred = {
-        arm.name: unsupported([with_implementation(config, arm.config) for config in later]) for arm in study.contenders
-    }
+    barred = {arm.name: cannot_train(study, arm, later) for arm in study.contenders}
     note = "".join(f" {name} does not compete: it cannot run all of stage 2." for name, why in barred.items() if why)
     able = [arm for arm in study.contenders if not barred[arm.name]]
     if not able:
@@ -60,6 +59,14 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
         return able[0].name, f"The timing failed, so {able[0].name} stays.{note}"
     name, reason = _cheapest(study, seconds)
     return name, reason + note
+
+
+def cannot_train(study: Study, implementation: Arm, configs: Sequence[RunConfig]) -> str | None:
+    """Why a stage-1 arm's options cannot run all of `configs`, if so."""
+    lacking = [option for option in implementation.gates if option in study.gates and study.gates[option].lacks_entropy]
+    if lacking and any(config.objective.entropy_bonus for config in configs):
+        return f"{lacking[0]} gives no gradient for the entropy, which objective.entropy_bonus needs."
+    return unsupported([with_implementation(config, implementation.config) for config in configs])
 
 
 def unsupported(configs: Sequence[RunConfig]) -> str | None:

@@ -14,9 +14,10 @@ from ablation.errors import UsageError, require
 from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import digest, write_json
 from ablation.model.device import pick_device, prepare_process
-from ablation.model.policy import Policy, load_policy
+from ablation.model.policy import Policy, check_adapter, load_policy
 from ablation.own_objective import build_objective
 from ablation.records import Split
+from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
 from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.record.plan import SPLITS, Job
@@ -85,6 +86,8 @@ def build_components(study: Study, policy: Policy) -> None:
         ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
         ("objective",): lambda config: build_objective(config.objective, policy.device),
         ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
+        ("reward",): lambda config: Grader(config, policy, problems).close(),
+        ("model",): lambda config: check_adapter(policy, config.model.lora) if config.model.lora.rank else None,
         ("optimizer",): lambda config: build_optimizer(config.optimizer, policy),
         # An engine or a trainer can take minutes to start, so only their keys are tried.
         ("rollout", "trainer"): lambda config: _try_rollout(config, policy),

@@ -84,7 +84,9 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
     except Diverged as error:
         used = min(clock.spent(), allowance)
         outcome = {"status": "failed", "diverged": True, "cause": f"It diverged: {error}"}
-        nothing: dict[str, float] = dict.fromkeys(("sampled", "greedy", config.study.metric), 0.0)
+        nothing: dict[str, float] = dict.fromkeys(
+            ("sampled", "greedy", config.study.metric)[not config.eval.samples :], 0.0
+        )
         outcome |= {"traceback": traceback.format_exc()} | _success_fields(job, config, nothing)
     if not ranks.is_main:
         return Ending(status="completed")
@@ -114,7 +116,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
         result = replace(
             result,
             base_held_out_success=base.success(config.study.metric),
-            base_held_out_sampled=base.success("sampled"),
+            base_held_out_sampled=_successes(base).get("sampled"),
             base_held_out_greedy=base.success("greedy"),
         )
     write_json(folder / RESULT, result)
@@ -137,7 +139,8 @@ def _expected(study: Study, job: Job) -> Expected:
     base = study.base or read_record(BaseResult, study.folder / BASE_DEV)
     timed = study.timed_steps(job.arm.name if job.arm.stage == 1 else study.winner)
     # Every arm evaluates with one engine, so an arm's own rollouts say nothing of this cost.
-    item = base.evaluation.seconds / len(base.evaluation.items) if base else 0.0
+    evaluated = [base.evaluation, *base.evaluation.suites.values()] if base else []
+    item = evaluated[0].seconds / sum(len(each.items) for each in evaluated) if base else 0.0
     dev_items = len(read_dev(study.folder / SPLITS)[: config.eval.dev_items]) if config.eval.dev_points else 0
     return Expected(step=min(timed, default=0.0) / config.runtime.world_size, dev_evaluation=item * dev_items)
 
@@ -164,11 +167,14 @@ def _evaluate(
     return _success_fields(job, config, successes) | {
         "evaluation_seconds": seconds,
         "graded_scores": evaluation.graded_scores,
+        "evaluated_length": evaluation.length(config.study.metric),
+        "evaluated_right_length": evaluation.length(config.study.metric, right=True),
+        "evaluated_wrong_length": evaluation.length(config.study.metric, right=False),
     }
 
 
 def _successes(evaluation: Evaluation) -> dict[str, float]:
-    return {metric: evaluation.success(metric) for metric in ("sampled", "greedy")}
+    return {metric: evaluation.success(metric) for metric in ("sampled", "greedy")[not evaluation.has_samples :]}
 
 
 def _success_fields(job: Job, config: RunConfig, successes: dict[str, float]) -> dict[str, Any]:

@@ -10,9 +10,14 @@ from ablation.study.record.study import CONTROL, Control, Study
 _CHECKPOINT_WAIT_SECONDS = 60.0
 
 
+def mark_cancelled(study: Study) -> None:
+    """From here on no job of it starts."""
+    write_json(study.folder / CONTROL, Control(cancelled=True, forgiven=study.control.forgiven))
+
+
 def cancel(study: Study) -> Study:
     """Running jobs get time to checkpoint; queued ones go at once."""
-    write_json(study.folder / CONTROL, Control(cancelled=True, forgiven=study.control.forgiven))
+    mark_cancelled(study)
     if study.plan.slurm is not None:
         running = {attempt.slurm_job for attempt in study.open_attempts if attempt.last_charge}
         slurm.cancel([job for job in slurm.own_queue(study) if job not in running])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import fields, replace
 from importlib.util import find_spec
 
-from ablation.config import STAGE_GROUPS, Component, RunConfig
+from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.files import digest
 from ablation.study.record.waves import Arm
@@ -13,13 +13,15 @@ from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, 
 
 def check_arm(arm: Arm, first: RunConfig) -> None:
     """`first` is the config of the study's first arm."""
+    if arm.stage == 2:
+        first = replace(first, model=replace(first.model, lora=arm.config.model.lora))
     for group in (field.name for field in fields(RunConfig) if field.name not in STAGE_GROUPS[arm.stage]):
         require(
             getattr(arm.config, group) == getattr(first, group),
             f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
-            f"{', '.join(STAGE_GROUPS[arm.stage])}. For a plain grid, add hydra/sweeper=basic.",
+            f"{', '.join(first.stage_settings(arm.stage))}. Sweep a frozen key on the command line, as in model=a,b.",
         )
-    for part in (part for config in arm.configs for part in vars(config).values() if isinstance(part, Component)):
+    for part in (part for config in arm.configs for _, part in config.components()):
         module = part.target.partition(":")[0].partition(".")[0]
         if not (part.import_path or (module.isidentifier() and find_spec(module))):
             part.resolve()  # explains; what is missing inside a module that exists is found by the first job

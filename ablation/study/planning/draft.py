@@ -1,6 +1,7 @@
 """Validates a study's arms, prices them, and freezes the plan in a new folder."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -21,9 +22,10 @@ from ablation.study.planning.frozen import split_files_hash
 from ablation.study.planning.model_files import FoundModel, find_model, fingerprint, read_architecture
 from ablation.study.planning.own_code import freeze_code
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
-from ablation.study.record.plan import PLAN, SPLITS, Plan, group_hashes, hash_arms, with_implementation
+from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study, read_study
 from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
@@ -48,6 +50,7 @@ class Request:
     warnings: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()  # that refuse it, once all the others have been found too
     split: Split = "held_out"  # that a single run is evaluated on
+    settings: int = 1  # the studies that share its budget and its 95%, itself included
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,26 @@ class Draft:
 
 def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     """Raises UsageError for all that can be seen without torch. Writes nothing."""
+    draft = unpriced_draft(request)
+    if refusal := shortfall(draft.plan.config, price_plan(draft.plan)):
+        raise UsageError(refusal)
+    return with_hours(draft, draft.plan.config.budget.hours, fetch_weights=fetch_weights)
+
+
+def with_hours(draft: Draft, hours: float, *, fetch_weights: bool) -> Draft:
+    """Completes a draft whose budget has been found to be enough."""
+    budget = replace(draft.plan.config.budget, hours=hours)
+    arms = [_changed(arm, lambda config: replace(config, budget=budget)) for arm in draft.plan.arms]
+    plan = replace(draft.plan, arms=tuple(arms), arm_hashes=hash_arms(arms))
+    if warning := steps_warning(plan.config, price_plan(plan)):
+        share = "" if plan.settings == 1 or budget.run_hours else " Those hours are this setting's share."
+        plan = replace(plan, warnings=(*plan.warnings, warning + share))
+    return Draft(
+        plan, draft.splits, find_model(draft.model.config, fetch_weights=True) if fetch_weights else draft.model
+    )
+
+
+def unpriced_draft(request: Request) -> Draft:
     first = request.arms[0].config
     problems = [*request.problems, *unknown_keys(request.arms)]
     try:
@@ -72,21 +95,26 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     workers, threads = _workers(request, device, model.parameters)
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
     runtime = replace(first.runtime, threads=threads, save_model=save_model)
-    arms = [_pinned(arm, model=model.config, runtime=runtime) for arm in request.arms]
-    arms, idle_keys = with_effects(arms)
+
+    def pinned(config: RunConfig) -> RunConfig:
+        return replace(config, model=replace(model.config, lora=config.model.lora), runtime=runtime)
+
+    arms, idle_keys = with_effects([_changed(arm, pinned) for arm in request.arms])
     if request.single:
         waves: tuple[Wave, ...] = (single_wave(arms[0], request.seeds[0], request.split),)
     else:
         arms = with_gates(arms, device)
         _require_trainable(arms)
-        waves = planned_waves(arms, request.seeds)
+        waves = planned_waves(arms, request.seeds, request.settings)
     config = arms[0].config
     splits = prepare_splits(config)
+    check_training_data(arms, splits.train)
     prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / _CHARACTERS_A_TOKEN
     dev_items = len(splits.dev[: config.eval.dev_items])
     if request.split == "dev":  # what is not stored cannot be read
-        splits = replace(splits, held_out=[])
+        splits = replace(splits, held_out=[], suites={})
     items = len(splits.held_out[: config.eval.items]) or dev_items
+    suite_items = sum(len(suite[: config.eval.items]) for suite in splits.suites.values())
     require(
         dev_items >= 2 or not config.study.tune,
         "study.tune chooses on the dev split, and one dev item cannot tell candidates apart. "
@@ -106,27 +134,22 @@ def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
         workers=workers,
         slurm=request.slurm,
         parameters=model.parameters,
-        estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items, dev_items),
+        estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items, dev_items, suite_items),
         library_versions=machine.library_versions(),
         warnings=(*request.warnings, *idle_keys, *splits.warnings, *_warnings(request, config, splits, dev_items)),
         hashes=group_hashes(config),
-        arm_hashes=hash_arms(arms),
         sources=splits.sources,
+        settings=request.settings,
     )
-    price = price_plan(plan)
-    if refusal := shortfall(config, price):
-        raise UsageError(refusal)
-    if warning := steps_warning(config, price):
-        plan = replace(plan, warnings=(*plan.warnings, warning))
-    if fetch_weights:
-        model = find_model(model.config, fetch_weights=True)
     return Draft(plan, splits, model)
 
 
 def require_unused(folder: Path) -> None:
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Name a folder for the output.")
     require(
-        not any((folder / name).exists() for name in (PLAN, LEDGER, SPLITS, RESULT, STEPS, MODEL, "runs.csv")),
+        not any(
+            (folder / name).exists() for name in (PLAN, SETTINGS, LEDGER, SPLITS, RESULT, STEPS, MODEL, "runs.csv")
+        ),
         f"{folder} already holds results, and nothing is ever overwritten. "
         f"Name another folder, or finish that one with `ablate resume {folder}`.",
     )
@@ -137,6 +160,10 @@ def create_study(request: Request, folder: Path) -> Study:
     draft = draft_plan(request, fetch_weights=True)
     if draft.plan.slurm is not None:
         slurm_options.check_accepted(draft.plan)
+    return store_draft(draft, folder)
+
+
+def store_draft(draft: Draft, folder: Path) -> Study:
     hashes = draft.plan.hashes | {"model_files": fingerprint(draft.model)}
     try:
         (folder / LEDGER).mkdir(parents=True)  # of two commands that name one folder, only one gets past this
@@ -177,9 +204,9 @@ def _require_trainable(arms: list[Arm]) -> None:
     require(not all(reasons), str(reasons[0]))
 
 
-def _pinned(arm: Arm, **groups: Any) -> Arm:
-    candidates = tuple(replace(each, config=replace(each.config, **groups)) for each in arm.candidates)
-    return replace(arm, config=replace(arm.config, **groups), candidates=candidates)
+def _changed(arm: Arm, change: Callable[[RunConfig], RunConfig]) -> Arm:
+    candidates = tuple(replace(each, config=change(each.config)) for each in arm.candidates)
+    return replace(arm, config=change(arm.config), candidates=candidates)
 
 
 def _device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:

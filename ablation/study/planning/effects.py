@@ -4,12 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.config import RunConfig
 from ablation.schema import to_plain
 from ablation.study.record.waves import Arm
 from ablation.training.support import NATIVE_TRAINER, STOCK_OBJECTIVE, TRL_TRAINER, has_exact_engine
 
-_CLIPS = "with objective.iterations=1 every update is on policy, so nothing is ever clipped. Add objective.iterations=2"
+_CLIPS = (
+    "with objective.minibatches=1 and objective.iterations=1 every update is on policy, so every ratio is 1 and "
+    "nothing is ever clipped. Add objective.iterations=2"
+)
+_NO_KL = "objective.beta is 0, so there is no KL term. Raise it"
+_NO_TERM = "that term of the reward has the weight 0. Raise it"
+_NO_ADAPTER = "model.lora.rank is 0, so there is no adapter. Raise it"
+_OF_TERMS = {"format_pattern": "format", "overlong_share": "overlong", "random_chance": "random"}
 _CAP = "this engine computes as the trainer does, so there is no gap to correct. It acts with rollout=vllm"
 _FROZEN = "with optimizer.lr=0 the weights never move. Raise it"
 _SHIPPED_OPTIMIZERS = "torch.optim."
@@ -51,10 +58,12 @@ def _changes(first: RunConfig, second: RunConfig, implementations: list[RunConfi
 
 def _settings(config: RunConfig) -> Iterator[tuple[str, Any]]:
     objective = config.objective
-    if objective.epsilon_high == objective.epsilon:
+    if objective.epsilon_high == objective.epsilon and objective.surrogate == "clipped":
         config = replace(config, objective=replace(objective, epsilon_high=None))
-    for group in STAGE_GROUPS[2]:
-        plain = to_plain(getattr(config, group))
+    trained = config.for_training().decoding
+    sampling = replace(config.sampling, temperature=trained.temperature, max_tokens=trained.max_tokens)
+    for group, part in replace(config, sampling=sampling).stage_settings(2).items():
+        plain = to_plain(part)
         yield from ((f"{group}.{key}", value) for key, value in plain.items() if key not in _NOT_SETTINGS)
 
 
@@ -65,8 +74,15 @@ def _idle(config: RunConfig, implementations: list[RunConfig], keys: list[str]) 
     if any(each.trainer.target not in (NATIVE_TRAINER, TRL_TRAINER) for each in implementations):
         return {}
     idle = {"objective.importance_cap": _CAP} if all(map(has_exact_engine, implementations)) else {}
-    if config.objective.target == STOCK_OBJECTIVE and config.objective.iterations == 1:
-        idle |= {"objective.epsilon": _CLIPS, "objective.epsilon_high": _CLIPS}
+    idle |= {f"reward.{key}": _NO_TERM for key, term in _OF_TERMS.items() if not getattr(config.reward, term)}
+    idle |= {} if config.model.lora.rank else dict.fromkeys(("model.lora.alpha", "model.lora.targets"), _NO_ADAPTER)
+    objective = config.objective
+    if objective.target == STOCK_OBJECTIVE and not objective.beta:
+        idle["objective.kl_form"] = _NO_KL
+    if objective.target == STOCK_OBJECTIVE and objective.updates == 1 and objective.ratio_bounds[1] >= 1:
+        ratios = ["epsilon", "epsilon_high"]
+        ratios += [] if objective.ratio_level == "product" else ["ratio_level", "surrogate"]  # it sums the slopes
+        idle |= {f"objective.{key}": _CLIPS for key in ratios}
     return idle
 
 

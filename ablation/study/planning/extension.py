@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ablation.errors import UsageError, require
 from ablation.study.budget.estimates import rounded_up
+from ablation.study.budget.settlement import cannot_train
 from ablation.study.budget.terms import RunTerms
 from ablation.study.launch.schedule import is_alive
 from ablation.study.planning.arms import check_arm, identity, with_gates
@@ -12,7 +13,8 @@ from ablation.study.planning.effects import with_effects
 from ablation.study.planning.model_files import find_model, read_architecture
 from ablation.study.planning.own_code import freeze_code
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
-from ablation.study.record.plan import append, hash_arms, with_implementation
+from ablation.study.planning.training_data import check_training_data
+from ablation.study.record.plan import SPLITS, append, hash_arms
 from ablation.study.record.study import Study
 from ablation.study.record.waves import (
     MAX_RUNS,
@@ -24,7 +26,7 @@ from ablation.study.record.waves import (
     new_seeds,
     tuning_waves,
 )
-from ablation.training.support import check_supported
+from ablation.tasks.store import read_train
 
 
 def require_finished(study: Study, slurm_queue: set[str] | None) -> RunTerms:
@@ -54,6 +56,7 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     architecture = read_architecture(find_model(plan.config.model, fetch_weights=False).folder)
     problems = unknown_keys(added) + (refused_fast_paths(added, architecture) if stage == 1 else [])
     require(not problems, "\n".join(problems))
+    check_training_data(added, read_train(study.folder / SPLITS))
     for arm in added:
         _check_added(study, arm, family[: family.index(arm)])
     look = Wave(
@@ -61,31 +64,39 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
         stage=stage,
         arms=tuple(dict.fromkeys(arm.name for arm in (baseline, *added))),
         seeds=new_seeds(plan.waves, stage, len(plan.seeds)),
-        confidence=confidence_level(family_size(family), plan.config.study.looks),
+        confidence=confidence_level(family_size(family) * plan.settings, plan.config.study.looks),
         after_results=True,
     )
     tuning_seeds = next((wave.seeds for wave in plan.waves if wave.purpose == "tuning"), ())
     return Addition(waves=(*tuning_waves(added, tuning_seeds), look), arms=tuple(added), arm_hashes=hash_arms(added))
 
 
-def extend(study: Study, terms: RunTerms, addition: Addition) -> Study:
-    """Append `addition`, if its hours and those that the study has left pay for all of its runs."""
-    addition = replace(addition, waves=terms.priced(addition.waves))
-    runs = len(study.plan.grown(addition).jobs_of("run"))
+def extend(additions: Sequence[tuple[Study, RunTerms, Addition]], hours: float) -> list[Study]:
+    """Append each addition, if `hours` and those that its study has left pay for all of its runs.
+
+    Several are the settings of one sweep. Each gets what it lacks, and of the rest a share by what its runs cost.
+    """
+    priced = [(study, replace(addition, waves=terms.priced(addition.waves))) for study, terms, addition in additions]
+    runs = sum(len(study.plan.grown(addition).jobs_of("run")) for study, addition in priced)
     require(runs <= MAX_RUNS, f"That would make {runs} runs, and a study holds at most {MAX_RUNS}.")
-    needed, left = terms.hours_for(addition), study.uncommitted / 3600
-    if needed > left + addition.hours:
+    needs = [terms.hours_for(addition) for (_, terms, _), (_, addition) in zip(additions, priced, strict=True)]
+    lacks = [max(0.0, need - study.uncommitted / 3600) for need, (study, _) in zip(needs, priced, strict=True)]
+    if sum(lacks) > hours:
+        new = runs - sum(len(study.runs) for study, _ in priced)
         raise UsageError(
-            f"budget.hours={addition.hours:g} buys no whole look: its {runs - len(study.runs)} runs need {needed:.3g} "
-            f"device-hours, and the study has {max(0.0, left):.3g} left. "
-            f"The smallest that would do is budget.hours={rounded_up(needed - left):g}."
+            f"budget.hours={hours:g} buys no whole look: its {new} runs need {sum(needs):.3g} device-hours, and the "
+            f"study has {max(0.0, sum(needs) - sum(lacks)):.3g} left. "
+            f"The smallest that would do is budget.hours={rounded_up(sum(lacks)):g}."
         )
-    freeze_code(study.folder, (*study.plan.arms, *addition.arms))
-    require(
-        append(study.plan, study.folder, addition),
-        f"Another command has just added to the study in {study.folder}. Wait for it to finish.",
-    )
-    return study.reread()
+    for study, addition in priced:
+        freeze_code(study.folder, (*study.plan.arms, *addition.arms))
+    for (study, addition), need, lack in zip(priced, needs, lacks, strict=True):
+        share = hours if len(priced) == 1 else lack + (hours - sum(lacks)) * need / sum(needs)
+        require(
+            append(study.plan, study.folder, replace(addition, hours=share)),
+            f"Another command has just added to the study in {study.folder}. Wait for it to finish.",
+        )
+    return [study.reread() for study, _ in priced]
 
 
 def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
@@ -101,6 +112,5 @@ def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
         f"Without a GPU, '{arm.name}' runs in Triton's interpreter, and a study spends no training budget on that. "
         "`ablate check` gates it.",
     )
-    winner = study.plan.arm(1, str(study.winner)).config
-    for config in arm.configs:
-        check_supported(with_implementation(config, winner) if arm.stage == 2 else config)
+    refusal = cannot_train(study, study.plan.arm(1, str(study.winner)) if arm.stage == 2 else arm, arm.configs)
+    require(not refusal, str(refusal))

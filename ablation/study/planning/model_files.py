@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ablation.config import ModelConfig
+from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, safetensors_header
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_ADAPTER_WEIGHTS = "adapter_model.*"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
@@ -19,10 +21,14 @@ class FoundModel:
     config: ModelConfig  # pinned: an absolute folder, or a hub id with its commit
     folder: Path
     parameters: int
+    adapters: tuple[Path, ...] = ()  # if it names a LoRA adapter, `folder` is that of the model under it
 
 
 def find_model(config: ModelConfig, *, fetch_weights: bool) -> FoundModel:
     """Weights are fetched at planning, so that no job is charged for a download or needs the network."""
+    base, adapters = unstack(config)
+    if adapters:
+        return _under_adapters(config, base, adapters, fetch_weights)
     folder = Path(config.name).expanduser()
     if config.name and folder.is_dir():
         pinned = replace(config, name=str(folder.resolve()))
@@ -51,10 +57,29 @@ def read_architecture(folder: Path) -> dict[str, Any]:
 
 def fingerprint(model: FoundModel) -> str:
     """A hub model's commit, or a hash of a folder's weights, config and tokenizer."""
+    if model.adapters:
+        patterns = *_SMALL_FILES, _ADAPTER_WEIGHTS
+        own = [
+            {path.name: digest_file(path) for name in patterns for path in each.glob(name)} for each in model.adapters
+        ]
+        return digest([own, fingerprint(find_model(unstack(model.config).base, fetch_weights=False))])
     if not Path(model.config.name).is_absolute():
         return str(model.config.revision)
     files = {*_weight_files(model.folder), *(path for name in _SMALL_FILES for path in model.folder.glob(name))}
     return digest({path.name: digest_file(path) for path in files})
+
+
+def _under_adapters(config: ModelConfig, base: ModelConfig, adapters: list[Path], fetch_weights: bool) -> FoundModel:
+    for folder in adapters:
+        require(any(folder.glob(_ADAPTER_WEIGHTS)), f"The adapter in {folder} has no weights. Save it again.")
+    try:
+        found = find_model(base, fetch_weights=fetch_weights)
+    except UsageError as error:
+        raise UsageError(
+            f"{adapters[-1]} is an adapter for another model, which its adapter_config.json names. {error}"
+        ) from error
+    pinned = replace(config, name=str(adapters[0].resolve()), revision=found.config.revision)
+    return replace(found, config=pinned, adapters=tuple(adapters))
 
 
 def _snapshot(config: ModelConfig, fetch_weights: bool) -> Path:

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ablation.config import Component
 from ablation.errors import UsageError
 from ablation.source import Module, is_own, modules_along
 from ablation.study.record.code import CodeChanged, freeze_source
@@ -21,11 +20,7 @@ def freeze_code(study: Path, arms: Iterable[Arm]) -> None:
 def own_modules(arms: Iterable[Arm]) -> set[Module]:
     """A tracker changes no result, so its code may be mended at any time."""
     parts = [
-        part
-        for arm in arms
-        for config in arm.configs
-        for group, part in vars(config).items()
-        if isinstance(part, Component) and group != "tracker"
+        part for arm in arms for config in arm.configs for group, part in config.components() if group != "tracker"
     ]
     folders = sorted({part.import_path for part in parts if part.import_path})
     waiting = {part.target for part in parts}

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from ablation.config import Component, RunConfig
+from ablation.config import RunConfig
 from ablation.errors import suggest
 from ablation.schema import to_plain
 from ablation.source import keywords_of
@@ -39,8 +39,8 @@ def unknown_keys(arms: Sequence[Arm]) -> list[str]:
     keywords = cache(keywords_of)
     found = []
     for config in (config for arm in arms for config in arm.configs):
-        for group, part in vars(config).items():
-            if not (isinstance(part, Component) and part.options):
+        for group, part in config.components():
+            if not part.options:
                 continue
             if (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is None:
                 continue

@@ -9,15 +9,17 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
+from ablation.config.run import component_groups
 from ablation.errors import require
-from ablation.files import claim, digest, read_json, read_versioned
+from ablation.files import claim, digest, read_versioned
 from ablation.records import Split
-from ablation.schema import from_plain, to_plain
+from ablation.schema import OWN_KEYS, from_plain, to_plain
 from ablation.study.record.waves import Addition, Arm, Choice, Wave, planned_waves, single_wave
 
 PLAN = "plan.json"
 ADDITIONS = "additions"
 SPLITS = "splits"
+SETTINGS = "settings"  # holds the studies of a sweep over a frozen key
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +79,7 @@ class Plan:
     hashes: dict[str, str] = field(default_factory=dict)  # of each frozen group and split, and the model's files
     arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each data file that was read, by its path
+    settings: int = 1  # the studies of its sweep over a frozen key, itself included
     additions: tuple[Addition, ...] = ()  # stored apart; `arms`, `waves` and `arm_hashes` include theirs
 
     @property
@@ -203,18 +206,22 @@ def hash_arms(arms: Sequence[Arm]) -> dict[str, str]:
 
 def read_plan(folder: Path) -> Plan:
     require(
+        (folder / PLAN).is_file() or not (folder / SETTINGS).is_dir(),
+        f"{folder} holds a study for each of several settings. Here, name one of the folders in {folder / SETTINGS}.",
+    )
+    require(
         (folder / PLAN).is_file(),
         f"{folder} holds no study: it has no {PLAN}. Name the folder that `ablate` printed when it started.",
     )
     stored, version = read_versioned(folder / PLAN)
-    plan = from_plain(Plan, stored, str(folder / PLAN))
+    plan = from_plain(Plan, _with_own_keys(stored, version), str(folder / PLAN))
     return with_additions(_from_format_1(plan) if version == 1 else plan, folder)
 
 
 def with_additions(plan: Plan, folder: Path) -> Plan:
     """`plan` with what has been appended in `folder` since it was read. If that is nothing, `plan` itself."""
     while (path := addition_path(folder, len(plan.additions) + 1)).is_file():
-        plan = plan.grown(from_plain(Addition, read_json(path), str(path)))
+        plan = plan.grown(from_plain(Addition, _with_own_keys(*read_versioned(path)), str(path)))
     return plan
 
 
@@ -225,6 +232,16 @@ def append(plan: Plan, folder: Path, addition: Addition) -> bool:
 
 def addition_path(folder: Path, number: int) -> Path:
     return folder / ADDITIONS / str(number) / "addition.json"
+
+
+def _with_own_keys(stored: dict[str, Any], version: int) -> dict[str, Any]:
+    """Before format 3 no group had a yielding key, so one of that name belongs to the user's own option."""
+    for arm in stored.get("arms", ()) if version < 3 else ():
+        for config in (each["config"] for each in (arm, *arm.get("candidates", ()))):
+            for group, kind in component_groups().items():
+                if own := [key for key in kind.yielding_keys() if key in config.get(group, ())]:
+                    config[group][OWN_KEYS] = own
+    return stored
 
 
 def _from_format_1(plan: Plan) -> Plan:

@@ -111,6 +111,9 @@ class RunResult:
     other_gpu_processes: int | None = None  # the most that were seen on its GPU
     graded_scores: tuple[float, ...] = ()  # a few of the verifier's numbers that were neither 0 nor 1
     scoring_rule: str | None = None  # tells apart the releases of the shipped verifiers
+    evaluated_length: float | None = None  # mean tokens in the final evaluation: of the metric's completions,
+    evaluated_right_length: float | None = None  # of the right ones,
+    evaluated_wrong_length: float | None = None  # and of the others
     hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
     library_versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
@@ -119,7 +122,9 @@ class RunResult:
     @property
     def final_success(self) -> float | None:
         """Held-out success at the end of the run, also where the metric is the curve."""
-        return self.held_out_success if self.held_out_curve is None else self.held_out_sampled
+        if self.held_out_curve is None:
+            return self.held_out_success
+        return self.held_out_greedy if self.held_out_sampled is None else self.held_out_sampled
 
     @property
     def is_final(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from ablation.config import Metric
 from ablation.errors import UsageError
 from ablation.files import read_lines, safetensors_header
-from ablation.records import CHECKPOINT, STEPS, Evaluation, StepRecord, graded
+from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord, graded
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record
@@ -36,6 +36,11 @@ class Run:
     @cached_property
     def steps(self) -> list[StepRecord]:
         return [StepRecord(**line) for line in _step_lines(self.folder)]
+
+    @cached_property
+    def samples(self) -> list[dict[str, Any]]:
+        """Groups of training completions, from steps spread over the run."""
+        return read_lines(self.folder / SAMPLES)
 
     @cached_property
     def evaluation(self) -> Evaluation | None:

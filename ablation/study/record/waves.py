@@ -89,14 +89,18 @@ def family_size(arms: Sequence[Arm]) -> int:
     return max(1, sum(not arm.interpreted for arm in arms[1:]))
 
 
-def planned_waves(arms: Sequence[Arm], seeds: tuple[int, ...]) -> tuple[Wave, ...]:
-    """Tuning, then the first look at each stage. Stage 1 with one arm is the gate alone."""
+def planned_waves(arms: Sequence[Arm], seeds: tuple[int, ...], studies: int = 1) -> tuple[Wave, ...]:
+    """Tuning, then the first look at each stage. Stage 1 with one arm is the gate alone.
+
+    The intervals hold together with those of the other `studies` of a sweep over a frozen key.
+    """
     settings = arms[0].config.study
     waves = tuning_waves(arms, unused_seeds(seeds, _FIRST_TUNING_SEED, settings.tune_seeds))
     for stage in STAGE_GROUPS:
         own = [arm for arm in arms if arm.stage == stage]
         if len(own) > (stage == 1):
-            names, confidence = tuple(arm.name for arm in own), confidence_level(family_size(own), settings.looks)
+            names = tuple(arm.name for arm in own)
+            confidence = confidence_level(family_size(own) * studies, settings.looks)
             waves.append(Wave(purpose="look", stage=stage, arms=names, seeds=seeds, confidence=confidence))
     return tuple(waves)
 

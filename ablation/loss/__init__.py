@@ -1,0 +1,1 @@
+"""What an objective is applied to, and how its terms reach a kernel."""

@@ -1,0 +1,206 @@
+"""The report of a sweep over a frozen key: in which settings each arm's effect holds."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ablation.analysis.decisions import default_stage
+from ablation.analysis.findings import verdict_record
+from ablation.analysis.joint import Effect, JointFindings, draw_joint_findings
+from ablation.config import STAGE_GROUPS
+from ablation.files import write_json, write_text
+from ablation.printable import printable
+from ablation.report import answer_sections, figures
+from ablation.report.build import Report, spoken, write_document, write_report
+from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Text, table
+from ablation.report.frames import to_csv
+from ablation.report.sentences import arm_sentences, caveats_of, notices
+from ablation.report.tables import SUMMARIES, JointTables
+from ablation.report.text import counted, difference, listed, number, percent, tokens
+from ablation.study.budget.estimates import rounded_up
+from ablation.study.record.joint import JointStudy, read_joint
+
+_PHRASES = {
+    "better": "was better",
+    "worse": "was worse",
+    "equivalent": "was equivalent",
+    "no gain": "showed no gain",
+    "inconclusive": "was inconclusive",
+}
+
+
+def write_reports(folder: Path) -> Report:
+    """Each setting's own, and the joint one."""
+    for study in read_joint(folder).studies.values():
+        write_report(study.folder)
+    return write_joint_report(folder)
+
+
+def write_joint_report(folder: Path) -> Report:
+    """On Slurm each setting's last job writes it. One that read before another's runs ended writes it again."""
+    joint = read_joint(folder)
+    while True:
+        report, latest = _write(draw_joint_findings(joint)), read_joint(folder)
+        if _endings(latest) == _endings(joint):
+            return report
+        joint = latest
+
+
+def _endings(joint: JointStudy) -> int:
+    return sum(bool(attempt.ending) for study in joint.studies.values() for attempt in study.attempts)
+
+
+def _write(findings: JointFindings) -> Report:
+    joint = findings.joint
+    tables = JointTables(joint.folder, findings.settings)
+    write_text(joint.folder / "runs.csv", to_csv(tables["runs"]))
+    for name in SUMMARIES:
+        write_text(joint.folder / "tables" / f"{name}.csv", to_csv(tables[name]))
+    write_json(joint.folder / "verdict.json", _verdict_record(findings))
+    write_document(joint.folder, _document(findings))
+    sentences = [*_notices(findings), *(_sentence(findings, effect) for effect in findings.effects)]
+    if not findings.effects:  # each setting has a baseline alone
+        sentences += [
+            printable(f"With {name}: {sentence}")
+            for name, own in findings.settings.items()
+            for sentence in spoken(own, arm_sentences(own))
+            if sentence not in notices(own)
+        ]
+    refused = any(own.foreign for own in findings.settings.values())
+    advice = [printable(f"{sentence}\n  {command}", keep="\n") for sentence, command in _advice(findings, joint.folder)]
+    return Report(sentences, joint.folder / "report.html", refused, advice)
+
+
+def _verdict_record(findings: JointFindings) -> dict[str, Any]:
+    settings = {name: verdict_record(own, arm_sentences(own)) for name, own in findings.settings.items()}
+    return {
+        "finished": all(record["finished"] for record in settings.values()),
+        "budget_hours": findings.joint.budget_hours,
+        "spent_hours": findings.joint.spent_hours,
+        "command": findings.joint.plan.command,
+        "effects": [
+            {
+                "stage": effect.stage,
+                "arm": effect.arm,
+                "baseline": effect.baseline,
+                "verdicts": {setting: found.word for setting, found in effect.by_setting.items()},
+                "sentence": _sentence(findings, effect),
+            }
+            for effect in findings.effects
+        ],
+        "comparisons": [{"setting": name} | found for name, own in settings.items() for found in own["comparisons"]],
+        "settings": settings,
+    }
+
+
+def _notices(findings: JointFindings) -> list[str]:
+    return [printable(f"With {name}: {notice}") for name, own in findings.settings.items() for notice in notices(own)]
+
+
+def _sentence(findings: JointFindings, effect: Effect) -> str:
+    """Caveats follow it, as they do in each setting's own report."""
+    grouped, total = effect.settings_by_verdict, len(findings.settings)
+
+    def figures_of(setting: str) -> str:
+        found = effect.by_setting[setting]
+        return f"{setting}, {difference(found.difference)}" if found.difference else setting
+
+    clauses = [
+        f"{_PHRASES.get(word, 'has no verdict')} in {'all ' * (len(names) == total)}"
+        f"{len(names)}{'' if len(names) == total else f' of {total}'} settings: {'; '.join(map(figures_of, names))}"
+        for word, names in grouped.items()
+    ]
+    parts = [f"Stage {effect.stage}: against {effect.baseline}, {effect.arm} {'. It '.join(clauses)}."]
+    if {"better", "worse"} <= grouped.keys():
+        parts.append("So its effect depends on the setting.")
+    elif "inconclusive" in grouped and len(grouped) > 1:
+        parts.append("An inconclusive setting does not show that the effect is absent there.")
+    for setting, found in effect.by_setting.items():
+        if caveats := caveats_of(findings.settings[setting], found):
+            parts.append(f"With {setting}: {' '.join(caveats)}")
+    return printable(" ".join(parts))
+
+
+def _advice(findings: JointFindings, folder: Path) -> Iterator[tuple[str, str]]:
+    for stage in STAGE_GROUPS:
+        if hours := findings.follow_up_hours(stage):
+            hours = rounded_up(hours, digits=3)
+            is_usual = all(default_stage(study) == stage for study in findings.joint.studies.values())
+            words = [
+                "ablate",
+                "extend",
+                str(folder),
+                f"budget.hours={hours:g}",
+                *["--stage", str(stage)] * (not is_usual),
+            ]
+            yield f"Stage {stage}: another look at the undecided arms takes {hours:,g} device-hours.", shlex.join(words)
+
+
+def _document(findings: JointFindings) -> Document:
+    joint = findings.joint
+    first = next(iter(joint.studies.values())).plan
+    sections = {"Verdicts": _verdicts(findings), "Settings": _settings(findings), "Set-up": _setup(joint)}
+    return Document(
+        title=f"One study in {counted(len(joint.studies), 'setting')}",
+        subtitle=f"A two-stage GRPO ablation, planned on {first.created[:10]}",
+        facts={
+            "Settings": listed(joint.studies),
+            "Device-hours": f"{joint.spent_hours:,.3g} of {joint.budget_hours:.4g}",
+            "A device is": "a CPU worker" if first.device == "cpu" else "a GPU",
+        },
+        sections={title: list(blocks) for title, blocks in sections.items()},
+    )
+
+
+def _verdicts(findings: JointFindings) -> Iterator[Block]:
+    yield from (Text(notice, "notice") for notice in _notices(findings))
+    columns: dict[str, Callable[[Any], object]] = {
+        "Setting": lambda found: found.arm,
+        "Seeds": lambda found: len(found.seeds),
+        "Baseline": lambda found: number(found.baseline_success),
+        "Arm": lambda found: number(found.arm_success),
+        "Difference": lambda found: difference(found.difference),
+        "Level": lambda found: percent(found.confidence),
+        "Verdict": lambda found: found.word or "none",
+        "Tokens, at equal success": lambda found: tokens(found.length_difference),
+    }
+    for index, effect in enumerate(findings.effects, 1):
+        words = list(effect.settings_by_verdict)
+        rows = [replace(found, arm=setting) for setting, found in effect.by_setting.items()]
+        blocks: list[Block] = [Text(_sentence(findings, effect)), table(rows, columns)]
+        if drawn := [row for row in rows if row.seeds]:
+            margin = next(iter(findings.joint.studies.values())).plan.config.study.margin
+            svg = figures.differences(drawn, dict.fromkeys(effect.by_setting, figures.ARM_COLOUR), margin)
+            blocks.append(Figure(f"effect-{index}", "Each dot is a seed, and the band is the margin.", svg))
+        yield Box("card", blocks, effect.arm, words[0] if len(words) == 1 else "mixed")
+    if findings.effects:
+        yield Text(
+            "Intervals are widened for the number of settings, arms and looks (Bonferroni), so that all of a stage's "
+            "hold together at 95%. An arm is only ever set against the baseline of its own setting.",
+            "note",
+        )
+    else:
+        yield Text("Each setting has a baseline alone, so there is nothing to compare within one.")
+    for sentence, command in _advice(findings, Path()):
+        yield from (Text(sentence), Code(command, "In the study's folder"))
+
+
+def _settings(findings: JointFindings) -> Iterator[Block]:
+    for name, own in findings.settings.items():
+        study = own.study
+        yield Heading(name)
+        yield Box("card", [Text(sentence) for sentence in spoken(own, arm_sentences(own))])
+        yield from answer_sections.suites(own)
+        yield Text(
+            f"It spent {study.spent_hours:,.3g} of its {study.plan.budget_hours:.3g} device-hours. Its whole report is "
+            f"{(study.folder / 'report.html').relative_to(findings.joint.folder)}.",
+            "note",
+        )
+
+
+def _setup(joint: JointStudy) -> Iterator[Block]:
+    yield Code(joint.plan.command, "The command that repeats this study")
+    commands = (added.command for study in joint.studies.values() for added in study.plan.additions)
+    yield from (Code(command, "It was extended with") for command in dict.fromkeys(commands) if command)

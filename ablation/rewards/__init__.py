@@ -1,0 +1,1 @@
+"""Reads and verifies completions, and says what each earns in training."""

@@ -1,0 +1,63 @@
+"""What a term of the reward sees, and the built-in terms."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from random import Random
+
+from ablation.config import RunConfig
+from ablation.records import Completion, Problem
+from ablation.seeds import stream_seed
+from ablation.tasks.scoring import TRUNCATED
+
+_HAS_AN_ANSWER = ("right", "wrong", "timeout")
+
+
+@dataclass(frozen=True)
+class Answer:
+    """One completion, once the verifier has judged it."""
+
+    problem: Problem
+    completion: Completion
+    text: str
+    score: float
+    outcome: str
+
+
+@dataclass(frozen=True)
+class Round:
+    """The answers that one device sampled together."""
+
+    answers: Sequence[Answer]
+    step: int  # those finished before it
+    logged: dict[str, list[float]] = field(default_factory=dict)  # by the terms, for the step's record
+
+
+Term = Callable[[Round], Sequence[float | None]]  # None where it does not apply
+
+
+def built_in_terms(config: RunConfig) -> dict[str, Term]:
+    reward, limit = config.reward, config.for_training().decoding.max_tokens
+    stretch = max(1, round(reward.overlong_share * limit))
+
+    def is_formatted(answer: Answer) -> bool:
+        if reward.format_pattern is None:
+            return answer.outcome in _HAS_AN_ANSWER
+        return answer.outcome != TRUNCATED and bool(re.search(reward.format_pattern, answer.text, re.DOTALL))
+
+    def overlong(answer: Answer) -> float:
+        """DAPO's soft penalty: 0 until the last stretch, then down to -1 at the limit."""
+        return min(0.0, (limit - stretch - len(answer.completion.tokens)) / stretch)
+
+    def coin_flips(round_: Round) -> list[float]:
+        # Seeded by the round rather than by a counter, so that a resumed run draws the same rewards.
+        problems = [answer.problem.id for answer in round_.answers]
+        random = Random(stream_seed(config.seed, "random term", round_.step, *problems))
+        return [float(random.random() < reward.random_chance) for _ in problems]
+
+    return {
+        "correct": lambda round_: [answer.score for answer in round_.answers],
+        "format": lambda round_: [float(is_formatted(answer)) for answer in round_.answers],
+        "overlong": lambda round_: list(map(overlong, round_.answers)),
+        "random": coin_flips,
+    }

@@ -1,0 +1,1 @@
+overlong: 1.0

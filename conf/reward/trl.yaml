@@ -1,0 +1,2 @@
+# The reward is that of `functions` alone, as in TRL.
+correct: 0.0
