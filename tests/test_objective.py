@@ -92,3 +92,23 @@ def test_named_objectives_are_the_config_options(tiny_config, name):
 def test_bad_arguments(settings, message):
     with pytest.raises(UsageError, match=message):
         loss_and_gradient(torch.zeros(2, 3), **settings)
+
+
+@pytest.mark.parametrize(("objective", "ratio", "advantage"), [("gspo", 1.05, SCALED), ("rloo", 1.05**3, 1.0)])
+def test_a_sequence_level_loss_has_one_ratio_for_a_row(objective, ratio, advantage):
+    logps = -torch.ones(2, 3)
+    old = logps - torch.tensor([[0, math.nan, math.nan], [0, 0, 3 * math.log(1.05)]])
+    loss, gradient = loss_and_gradient(logps, objective=objective, old_logps=old)
+    assert loss == pytest.approx(advantage * (ratio - 1) / 2, rel=1e-4)
+    assert gradient[1].tolist() == pytest.approx([advantage * ratio / (6 if objective == "gspo" else 2)] * 3)
+
+
+@pytest.mark.parametrize("objective", ["gspo", "rloo", "cispo"])
+def test_on_policy_is_the_limit_of_off_policy(objective):
+    logps, settings = -torch.rand(2, 3), {"objective": objective, "beta": 0.1, "ref_logps": -torch.ones(2, 3)}
+    torch.testing.assert_close(
+        loss_and_gradient(logps, **settings),
+        loss_and_gradient(logps, old_logps=logps, **settings),
+        atol=1e-6,
+        rtol=1e-5,
+    )

@@ -3,10 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ablation.config import ObjectiveConfig
+from ablation.cli.compose import compose_config
+from ablation.config import ObjectiveConfig, RunConfig
 from ablation.errors import UsageError
 from ablation.objective import Objective
 from ablation.own_objective import build_objective
+from ablation.schema import from_plain, to_plain
+from ablation.study.record.plan import _with_own_keys
+from ablation.training.native import NativeTrainer
 
 
 @pytest.fixture
@@ -47,3 +51,53 @@ def test_a_loss_of_each_token_alone_is_built_without_drawing_from_the_runs_strea
     before = torch.get_rng_state()
     assert isinstance(build(lambda logps, advantages: -logps * advantages * scale(advantages)), Objective)
     assert torch.equal(before, torch.get_rng_state())
+
+
+class ByRow(Objective):
+    def sequence_loss(self, logps, advantages, old_logps, ref_logps, mask, lengths, entropy):
+        ratio = ((logps - old_logps).sum(1) / lengths).exp()
+        return -ratio * advantages - 0.1 * entropy.sum(1) / lengths, {"length": lengths}
+
+
+class ByToken(Objective):
+    def token_loss(self, logps, advantages, old_logps, ref_logps, entropy, lengths):
+        return -(logps - old_logps).exp() * advantages - 0.1 * entropy, {"length": lengths}
+
+
+@pytest.mark.parametrize("kernel", ["fused", "triton"])
+def test_own_losses_use_entropy_and_lengths_and_return_metrics(load_tiny, make_groups, monkeypatch, kernel):
+    groups, found = make_groups([(1, 0, 0, 1), (0, 0, 0, 0)]), []
+    for own, overrides in (ByRow, ("update.token_budget=9",)), (ByToken, ("kernel.chunk_rows=3",)):
+        monkeypatch.setattr(ObjectiveConfig, "resolve", lambda _, own=own: own)
+        found.append(NativeTrainer(*load_tiny(f"kernel={kernel}", *overrides), []).learn(groups))
+    lengths = [len(row.tokens) for group in groups for row in group.completions]
+    assert found[0].grad_norm == pytest.approx(found[1].grad_norm, rel=1e-5)
+    assert found[0].metrics == found[1].metrics == {"objective/length": sum(n * n for n in lengths) / sum(lengths)}
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda logps, advantages: -logps.sum(1) * (advantages - advantages.mean()),
+        lambda logps, advantages: -logps.mean(1) * advantages,  # over the padding too
+    ],
+)
+def test_a_row_may_not_depend_on_its_micro_batch(build, loss):
+    with pytest.raises(UsageError, match="depends on the other rows"):
+        build(None, sequence_loss=lambda _, logps, advantages, *rest: loss(logps, advantages))
+
+
+def test_a_key_that_an_own_option_already_took_stays_its_own(tmp_path):
+    (tmp_path / "softmax_sampler.py").write_text(
+        "def make(problems, config, seed, temperature=1):\n    return temperature\n"
+    )
+    (tmp_path / "sampling").mkdir()
+    (tmp_path / "sampling" / "own.yaml").write_text("_target_: softmax_sampler.make\n")
+    config = compose_config(["sampling=own", "+sampling.temperature=-3", "sampling.max_tokens=2"], str(tmp_path))
+    stored = to_plain(config)
+    assert from_plain(RunConfig, stored) == config
+    del stored["sampling"]["own_keys"], stored["sampling"]["max_tokens"], stored["sampling"]["levels"]
+    migrated = _with_own_keys({"arms": [{"config": stored}]}, version=2)["arms"][0]["config"]
+    for each in config, from_plain(RunConfig, migrated):
+        assert each.sampling.build([], each.sampling, 0) == -3 and each.for_training().decoding.temperature == 1
+    assert config.for_training().decoding.max_tokens == 2

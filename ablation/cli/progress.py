@@ -83,4 +83,4 @@ def _running_line(study: Study, attempt: Attempt) -> str:
 
 def _budget_left(study: Study) -> str:
     hours = study.plan.budget_hours
-    return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:g} h"
+    return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:.4g} h"

@@ -68,7 +68,7 @@ def show_status(study: Study, slurm_queue: set[str] | None) -> None:
         _listed(f"{kind} {in_hours(seconds)}" for kind, seconds in study.spending.items() if seconds) or "nothing yet"
     )
     left = hours - study.spent_hours
-    say(f"Budget: {study.spent_hours:.3f} of {hours:g} device-hours spent ({kinds}), {left:.3f} left.")
+    say(f"Budget: {study.spent_hours:.3f} of {hours:.4g} device-hours spent ({kinds}), {left:.3f} left.")
     if settlement := study.settlement:
         say(f"Allowance: {settlement.allowance:,.0f} device-seconds a run.")
         if settlement.winner:

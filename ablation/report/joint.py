@@ -107,11 +107,11 @@ def _sentence(findings: JointFindings, effect: Effect) -> str:
         found = effect.by_setting[setting]
         return f"{setting}, {difference(found.difference)}" if found.difference else setting
 
-    clauses = [
-        f"{_PHRASES.get(word, 'has no verdict')} in {'all ' * (len(names) == total)}"
-        f"{len(names)}{'' if len(names) == total else f' of {total}'} settings: {'; '.join(map(figures_of, names))}"
-        for word, names in grouped.items()
-    ]
+    def where(names: list[str]) -> str:
+        share = "every setting" if len(names) == total else f"{len(names)} of {total} settings"
+        return f"in {share}: {'; '.join(map(figures_of, names))}"
+
+    clauses = [f"{_PHRASES.get(word, 'has no verdict')} {where(names)}" for word, names in grouped.items()]
     parts = [f"Stage {effect.stage}: against {effect.baseline}, {effect.arm} {'. It '.join(clauses)}."]
     if {"better", "worse"} <= grouped.keys():
         parts.append("So its effect depends on the setting.")

@@ -1,4 +1,5 @@
 import shlex
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -85,3 +86,43 @@ def test_the_budget_must_do_for_the_slowest_arm(make_tiny_model):
         plan(f"trainer=native,trl budget.hours={hours}")
     short, enough = (plan(f"seed=0,1,2 budget.steps={count}").warnings for count in (10_000, 3))
     assert "may stop a run before budget.steps=10000" in short[0] and not enough
+
+
+def test_the_papers_recipe_composes_and_is_priced(make_tiny_model, tmp_path, monkeypatch):
+    grpo, dr_grpo = (arm.config for arm in request("study=dr_grpo_paper").arms if arm.stage == 2)
+    assert (grpo.objective.name, dr_grpo.objective.name, grpo.model.name) == (
+        "grpo",
+        "dr_grpo",
+        "Qwen/Qwen2.5-Math-1.5B",
+    )
+    assert (grpo.sampling.prompts_per_step, grpo.objective.minibatches, grpo.sampling.group_size) == (128, 8, 8)
+    assert (grpo.optimizer.lr, grpo.optimizer.options["betas"], grpo.objective.beta) == (1e-6, [0.9, 0.95], 0)
+    assert (grpo.task.name, grpo.decoding.max_tokens, grpo.eval.samples, grpo.study.metric) == (
+        "math",
+        3000,
+        0,
+        "greedy",
+    )
+
+    # A folder with the real model's shape, and files in place of the hub's data.
+    model = shutil.copytree(make_tiny_model(max_position_embeddings=4096), tmp_path / "model")
+    monkeypatch.setattr("ablation.study.planning.model_files._count_parameters", lambda _: 1_543_714_304)
+    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr("ablation.machine.gpu_count", lambda: 1)
+    local = []
+    for index, key in enumerate(["train", "held_out", *(f"suites.{name}" for name in grpo.task.suites)]):
+        rows = "".join(f"{n} + {index},{n + index}\n" for n in range(20))
+        (path := tmp_path / f"{index}.csv").write_text(f"problem,answer\n{rows}")
+        local.append(f"task.{key}={path}")
+    draft = draft_plan(request(f"study=dr_grpo_paper model.name={model} {' '.join(local)}"), fetch_weights=False)
+    price = price_plan(draft.plan)
+    assert (price.runs, len(draft.splits.suites)) == (6, 4)
+    assert price.allowance > 100 * draft.plan.estimate.steps["baseline"]
+
+
+def test_lora_and_the_keys_of_training_alone_give_arms():
+    found = request("model.lora.rank=0,2 sampling.temperature=1,0.7 reward=correct,format")
+    assert [arm.stage for arm in found.arms] == [1] + [2] * 8
+    assert {(arm.config.decoding, arm.config.eval) for arm in found.arms} == {
+        (found.arms[0].config.decoding, found.arms[0].config.eval)
+    }

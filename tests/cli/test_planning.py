@@ -32,6 +32,8 @@ def plan(tiny_model, capsys):
         ("objective=grpo,dr_grpo optimizer.lr=0", "the weights never move"),
         ("objective=grpo,dapo", "In the arm 'objective=dapo', objective.epsilon_high can have no effect"),
         ("objective.epsilon=0.1,0.2 study.tune=[objective.epsilon]", "Among the tuned keys"),
+        ("objective=grpo,gspo", "objective.ratio_level can have no effect"),
+        ("model.lora.alpha=8,16", "there is no adapter"),
         ("eval.items=513", "eval.items=513 exceeds the held-out split, so only its 512"),
     ],
 )
@@ -41,7 +43,15 @@ def test_a_key_without_effect_is_named_with_what_would_give_it_one(plan, sweep, 
     assert "dapo" not in sweep or "gets no verdict" not in shown
 
 
-@pytest.mark.parametrize("sweep", ["objective.epsilon_high=0.2,0.28 objective.iterations=2", "optimizer.lr=0,1e-5"])
+@pytest.mark.parametrize(
+    "sweep",
+    [
+        "objective.epsilon_high=0.2,0.28 objective.iterations=2",
+        "objective=grpo,gspo objective.minibatches=2",
+        "optimizer.lr=0,1e-5",
+        "objective.ratio_level=token,product",
+    ],
+)
 def test_a_key_with_an_effect_gets_no_warning(plan, sweep):
     assert "no effect" not in plan(*sweep.split())
 

@@ -239,3 +239,34 @@ def test_the_huge_cases_are_huge_and_their_reference_works_in_blocks(new_gate, m
     gate = new_gate(ReferenceKernel())
     gate.check(replace(many_rows, weight=many_rows.weight[:32], tokens=many_rows.tokens % 32), ["fp32"])
     assert gate.result("").passed
+
+
+class WithoutTheTilt(FusedKernel):
+    def write_tilted_gradient(self, products, head, rows, factors, tilts):
+        self.write_softmax_gradient(products, head, rows, factors)
+
+
+class DetachesTheEntropy(ReferenceKernel):
+    def logprobs_and_entropy(self, *arguments):
+        logprobs, entropy = super().logprobs_and_entropy(*arguments)
+        return logprobs, entropy.detach()
+
+
+@pytest.mark.parametrize("kernel", [WithoutTheTilt, DetachesTheEntropy])
+def test_a_wrong_gradient_of_the_entropy_is_rejected(judge, kernel):
+    failed = failures(judge(kernel()))
+    assert {case for case, _ in failed} == {case.name for case in built_in.entropy_cases()}
+
+
+def test_a_kernel_that_replaces_its_parents_computation_does_not_inherit_the_entropy(judge):
+    class Own(ReferenceKernel):
+        def logprobs(self, *arguments):
+            return super().logprobs(*arguments)
+
+    result = judge(Own())
+    assert result.passed and result.lacks_entropy
+
+
+@pytest.mark.parametrize("objective", ["gspo", "cispo", "rloo"])
+def test_the_fused_kernel_passes_under_the_newer_objectives(judge, objective):
+    assert failures(judge(FusedKernel(), precisions=("fp32", "bf16"), objective=objective)) == set()

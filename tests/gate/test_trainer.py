@@ -89,6 +89,18 @@ def test_gate_passes_trl_on_a_captured_batch(tiny_config, tmp_path, mask_truncat
     assert [(check.passed, check.bound) for check in result.checks] == [(True, 1e-4)] * 5
 
 
+@pytest.mark.parametrize("objective", ["gspo", "cispo"])
+def test_the_trl_arm_follows_minibatches_and_the_entropy_bonus_over_several_micro_batches(tiny_config, objective):
+    settings = (
+        "objective.minibatches=2",
+        "objective.entropy_bonus=0.3",
+        "trainer.micro_batch=2",
+        "sampling.temperature=0.7",
+    )
+    checks = gate(tiny_config, f"objective={objective}", *settings, groups=fixed_groups()[::2])
+    assert [check.passed for check in checks.values()] == [True, True]
+
+
 def test_two_zero_gradients_are_no_agreement(tiny_config):
     checks = gate(tiny_config, groups=[replace(group, rewards=(0.0,) * 4) for group in fixed_groups()])
     assert [check.passed for check in checks.values()] == [False, False]

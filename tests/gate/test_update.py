@@ -39,6 +39,7 @@ def judge(setting, monkeypatch):
         ("llama", "update=packed objective=dapo decoding.temperature=0.6 update.checkpointing=true"),
         ("llama", "update=packed runtime.precision=bf16"),
         ("llama", "update=packed model.lora.rank=2"),
+        ("llama", "update=packed objective=rloo objective.entropy_bonus=0.1 runtime.precision=bf16"),
         ("gemma2", "update=packed objective=dr_grpo"),
         ("gpt2", "update=packed decoding.max_tokens=1 decoding.top_k=1"),
     ],
@@ -119,3 +120,19 @@ def test_groups_of_another_model_are_refused(setting, tmp_path):
     write_groups([replace(setting.groups[0], prompt=(10**6,))], tmp_path / "groups.json")
     with pytest.raises(UsageError, match="this model's tokens"):
         read_groups(tmp_path / "groups.json", setting.policy)
+
+
+class SkipsWhateverHasNoAdvantage(DenseUpdate):
+    def micro_batches(self, batch, training):
+        has_work = [not training or self.objective.config.beta or value for value in batch.loss.advantages.tolist()]
+        return [[row for row in rows if has_work[row]] for rows in super().micro_batches(batch, training)]
+
+
+def test_an_update_that_skips_rows_fails_only_where_another_arm_has_an_entropy_bonus(
+    tiny_config, data, tmp_path, monkeypatch
+):
+    config, later = tiny_config("gate.run_sizes=false"), [tiny_config("objective=gspo", "objective.entropy_bonus=0.01")]
+    assert check_option("update", config, data, tmp_path, later).passed
+    monkeypatch.setattr(UpdateConfig, "resolve", lambda _: SkipsWhateverHasNoAdvantage)
+    assert check_option("update", config, data, tmp_path).passed
+    assert not check_option("update", config, data, tmp_path, later).passed

@@ -105,10 +105,34 @@ def test_training_makes_three_products_over_the_states_in_use(frozen, products):
     assert counted == products * 2 * 3 * weight.numel()
 
 
-def test_ten_times_the_tokens_adds_no_logits_memory():
+LOSSES = {
+    "plain": lambda kernel, *given: kernel.loss(*given, total).loss,
+    "entropy": lambda kernel, *given: kernel.entropy_loss(*given, lambda logps, _, entropy: logps + entropy).loss,
+    "whole rows": lambda kernel, *given: sum(kernel.logprobs_and_entropy(*given)).sum(),
+}
+
+
+@pytest.mark.parametrize(("loss", "products"), [("entropy", 3), ("whole rows", 4)])
+def test_the_entropy_costs_no_further_product(loss, products):
+    hidden, weight, targets = inputs()
+    counted = flops(lambda: LOSSES[loss](FusedKernel(2), hidden, Head(weight), targets).backward())
+    assert counted == products * 2 * len(hidden) * weight.numel()
+
+
+@pytest.mark.parametrize("make", [lambda _: ReferenceKernel(), *CHUNKED])
+def test_a_banned_token_leaves_the_entropys_gradient_finite(make):
+    hidden, weight, _ = inputs()
+    head, targets = Head(weight, torch.tensor([0.0] * 36 + [-math.inf])), torch.arange(9)
+    found = torch.autograd.grad(LOSSES["entropy"](make(4), hidden, head, targets), hidden)
+    expected = torch.autograd.grad(LOSSES["entropy"](ReferenceKernel(), hidden, Head(weight[:36]), targets), hidden)
+    torch.testing.assert_close(found, expected)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_ten_times_the_tokens_adds_no_logits_memory(loss):
     def peak(tokens):
         hidden, weight, targets = inputs(tokens, features=4, vocabulary=4096)
-        step = lambda: FusedKernel(32).loss(hidden, Head(weight), targets, total).loss.backward()  # noqa: E731
+        step = lambda: LOSSES[loss](FusedKernel(32), hidden, Head(weight), targets).backward()  # noqa: E731
         return peak_bytes(step, torch.device("cpu"))
 
     assert 32 * 4096 * 4 < peak(640) < peak(64) + 4096 * 4 * 2

@@ -17,9 +17,9 @@ POINTERS = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.float16: "*fp
 SCALARS = {"row_count": "i32", "vocabulary": "i32", "stride": "i32", "inner": "fp32", "outer": "fp32"}
 
 
-def compiled(program, dtype, capped, capability):
+def compiled(program, dtype, capped, capability, **changes):
     function = triton_programs.wrapped(program, False)
-    constants = triton_programs.constants(program, dtype, capped, interpreted=False)
+    constants = triton_programs.constants(program, dtype, capped, interpreted=False) | changes
     types = {"products": POINTERS[dtype]} | SCALARS | dict.fromkeys(constants, "constexpr")
     signature = {name: types.get(name, "*fp32") for name in function.arg_names}
     # What a launch finds: fresh tensors, and a stride that the kernel has padded.
@@ -31,9 +31,16 @@ def compiled(program, dtype, capped, capability):
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("capped", [False, True])
 @pytest.mark.parametrize("dtype", POINTERS)
-@pytest.mark.parametrize("program", [triton_programs.row_statistics, triton_programs.softmax_gradient])
-def test_no_spills_wide_loads_and_64_bit_offsets(program, dtype, capped, capability, tmp_path):
-    kernel = compiled(program, dtype, capped, capability)
+@pytest.mark.parametrize(
+    ("program", "changes"),
+    [
+        (triton_programs.row_statistics, {}),
+        (triton_programs.softmax_gradient, {}),
+        (triton_programs.softmax_gradient, {"TILTED": True}),
+    ],
+)
+def test_no_spills_wide_loads_and_64_bit_offsets(program, changes, dtype, capped, capability, tmp_path):
+    kernel = compiled(program, dtype, capped, capability, **changes)
     (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
     usage = dict(re.findall(r"(\w+):(\d+)", subprocess.run(command, capture_output=True, text=True, check=True).stdout))

@@ -160,6 +160,12 @@ def rehearse(tiny_model, tmp_path):
 
 
 @pytest.fixture
+def play():
+    """Rehearses a study that is already planned."""
+    return Rehearsal
+
+
+@pytest.fixture
 def extend(monkeypatch):
     """The real command, up to where it would launch jobs: a rehearsal plays those."""
     monkeypatch.setattr("ablation.cli.extend.finish", lambda study, wait: 0)

@@ -6,19 +6,23 @@ from dataclasses import dataclass, replace
 
 import pytest
 import torch
+from transformers import get_scheduler
 
 from ablation.errors import Diverged, Interrupted
 from ablation.files import read_lines
-from ablation.records import CHECKPOINT, Problem
-from ablation.training.batch import make_batch
+from ablation.records import CHECKPOINT, SAMPLES, Completion, Group, Problem
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import Expected, Progress
 from ablation.training.run import train
-from ablation.training.update import build_update
+from ablation.training.samples import keep_sample
 
 PROBLEMS = [Problem(str(n), f"min({n}, 7) =", "7") for n in range(10, 50)]
 # One digit and then any stop: easy enough for a random model to get right now and then.
 EASY = ("decoding.max_tokens=3", "decoding.stop=[a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,q,r,s,t,u,v,w,x,y,z]")
+RECIPE = (
+    *("objective.minibatches=2", "objective.entropy_bonus=0.01", "optimizer.warmup=0.25", "optimizer.schedule=cosine"),
+    *("sampling.temperature=1.3", "sampling.max_tokens=4", "sampling.prompts_per_step=4"),
+)
 
 
 class DigitScorer:
@@ -102,6 +106,8 @@ def test_a_seed_repeats_and_another_differs(run):
     [
         ("sampling=curriculum", "objective.beta=0.1", "objective.iterations=2"),
         ("sampling=refill", "model.lora.rank=2", "objective.beta=0.1", "rollout=transformers"),
+        (*RECIPE, "objective=rloo", "objective.beta=0.1", "model.lora.rank=2", "kernel=triton", "reward.random=0.5"),
+        (*RECIPE, "objective=gspo", "reward=overlong", "trainer=trl"),
     ],
     ids=" ".join,
 )
@@ -114,6 +120,48 @@ def test_a_resumed_run_ends_like_one_left_alone(run, tmp_path, overrides):
     resumed, resumed_weights = run("resumed", *overrides)
     assert column(resumed, "reward") == column(steps, "reward")
     assert torch.equal(resumed_weights, weights)
+    assert read_lines(tmp_path / "resumed" / SAMPLES) == read_lines(tmp_path / "alone" / SAMPLES)
+
+
+@pytest.mark.parametrize(("shape", "trainer"), [("linear", "native"), ("cosine", "trl"), ("constant", "native")])
+def test_each_optimizer_step_has_the_rate_of_transformers_schedule(run, shape, trainer):
+    schedule = f"optimizer.schedule={shape}", "optimizer.warmup=0.25", "objective.minibatches=2"
+    steps, _ = run("a", *schedule, f"trainer={trainer}", "sampling.prompts_per_step=2")
+    name = "constant_with_warmup" if shape == "constant" else shape
+    factor = get_scheduler(name, torch.optim.SGD([torch.zeros(1)]), 2, 8).lr_lambdas[0]
+    assert column(steps, "learning_rate") == pytest.approx([(factor(n) + factor(n + 1)) / 200 for n in (0, 2, 4, 6)])
+
+
+def test_a_schedule_over_time_starts_after_start_up_and_outlasts_a_resume(run):
+    timed = "budget.steps=null", "optimizer.schedule=linear"
+    with pytest.raises(Interrupted):
+        run("a", *timed, steps=10, allowance=20, stop_after=14)
+    steps, _ = run("a", *timed, steps=14, allowance=20)
+    assert column(steps, "learning_rate")[:4] == pytest.approx([0.01, 0.009, 0.008, 0.007])
+    assert 0 < steps[-1]["learning_rate"] < 0.0012 and len(steps) == 10
+
+
+def test_a_step_logs_what_one_debugs_with(run, tmp_path):
+    plain, _ = run("plain", "budget.steps=1")
+    assert (plain[0]["clip_fraction"], plain[0]["kl"], plain[0]["update_kl"]) == (0, None, None)
+    steps, _ = run("a", *RECIPE, "objective.beta=0.01", "objective.epsilon=0.01", "reward=overlong")
+    step = steps[1]
+    assert min(step["kl"], step["update_kl"], step["entropy"]) > 0 and 0 < step["clip_fraction"] < 0.5
+    assert step["reward"] == pytest.approx(step["reward_terms"]["correct"] + step["reward_terms"]["overlong"])
+    assert step["pass_rate"] == step["reward_terms"]["correct"] and not step["graded_scores"]
+    mixed = step["pass_rate"] * step["right_length"] + (1 - step["pass_rate"]) * step["wrong_length"]
+    assert step["right_length"] != step["wrong_length"] and mixed == pytest.approx(step["completion_length"])
+    run("long", "budget.steps=1", "sampling.max_tokens=5", "decoding.stop=[]")
+    assert max(row["length"] for row in read_lines(tmp_path / "long" / SAMPLES)[0]["completions"]) == 5
+
+
+def test_the_kept_completions_are_bounded_and_cover_the_run(tmp_path):
+    rows = (Completion((1,), False),) * 20
+    group = Group(PROBLEMS[0], (0,), rows, (0.0,) * 20, ("wrong",) * 20, texts=("x" * 9000,) * 20)
+    for step in range(1, 301):
+        keep_sample(tmp_path, step, [group])
+    assert column(read_lines(tmp_path / SAMPLES), "step") == list(range(1, 301, 16))
+    assert (tmp_path / SAMPLES).stat().st_size < 19 * 8 * 4200
 
 
 def test_checkpoints_are_taken_on_time(run, tmp_path):
@@ -219,10 +267,20 @@ torch.save((gradients, sampled), f"{sys.argv[1]}/rank{trainer.ranks.index}.pt")
 
 
 @pytest.mark.processes
-def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, monkeypatch):
-    config, policy = load_tiny("objective=dapo", "optimizer.lr=0", "optimizer.max_grad_norm=1e9")
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "objective=dapo optimizer.lr=0",
+        "objective=rloo objective.beta=0.1 objective.entropy_bonus=0.1 objective.minibatches=2",
+    ],
+)
+def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, monkeypatch, overrides):
+    # With this epsilon, Adam does not turn the rounding of a sum into a whole step.
+    steady = "optimizer.lr=0.01", "optimizer.eps=1.0", "optimizer.max_grad_norm=1e9"
+    config, policy = load_tiny(*steady, *overrides.split())
     # Shared evenly; one rank with zero advantages alone; one rank with no rows at all.
-    batches = [make_groups(rewards) for rewards in ([(1, 0), (0, 1), (1, 0)], [(1, 0), (1, 1)], [(0, 1)])]
+    rewards = [(1, 0), (0, 1), (1, 0)], [(1, 0), (1, 1)], [(0, 1)]
+    batches = [make_groups(each * config.objective.minibatches) for each in rewards]
     (tmp_path / "input.pickle").write_bytes(pickle.dumps((config, PROBLEMS, batches)))
     (tmp_path / "ranks.py").write_text(TWO_RANKS)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
@@ -233,10 +291,12 @@ def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, 
     (first, sampled), (second, also_sampled) = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
     assert sampled == also_sampled
     assert [problem for problem, _ in sampled] == [problem.id for problem in PROBLEMS[:3]]
-    update = build_update(config, policy)
-    for groups, ours, theirs in zip(batches, first, second, strict=True):
-        policy.model.zero_grad()
-        update.backward(make_batch(groups, update.objective, config.decoding.max_tokens, policy.device))
-        expected = torch.cat([weight.grad.flatten() for weight in policy.trainable().values()])
+    trainer, alone = NativeTrainer(config, policy, PROBLEMS), []
+    trainer.optimizer.register_step_pre_hook(
+        lambda *_: alone.append(torch.cat([weight.grad.flatten() for weight in policy.trainable().values()]))
+    )
+    for groups in batches:
+        trainer.learn(groups)
+    for expected, ours, theirs in zip(alone, first, second, strict=True):
         assert torch.equal(ours, theirs)
         assert (ours - expected).norm() < 1e-5 * expected.norm()

@@ -106,3 +106,15 @@ def test_a_run_longer_than_its_partition_allows_checkpoints_and_requeues(ablate,
     assert endings(run) == ["interrupted", "completed"]
     assert run.attempts[0].slurm_job == run.attempts[1].slurm_job
     assert [step.step for step in run.steps] == list(range(1, 111))
+
+
+def test_two_settings_reach_their_joint_report_without_the_submitter(ablate, slurm, wait_for, tmp_path):
+    folder = tmp_path / "study"
+    small = ("decoding.max_tokens=3,5", "budget.steps=2", "gate.run_sizes=false", "runtime.device=cpu")
+    assert f"ablate status {folder}\n" in ablate.run(*ON_SLURM, *small, "study.wait=false", *ablate.tiny)
+    wait_for(lambda: not slurm("squeue", "--noheader"), 600)
+    verdict = json.loads((folder / "verdict.json").read_text())
+    assert (
+        verdict["finished"] and len(verdict["settings"]) == 2 and 0 < verdict["spent_hours"] < verdict["budget_hours"]
+    )
+    assert ablate.run("status", folder).count("Runs: 1 completed.") == 2

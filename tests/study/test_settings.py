@@ -1,0 +1,134 @@
+"""A sweep over a frozen key. The jobs are played, except in the last test."""
+
+from dataclasses import replace
+
+import pytest
+
+import ablation
+from ablation.cli.main import dispatch
+from ablation.cli.settings import read_requests
+from ablation.errors import UsageError
+from ablation.files import read_json, write_json
+from ablation.study.planning.joint import create_joint
+from ablation.study.record.joint import read_joint
+from ablation.study.store import read_study
+
+SHORT, LONG, ARM = "decoding.max_tokens=4", "decoding.max_tokens=12", "objective=dr_grpo"
+SWEEP = ("decoding.max_tokens=4,12", "objective=grpo,dr_grpo", "seed=0,1,2", "runtime.device=cpu")
+
+
+@pytest.fixture
+def joint(tiny_model, tmp_path):
+    def plan(*overrides):
+        words = [f"model.name={tiny_model}", *SWEEP, "budget.hours=1", *overrides]
+        return create_joint(read_requests(words, None), tmp_path / "study")
+
+    return plan
+
+
+def succeeding(effect, noise):
+    return lambda job: 0.4 + (job.arm.name == ARM) * (effect + noise * (job.seed % 3 - 1))
+
+
+def test_the_joint_report_says_where_the_effect_holds_and_extend_looks_at_the_rest(joint, play, monkeypatch, capsys):
+    study = joint("study.looks=2", "budget.run_hours=0.06")
+    assert study.budget_hours == pytest.approx(1)
+    plays = {name: play(each) for name, each in study.studies.items()}
+    for name, success in {SHORT: succeeding(0.3, 0.01), LONG: succeeding(0.0, 0.1)}.items():
+        plays[name].pass_checks()
+        plays[name].train(success)
+
+    assert dispatch(["report", str(study.folder)]) == dispatch(["status", str(study.folder)]) == 0
+    printed, verdict = capsys.readouterr().out, read_json(study.folder / "verdict.json")
+    assert verdict["effects"][0]["verdicts"] == {SHORT: "better", LONG: "inconclusive"}
+    assert f"was better in 1 of 2 settings: {SHORT}, +0.300" in printed and "of 1 device-hours spent." in printed
+    comparisons = ablation.load_study(study.folder).comparisons
+    assert list(comparisons.setting) == [SHORT, LONG]
+    assert list(comparisons.confidence) == pytest.approx([1 - 0.05 / 4] * 2)
+
+    monkeypatch.setattr("ablation.cli.extend.finish_joint", lambda folder, wait: 0)
+    with pytest.raises(UsageError, match="buys no whole look"):
+        dispatch(["extend", str(study.folder), "budget.hours=0.01"])
+    advice = next(line for line in printed.splitlines() if line.startswith("  ablate extend")).split()
+    assert dispatch(advice[1:]) == 0
+    grown = read_joint(study.folder)
+    assert [len(each.runs) for each in grown.studies.values()] == [6, 12]
+    assert grown.budget_hours == pytest.approx(1 + float(advice[-1].partition("=")[2]))
+
+    plays[LONG].train(succeeding(0.0, 0.1))
+    assert dispatch(["extend", str(study.folder), "reward=format", "budget.hours=2"]) == 0
+    extended = read_joint(study.folder)
+    assert extended.budget_hours == pytest.approx(grown.budget_hours + 2)
+    assert [each.plan.waves[-1].confidence for each in extended.studies.values()] == pytest.approx([1 - 0.05 / 8] * 2)
+
+
+def test_cancel_reaches_every_setting_and_one_study_is_not_read_in_their_place(joint):
+    folder = joint().folder
+    assert dispatch(["cancel", str(folder)]) == 0
+    assert all(each.control.cancelled for each in read_joint(folder).studies.values())
+    with pytest.raises(UsageError, match="a study for each of several settings"):
+        read_study(folder)
+    with pytest.raises(UsageError, match="already holds results"):
+        joint()
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model=smollm2_135m,smollm2_360m", "are the same here"),
+        ("decoding.max_tokens=4,4", "the same value twice"),
+        ("decoding.max_tokens=4,9999", "With decoding.max_tokens=9999: decoding.max_tokens must be below"),
+        ("sampling.max_tokens=2040", "sampling.max_tokens=2040 leaves no room"),
+        ("sampling.levels=[7]", "no training problem has that difficulty"),
+        ("eval.seed=range(40)", "a study holds 64"),
+    ],
+)
+def test_a_bad_setting_leaves_nothing_behind(joint, tmp_path, override, message):
+    with pytest.raises(UsageError, match=message):
+        joint(override)
+    assert not (tmp_path / "study").exists()
+
+
+def test_the_smallest_budget_that_is_named_does_for_every_setting(joint):
+    with pytest.raises(UsageError, match="the 2 settings share it") as refusal:
+        joint("budget.hours=0.001")
+    smallest = str(refusal.value).partition("would do is ")[2].partition(". ")[0]
+    assert joint(smallest).budget_hours == pytest.approx(float(smallest.partition("=")[2]))
+
+
+def test_suites_get_verdicts_of_their_own_at_a_level_that_covers_them_all(rehearse):
+    played = rehearse("objective=grpo,dr_grpo", "seed=0,1,2")
+    played.pass_checks()
+    played.train(succeeding(0.3, 0.01))
+    study, usual = played.study, played.EVALUATION
+    write_json(
+        study.folder / "base.json", replace(study.base, evaluation=replace(usual, suites={"a": usual, "b": usual}))
+    )
+    for run in study.runs:
+        write_json(run.folder / "held_out.json", replace(run.evaluation, suites={"a": run.evaluation, "b": usual}))
+    suites = ablation.load_study(study.folder).suites.query("arm == @ARM")
+    assert list(suites.verdict) == ["better", "equivalent"] and list(suites.confidence) == pytest.approx([0.975] * 2)
+    assert dispatch(["report", str(study.folder)]) == 0
+    assert "On the suites: a better, b equivalent." in (study.folder / "report.md").read_text()
+
+
+@pytest.mark.faults
+def test_two_settings_run_from_python_and_a_saved_adapter_scores_as_its_run_did(tiny_model, tmp_path, capsys):
+    (tmp_path / "extra.csv").write_text("question,answer\none,1\ntwo,2\n")
+    tables = ablation.run_study(
+        f"model.name={tiny_model} decoding.max_tokens=3,5 model.lora.rank=0,2 reward=random objective.minibatches=2 "
+        f"task.suites.extra={tmp_path / 'extra.csv'} eval.items=8 eval.samples=0 study.metric=curve budget.steps=4 "
+        "budget.hours=0.5 optimizer.lr=0.01 runtime.save_model=true gate.run_sizes=false",
+        folder=tmp_path / "study",
+    )
+    runs = tables.runs
+    assert list(runs.status) == ["completed"] * 4 and not runs.differs_in.any() and runs.setting.nunique() == 2
+    assert len(tables.suites) == 4 and len(tables.samples) == 4 * 4 * 8 and tables.steps["reward_terms/random"].all()
+    joint = read_joint(tables.folder)
+    assert read_json(tables.folder / "verdict.json")["spent_hours"] == joint.spent_hours < joint.budget_hours
+    assert dispatch(["resume", str(tables.folder)]) == 0 and read_joint(tables.folder).spent_hours == joint.spent_hours
+
+    run = joint.studies["decoding.max_tokens=5"].runs[1]
+    assert dispatch(["eval", str(run.folder), f"hydra.run.dir={tmp_path / 'again'}"]) == 0
+    again, stored = read_json(tmp_path / "again" / "evaluation.json"), read_json(run.folder / "held_out.json")
+    assert (again["items"], again["examples"]) == (stored["items"], stored["examples"])
