@@ -65,8 +65,14 @@ def modules_along(dotted: str, folders: Sequence[str]) -> list[Module]:
     return found
 
 
-def keywords_of(target: str, folders: Sequence[str], hops: int = _MAX_HOPS) -> list[str] | None:
+def keywords_of(target: str, folders: Sequence[str]) -> list[str] | None:
     """The parameters of a function, or of a class's constructor. None if it takes any, or its source does not say."""
+    parameters = parameters_of(target, folders)
+    return None if parameters is None or {"*", "**"} & set(parameters) else parameters
+
+
+def parameters_of(target: str, folders: Sequence[str], hops: int = _MAX_HOPS) -> list[str] | None:
+    """The same, with "*" and "**" for those that take any."""
     modules = modules_along(target, folders)
     if not (modules and hops):
         return None
@@ -111,7 +117,7 @@ def _keywords(module: Module, name: str, folders: Sequence[str], hops: int) -> l
                 return _constructor(module, statement, folders, hops)
             case ast.ImportFrom():
                 for alias in (alias for alias in statement.names if (alias.asname or alias.name) == name):
-                    return keywords_of(f"{module.source_of(statement)}.{alias.name}", folders, hops)
+                    return parameters_of(f"{module.source_of(statement)}.{alias.name}", folders, hops)
             case ast.Assign(targets=[ast.Name(id=assigned)]) if assigned == name:
                 return None
     return None
@@ -133,6 +139,7 @@ def _constructor(module: Module, definition: ast.ClassDef, folders: Sequence[str
 
 def _parameters(function: ast.FunctionDef) -> list[str] | None:
     given = function.args
-    if given.kwarg or given.vararg or function.decorator_list:
+    if function.decorator_list:
         return None
-    return [parameter.arg for parameter in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
+    named = [parameter.arg for parameter in (*given.posonlyargs, *given.args, *given.kwonlyargs)]
+    return named + ["*"] * bool(given.vararg) + ["**"] * bool(given.kwarg)

@@ -87,6 +87,16 @@ def test_a_row_may_not_depend_on_its_micro_batch(build, loss):
         build(None, sequence_loss=lambda _, logps, advantages, *rest: loss(logps, advantages))
 
 
+@pytest.mark.parametrize("parameters", ["temperature=1, max_tokens=7", "max_tokens=7, **keys"])
+def test_a_key_in_an_own_options_file_stays_its_own_at_any_value(tmp_path, parameters):
+    (tmp_path / "listed.py").write_text(f"def make(problems, config, seed, {parameters}):\n    pass\n")
+    (tmp_path / "sampling").mkdir()
+    (tmp_path / "sampling" / "own.yaml").write_text("_target_: listed.make\ntemperature: 0.1\nmax_tokens: null\n")
+    sampling = compose_config(["sampling=own", "sampling.levels=[1]"], str(tmp_path)).sampling
+    assert sampling.options == {"temperature": 0.1, "max_tokens": None}
+    assert (sampling.temperature, sampling.levels) == (None, (1,))
+
+
 def test_a_key_that_an_own_option_already_took_stays_its_own(tmp_path):
     (tmp_path / "softmax_sampler.py").write_text(
         "def make(problems, config, seed, temperature=1):\n    return temperature\n"

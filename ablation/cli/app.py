@@ -88,7 +88,8 @@ def _run(composed: DictConfig, own: HydraConf) -> float | None:
     # Any sweeper but the plain grid may choose by what it is given, and held-out items must choose nothing.
     optimised = own.mode == RunMode.MULTIRUN and not own.sweeper._target_.endswith(".BasicSweeper")
     with chdir(own.runtime.cwd):
-        config = freeze_plain(resolve(composed), dict(own.runtime.choices), [Path(config_dir)] if config_dir else [])
+        folders = [Path(config_dir)] if config_dir else []
+        config = freeze_plain(resolve(composed), dict(own.runtime.choices), folders, overrides)
         _require_no_arms(config)
         request = Request(
             single=True,

@@ -133,7 +133,8 @@ class _Composer:
                 OmegaConf.update(base, value.key_or_group, value.value())
         else:
             base, choices = self._compose(tuple(overrides))
-        return freeze_plain(resolve(base), choices, [Path(self._config_dir)] if self._config_dir else [])
+        folders = [Path(self._config_dir)] if self._config_dir else []
+        return freeze_plain(resolve(base), choices, folders, [*self._shared, *overrides])
 
     def _compose(self, overrides: tuple[str, ...]) -> tuple[DictConfig, dict[str, str]]:
         if overrides not in self._composed:

@@ -118,7 +118,7 @@ def parse_overrides(overrides: Sequence[str]) -> list[Override]:
 def freeze(composed: DictConfig, folders: Sequence[Path]) -> RunConfig:
     """Resolve and validate a composed config, which must still have its `hydra` node."""
     own_keys = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
-    return freeze_plain(resolve(own_keys), dict(composed.hydra.runtime.choices), folders)
+    return freeze_plain(resolve(own_keys), dict(composed.hydra.runtime.choices), folders, composed.hydra.overrides.task)
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -130,8 +130,10 @@ def resolve(config: DictConfig) -> dict[str, Any]:
         raise UsageError(f"Cannot resolve {error.full_key}: {str(error).splitlines()[0]}.") from error
 
 
-def freeze_plain(plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path]) -> RunConfig:
-    config = from_plain(RunConfig, with_own_options(plain, choices, folders))
+def freeze_plain(
+    plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path], overrides: Sequence[str] = ()
+) -> RunConfig:
+    config = from_plain(RunConfig, with_own_options(plain, choices, folders, overrides))
     if not config.eval.samples and config.study.metric == "sampled":
         return replace(config, study=replace(config.study, metric="greedy"))
     return config

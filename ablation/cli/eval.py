@@ -14,7 +14,7 @@ from ablation.files import write_json
 from ablation.records import Evaluation
 from ablation.report.text import number
 from ablation.study.planning.model_files import find_model
-from ablation.study.record.plan import PLAN, SPLITS
+from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study, read_study
 from ablation.tasks.prepare import prepare_splits, write_splits
@@ -51,46 +51,64 @@ def main(argv: list[str]) -> int:
     general = compose_with_hydra([each for each in overrides if _is_of(each, ("hydra", "model"))], config_dir)
     folder = Path(general.hydra.run.dir)
     require(not (folder / EVALUATION).exists(), f"{folder} already holds an evaluation. Name another hydra.run.dir.")
-    config, data = _settings(Path(name).expanduser(), overrides, config_dir)
+    study, job = _run_of(Path(name).expanduser(), overrides) or (None, None)
+    config = (
+        _config_of_run(study, job, overrides, config_dir) if study and job else compose_config(overrides, config_dir)
+    )
     model = ModelConfig(name=name, revision=general.model.revision)
     config = replace(config, model=find_model(model, fetch_weights=True).config)
     with TemporaryDirectory() as scratch:
-        if data is None:
-            splits, data = prepare_splits(config), Path(scratch)
-            write_splits(splits, data)
-            for warning in splits.warnings:
-                say(f"Warning: {warning}")
-        evaluation = _evaluate(config, data)
+        evaluation = _evaluate(config, _splits(config, study, Path(scratch)))
     write_json(folder / EVALUATION, vars(evaluation) | {"config": config})
     _show(config, evaluation)
     say(f"Every item's result: {folder / EVALUATION}")
     return 0
 
 
-def _settings(model: Path, overrides: list[str], config_dir: str | None) -> tuple[RunConfig, Path | None]:
-    """The config, and the frozen splits if those of the model's own run serve."""
-    study = _study_of(model)
-    job = study and next(
-        (job for job in study.plan.jobs_of("run") if study.job_folder(job) == model.resolve().parent), None
+def _run_of(model: Path, overrides: list[str]) -> tuple[Study, Job] | None:
+    """The run that saved a model, unless another task is named. Its study's plan lies beside it, or two folders up."""
+    if any(override.startswith(("task=", "study=")) for override in overrides) or model.resolve().name != MODEL:
+        return None
+    run = model.resolve().parent
+    for study in (read_study(folder) for folder in (run, run.parent.parent) if (folder / PLAN).is_file()):
+        for job in (job for job in study.plan.jobs_of("run") if study.job_folder(job) == run):
+            say(f"With the task and the evaluation of the run in {run}.")
+            return study, job
+    return None
+
+
+def _config_of_run(study: Study, job: Job, overrides: list[str], config_dir: str | None) -> RunConfig:
+    plan, config = study.plan, study.config_of(job)
+    if own := [override for override in overrides if not _is_of(override, ("hydra", "runtime", "model"))]:
+        stored = plan.config_dir if plan.config_dir and Path(plan.config_dir).is_dir() else None
+        shared = [override for override in plan.overrides if not _is_of(override, ("hydra",))]
+        config = changed_by(config, shared, own, config_dir or stored)
+    return replace(config, runtime=compose_config([each for each in overrides if _is_of(each, ("runtime",))]).runtime)
+
+
+def _splits(config: RunConfig, study: Study | None, scratch: Path) -> Path:
+    """The run's own where they serve. Any others must leave out all that it trained on."""
+    frozen = study.plan.config if study else config
+    is_its_task = (replace(config.task, suites=None), config.verifier) == (
+        replace(frozen.task, suites=None),
+        frozen.verifier,
     )
-    if not (study and job) or any(override.startswith(("task=", "study=")) for override in overrides):
-        return compose_config(overrides, config_dir), None
-    say(f"With the task and the evaluation of the run in {model.resolve().parent}.")
-    plan, frozen = study.plan, study.config_of(job)
-    config_dir = config_dir or (plan.config_dir if plan.config_dir and Path(plan.config_dir).is_dir() else None)
-    # As for an added arm, only what the overrides do is taken from the config files.
-    shared = [override for override in plan.overrides if not _is_of(override, ("hydra",))]
-    config = changed_by(frozen, shared, overrides, config_dir) if overrides else frozen
-    config = replace(config, runtime=compose_config([each for each in overrides if _is_of(each, ("runtime",))]).runtime)
-    is_same = all(getattr(config, group) == getattr(frozen, group) for group in ("task", "verifier"))
-    return config, study.folder / SPLITS if is_same and job.split == "held_out" else None
-
-
-def _study_of(model: Path) -> Study | None:
-    """A single run's model lies beside its plan, and that of a study's run two folders down."""
-    above = model.resolve().parents if model.is_dir() and model.resolve().name == MODEL else ()
-    folders = [folder for folder in list(above)[:3:2] if (folder / PLAN).is_file()]
-    return read_study(folders[0]) if folders else None
+    has_suites = all(frozen.task.named_suites.get(name) == source for name, source in config.task.named_suites.items())
+    if study and study.base and is_its_task and has_suites:
+        return study.folder / SPLITS
+    splits = prepare_splits(config)
+    hashes = write_splits(splits, scratch)
+    for warning in splits.warnings:
+        say(f"Warning: {warning}")
+    if study and is_its_task:
+        require(
+            all(hashes[split] == study.plan.hashes[split] for split in ("train", "dev")),
+            "The run's training and dev problems do not come out again, so this would not be held out. Either a suite "
+            "holds some of them, or the task's files have changed. Remove those from the suite, or put the files back.",
+        )
+    elif study:
+        say("Warning: the task or the verifier is not the run's own, so the model may have trained on these problems.")
+    return scratch
 
 
 def _is_of(override: str, keys: tuple[str, ...]) -> bool:

@@ -4,21 +4,25 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ablation.config import Component
 from ablation.config.run import component_groups
 from ablation.errors import require
 from ablation.schema import OWN_KEYS
-from ablation.source import keywords_of
+from ablation.source import parameters_of
 
 _SHIPPED = ("ablation", "ablation_kernels", "ablation_verifiers")
 
 
-def with_own_options(plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path]) -> dict[str, Any]:
+def with_own_options(
+    plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path], overrides: Sequence[str]
+) -> dict[str, Any]:
     plain = dict(plain)
     for group, kind in component_groups().items():
         require(isinstance(plain.get(group), dict) and choices.get(group), f"Choose an option for {group}.")
         part = _located(plain[group], folders) | {"name": choices[group]}
-        plain[group] = part | _own_keys(part, kind)
+        plain[group] = part | _own_keys(part, kind, _declared(group, choices[group], folders, overrides))
     reward = plain["reward"]
     listed = reward.get("functions") or []
     reward["functions"] = [_function(entry, folders) for entry in (listed if isinstance(listed, list) else [listed])]
@@ -41,11 +45,22 @@ def _located(part: dict[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
     return {"import_path": next(map(str, holders), None)} | part
 
 
-def _own_keys(part: dict[str, Any], kind: type[Component]) -> dict[str, Any]:
+def _own_keys(part: dict[str, Any], kind: type[Component], declared: set[str]) -> dict[str, Any]:
     """A key that is set, and that the target has a parameter for, is the target's."""
     target, defaults = str(part.get("_target_")), kind.yielding_keys()
-    is_set = [key for key, default in defaults.items() if part.get(key, default) not in (default, [], {})]
-    if not is_set or target.partition(".")[0] in (*_SHIPPED, "torch"):
+    changed = {key for key, default in defaults.items() if part.get(key, default) not in (default, [], {})}
+    if not (changed or declared & defaults.keys()) or target.partition(".")[0] in (*_SHIPPED, "torch"):
         return {}
-    taken = keywords_of(target, [part["import_path"]] if part["import_path"] else []) or ()
-    return {OWN_KEYS: [key for key in is_set if key in taken]}
+    taken = set(parameters_of(target, [part["import_path"]] if part["import_path"] else []) or ())
+    own = taken & (changed | declared) | (declared if "**" in taken else set())
+    return {OWN_KEYS: [key for key in defaults if key in own]}
+
+
+def _declared(group: str, option: str, folders: Sequence[Path], overrides: Sequence[str]) -> set[str]:
+    """The keys that a user's option brings itself: in its file, or added with +."""
+    added = (each.lstrip("+").partition("=")[0] for each in overrides if each.startswith("+"))
+    keys = {key.removeprefix(f"{group}.") for key in added if key.startswith(f"{group}.")}
+    for path in (folder / group / f"{option}.yaml" for folder in folders):
+        if path.is_file() and isinstance(own := yaml.safe_load(path.read_bytes()), dict):
+            keys.update(own[group] if isinstance(own.get(group), dict) else own)
+    return keys

@@ -10,7 +10,6 @@ from ablation.errors import UsageError
 
 # Marks a key that its group did not always have. An option of a user's own that already took it keeps it.
 YIELDING = {"yields": True}
-_EMPTY = inspect.Parameter.empty
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,17 +37,11 @@ class Component:
                 "Install its module, or put the file in the working folder or under --config-dir."
             ) from error
 
-    def keywords(self, target: Any) -> dict[str, Any]:
-        """This option's own keys, and any yielding key that the target cannot do without."""
-        parameters = inspect.signature(target).parameters
-        required = (key for key in self.yielding_keys() if key in parameters and parameters[key].default is _EMPTY)
-        return {key: getattr(self, key) for key in required} | self.options
-
     def build(self, *arguments: Any) -> Any:
         """Call the target with `arguments` and this option's own keys."""
         target = self.resolve()
         try:
-            inspect.signature(target).bind(*arguments, **self.keywords(target))
+            inspect.signature(target).bind(*arguments, **self.options)
         except TypeError as error:
             raise UsageError(f"The keys of the option '{self.name}' do not fit {self.target}: {error}.") from error
-        return target(*arguments, **self.keywords(target))
+        return target(*arguments, **self.options)

@@ -35,5 +35,5 @@ def graded_warning(scores: Sequence[float]) -> str:
     return (
         f"Warning: the verifier returned numbers other than 0 and 1, such as {examples}. Every score of 1 or more "
         "counts as a right answer, so if a wrong one can earn that, success is overstated. "
-        "Make it return 1 for a right answer and 0 for any other."
+        "Make it return 1 for a right answer and 0 for any other, and give partial credit with reward.functions."
     )

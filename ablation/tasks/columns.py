@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import lru_cache
 from numbers import Real
@@ -37,6 +37,7 @@ class Columns:
     difficulty: str | None = None
     key: str | None = None
     answer_use: str = "required"  # by the verifier: "optional" if it reads other columns too, or "unused"
+    likely: Mapping[str, str] = field(default_factory=dict)  # by role: a name that goes before the usual ones
 
     def is_header(self, cells: Sequence[str]) -> bool:
         names = set(map(_plain, cells))
@@ -59,7 +60,7 @@ class Columns:
         chosen = self._choose(set().union(*(flat for _, flat, _ in records)), table)
         # As in a data set, every row has every column.
         others = dict.fromkeys(name for _, _, record in records for name in record)
-        others = {name: None for name in others if name and isinstance(name, str) and _plain(name) != chosen["prompt"]}
+        others = {name: None for name in others if name and isinstance(name, str) and _plain(name) != "prompt"}
         needs_answer = self.answer_use == "required" or (self.answer_use == "optional" and "answer" in chosen)
         items = []
         for number, flat, record in records:
@@ -72,7 +73,8 @@ class Columns:
 
     def _candidates(self, role: str) -> tuple[str, ...]:
         named = getattr(self, role)
-        return _USUAL[role] if named is None else (_plain(named),)
+        likely = (_plain(self.likely[role]),) if role in self.likely else ()
+        return (*likely, *_USUAL[role]) if named is None else (_plain(named),)
 
     def _choose(self, names: set[str], table: Table) -> dict[str, str]:
         chosen: dict[str, str] = {}
@@ -83,7 +85,7 @@ class Columns:
             named = getattr(self, role)
             if found:
                 chosen[role] = found[0]
-                if others := [name for name in found[1:] if name != "solution"]:
+                if others := [name for name in found[1:] if name != "solution" and role not in self.likely]:
                     table.warnings.append(
                         f"{table.name}: the {role} is read from {found[0]!r}, not {others[0]!r}. "
                         f"Set task.{role}_column to choose."

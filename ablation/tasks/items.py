@@ -28,7 +28,7 @@ class Item:
     key: str = ""  # items with one key are the same problem, however they are worded or ordered
     source: str = ""  # "train.csv, row 12"
     solution: str = ""  # shown if the item becomes a worked example
-    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all of its row but the prompt
+    columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all of its row but a column called "prompt"
 
     @property
     def text(self) -> str:

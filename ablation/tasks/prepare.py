@@ -94,6 +94,7 @@ def _load(task: TaskConfig, answer_use: str) -> TaskData:
         keyed = any(isinstance(record, Mapping) and "key" in record for _, record in table.rows)
         data.splits[split] = Columns(key="key" if keyed else None, answer_use=answer_use).items(table)
         data.faults += table.faults
+        data.warnings += table.warnings
     return data
 
 

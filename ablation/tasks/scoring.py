@@ -62,6 +62,7 @@ class VerifierArguments:
             *["prompt"] * ("prompt" in named),
         ]
         self._taken = {"completion", "answer", "prompt", *(() if inspect.isclass(config.resolve()) else config.options)}
+        self._answer_has_default = "answer" in named and named["answer"].default is not inspect.Parameter.empty
         self._columns = [name for name in named if name not in self._taken]
         self.required_columns = [name for name in self._columns if named[name].default is inspect.Parameter.empty]
 
@@ -69,12 +70,16 @@ class VerifierArguments:
     def answer_use(self) -> Literal["required", "optional", "unused"]:
         if "answer" not in self.own:
             return "unused"
-        return "optional" if self._columns or self._rest else "required"
+        return "optional" if self.required_columns or self._rest or self._answer_has_default else "required"
 
     def of(self, problem: Problem, text: str) -> dict[str, Any]:
         # Another `**` may pass its keys on to a function that has no use for columns.
         takes_all = self._rest == "columns" or (self._rest and not problem.answer)
         wanted = problem.columns.keys() - self._taken if takes_all else problem.columns.keys() & self._columns
+        # An empty cell leaves a parameter its default.
+        wanted -= {
+            name for name in self._columns if name not in self.required_columns and problem.columns.get(name) is None
+        }
         given = {"completion": text, "answer": problem.answer, "prompt": problem.prompt}
         return {name: problem.columns[name] for name in wanted} | {name: given[name] for name in self.own}
 

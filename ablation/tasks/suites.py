@@ -10,6 +10,8 @@ from ablation.tasks.from_files import hub_tables, read_splits
 from ablation.tasks.items import SUITE, TaskData, listing
 from ablation.tasks.splitting import check_overlap, deal_variants, normalise, shuffle_evaluated
 
+_ROLES = ("prompt", "answer", "difficulty", "key")
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Source:
@@ -51,9 +53,9 @@ def add_suites(data: TaskData, task: TaskConfig, answer_use: str) -> None:
 
 
 def _read(source: _Source, task: TaskConfig, answer_use: str) -> TaskData:
-    columns = Columns(
-        source.prompt_column, source.answer_column, source.difficulty_column, source.key_column, answer_use
-    )
+    named = {role: getattr(source, f"{role}_column") for role in _ROLES}
+    likely = {role: str(name) for role in _ROLES if (name := task.options.get(f"{role}_column"))}
+    columns = Columns(**named, answer_use=answer_use, likely=likely)
     paths = list(source.path) if isinstance(source.path, tuple) else source.path
     tables = (
         {} if paths else hub_tables(str(source.dataset), source.subset, source.revision, {"held_out": source.split})

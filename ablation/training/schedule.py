@@ -24,20 +24,21 @@ class Schedule:
         self._peaks = [group["lr"] for group in optimizer.param_groups]
         self._start = self._width = 0.0
         self._rates: list[float] = []
-        optimizer.register_step_pre_hook(self._set_rate)
+        self._optimizer = optimizer
+        if self._config.warmup or self._config.schedule != "constant":  # or an optimizer may keep its own schedule
+            optimizer.register_step_pre_hook(self._set_rate)
 
     def begin(self, start: float, width: float) -> None:
         """The next rollout takes up this stretch of the run, in shares."""
         self._start, self._width, self._rates = start, width, []
 
     @property
-    def rate(self) -> float | None:
+    def rate(self) -> float:
         """The mean since `begin`."""
-        return fmean(self._rates) if self._rates else None
+        return fmean(self._rates) if self._rates else float(self._optimizer.param_groups[0]["lr"])
 
     def _set_rate(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if self._config.warmup or self._config.schedule != "constant":  # or an optimizer may keep its own schedule
-            factor = rate_factor(self._config, self._start + self._width * len(self._rates) / self._updates)
-            for group, peak in zip(optimizer.param_groups, self._peaks, strict=True):
-                group["lr"] = peak * factor
+        factor = rate_factor(self._config, self._start + self._width * len(self._rates) / self._updates)
+        for group, peak in zip(optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
         self._rates.append(float(optimizer.param_groups[0]["lr"]))

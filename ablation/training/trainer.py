@@ -91,8 +91,7 @@ def ready_optimizer(weights: object, lr: float, optimizer: torch.optim.Optimizer
 
 def build_optimizer(config: OptimizerConfig, policy: Policy) -> torch.optim.Optimizer:
     optimizer = config.resolve()
-    keywords = config.keywords(optimizer)
-    options = {key: tuple(value) if isinstance(value, list) else value for key, value in keywords.items()}
+    options = {key: tuple(value) if isinstance(value, list) else value for key, value in config.options.items()}
     try:
         return optimizer(list(policy.trainable().values()), lr=config.lr, **options)
     except (TypeError, ValueError) as error:

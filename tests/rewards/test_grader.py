@@ -55,8 +55,8 @@ def wants(completions, missing):
 def nan_later(completion):
     return math.nan if completion.startswith("no") else 0
 
-def passes(completion, tests):
-    return completion.strip() in tests
+def passes(completion, tests, strip=True):
+    return (completion.strip() if strip else completion) in tests
 """
 
 
@@ -179,11 +179,12 @@ def test_bad_settings_are_refused(compose, overrides, message):
 
 def test_a_data_set_with_tests_and_no_answer_works_with_an_own_verifier(compose, grade, tmp_path):
     rows = [{"prompt": f"task {n}", "tests": ["9"], "Level": n % 2} for n in range(30)]
+    rows[0] |= {"strip": True}
     (tmp_path / "code.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     task = "task=file", f"task.train={tmp_path / 'code.jsonl'}"
     write_splits(prepare_splits(compose(*task, "verifier=own")), tmp_path)
-    problem = read_train(tmp_path)[0]
-    assert problem.columns.keys() == {"tests", "Level"}
+    problem = next(each for each in read_train(tmp_path) if each.source[-2:] != " 1")
+    assert problem.columns.keys() == {"tests", "Level", "strip"} and problem.columns["strip"] is None
     assert grade("verifier=own", problem=problem).outcomes == ("wrong", "right", "wrong", "truncated")
     with pytest.raises(UsageError, match="has no answer column"):
         prepare_splits(compose(*task))

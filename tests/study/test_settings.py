@@ -9,9 +9,11 @@ from ablation.cli.main import dispatch
 from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
 from ablation.files import read_json, write_json
+from ablation.study.budget.settlement import choose_winner
 from ablation.study.planning.joint import create_joint
 from ablation.study.record.joint import read_joint
 from ablation.study.store import read_study
+from ablation.training.run import save_model
 
 SHORT, LONG, ARM = "decoding.max_tokens=4", "decoding.max_tokens=12", "objective=dr_grpo"
 SWEEP = ("decoding.max_tokens=4,12", "objective=grpo,dr_grpo", "seed=0,1,2", "runtime.device=cpu")
@@ -132,3 +134,24 @@ def test_two_settings_run_from_python_and_a_saved_adapter_scores_as_its_run_did(
     assert dispatch(["eval", str(run.folder), f"hydra.run.dir={tmp_path / 'again'}"]) == 0
     again, stored = read_json(tmp_path / "again" / "evaluation.json"), read_json(run.folder / "held_out.json")
     assert (again["items"], again["examples"]) == (stored["items"], stored["examples"])
+
+
+def test_eval_refuses_a_suite_that_the_run_trained_on(rehearse, load_tiny, tmp_path):
+    for name, count in ("train", 30), ("seen", 20):
+        (tmp_path / f"{name}.csv").write_text("question,answer\n" + "".join(f"q{n},{n}\n" for n in range(count)))
+    played = rehearse("task=file", f"task.train={tmp_path / 'train.csv'}", "task.drop_overlap=true")
+    played.pass_checks()
+    save_model(load_tiny()[1], model := played.study.runs[0].folder / "model")
+    with pytest.raises(UsageError, match="would not be held out"):
+        dispatch(["eval", str(model), f"task.suites.seen={tmp_path / 'seen.csv'}", f"hydra.run.dir={tmp_path / 'out'}"])
+
+
+def test_a_kernel_without_the_entropys_gradient_cannot_win_where_an_arm_needs_it(rehearse):
+    played = rehearse("kernel=reference,fused", "objective.entropy_bonus=0,0.01")
+    played.pass_checks(step_seconds={"kernel=reference": (2.0, 2.01), "kernel=fused": (1.0, 1.005)})
+    study = played.study
+    assert choose_winner(study)[0] == "kernel=fused"
+    write_json(
+        study.folder / "checks/gate-kernel-fused/result.json", replace(study.gates["kernel=fused"], lacks_entropy=True)
+    )
+    assert choose_winner(played.study)[0] == "kernel=reference"

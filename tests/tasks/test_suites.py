@@ -83,3 +83,16 @@ def test_levels_choose_training_problems(prepare, task):
     assert {problem.difficulty for problem in of_levels(train, [3, "level 1"])} == {"Level 1", "Level 3"}
     with pytest.raises(UsageError, match="The labels are: Level 1; Level 2; Level 3"):
         of_levels(train, [1, 5])
+
+
+def test_a_suite_reads_the_tasks_columns_where_it_has_them(prepare, write_rows):
+    def rows(first):
+        return [{"question": f"q{n}", "answer": 0, "final": n, "pid": n % 100} for n in range(first, first + 20)]
+
+    task = "task=file", f"task.train={write_rows('train.jsonl', rows(1))}", "task.answer_column=final"
+    suites = f"task.suites.a={write_rows('a.jsonl', rows(101))}", f"task.suites.b={write_rows('b.jsonl', sums(0, 2))}"
+    read = prepare(*task, *suites).suites
+    assert {problem.answer for problem in read["b"]} == {"1", "2"}
+    assert all(problem.answer != "0" and problem.columns["question"] for problem in read["a"])
+    with pytest.raises(UsageError, match="A suite overlaps"):
+        prepare(*task, *suites, "task.key_column=pid")

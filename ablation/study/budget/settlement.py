@@ -64,8 +64,9 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
 def cannot_train(study: Study, implementation: Arm, configs: Sequence[RunConfig]) -> str | None:
     """Why a stage-1 arm's options cannot run all of `configs`, if so."""
     lacking = [option for option in implementation.gates if option in study.gates and study.gates[option].lacks_entropy]
-    if lacking and any(config.objective.entropy_bonus for config in configs):
-        return f"{lacking[0]} gives no gradient for the entropy, which objective.entropy_bonus needs."
+    own = study.base.entropy_objectives if study.base else ()
+    if lacking and any(config.objective.entropy_bonus or config.objective.target in own for config in configs):
+        return f"{lacking[0]} gives no gradient for the entropy, which an objective trains on."
     return unsupported([with_implementation(config, implementation.config) for config in configs])
 
 

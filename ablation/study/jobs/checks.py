@@ -70,6 +70,7 @@ def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_secon
         startup_seconds=startup_seconds,
         hardware=describe_hardware(config),
         scoring_rule=scoring_rule(study.folder, config.verifier),
+        entropy_objectives=_entropy_objectives(study),
     )
     if config.study.metric == "curve":  # only to learn what the runs must reserve for it
         start = time.monotonic()
@@ -111,6 +112,15 @@ def describe_hardware(config: RunConfig) -> dict[str, Any]:
     found, device = machine.hardware(), pick_device(config.runtime)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else found["cpu"]
     return found | {"device": name, "device_type": device.type, "threads": torch.get_num_threads()}
+
+
+def _entropy_objectives(study: Study) -> tuple[str, ...]:
+    found = set()
+    for objective in (config.objective for arm in study.plan.arms for config in arm.configs):
+        with suppress(Exception):  # which is left to that arm's own jobs
+            if objective.build(replace(objective, entropy_bonus=0.0)).uses_entropy:
+                found.add(objective.target)
+    return tuple(sorted(found))
 
 
 def _try_rollout(config: RunConfig, policy: Policy) -> None:

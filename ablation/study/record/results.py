@@ -32,6 +32,7 @@ class BaseResult:
     hardware: dict[str, Any]
     mark_seconds: float = 0.0  # of an evaluation at one of the curve's marks
     scoring_rule: str | None = None
+    entropy_objectives: tuple[str, ...] = ()  # the `_target_`s among the arms' whose own loss takes the entropy
 
 
 @dataclass(frozen=True, kw_only=True)
