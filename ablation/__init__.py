@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ablation.cli.api import run_study
     from ablation.objective import Objective, policy_loss
-    from ablation.report.tables import load_study
+    from ablation.report.loading import load_study
     from ablation.stats import compare
 
 __all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
@@ -16,7 +16,7 @@ _HOMES = {
     "Objective": "ablation.objective",
     "policy_loss": "ablation.objective",
     "compare": "ablation.stats",
-    "load_study": "ablation.report.tables",
+    "load_study": "ablation.report.loading",
     "run_study": "ablation.cli.api",
 }
 

@@ -11,7 +11,8 @@ from ablation.cli.driving import finish
 from ablation.cli.grid import is_study_sweeper
 from ablation.cli.joint import create_studies, finish_joint
 from ablation.errors import require
-from ablation.report.tables import JointTables, Tables, load_study
+from ablation.report.loading import JointTables, load_study
+from ablation.report.tables import Tables
 
 
 def run_study(

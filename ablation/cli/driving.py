@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ablation.analysis.decisions import due_addition
 from ablation.cli.progress import watch
-from ablation.cli.views import say, show_problems, show_single_result
+from ablation.cli.views import say, show_problems, show_single_result, under_headings
 from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
@@ -43,7 +43,7 @@ def run_to_the_end(studies: Mapping[str, Study], home: Path, drive: Drive, wait:
         return _run_on_slurm(studies, home, plan.config.study.wait if wait is None else wait)
     try:
         with _signals_as_interrupts():
-            for study in _announced(studies):
+            for study in under_headings(studies):
                 watch(_through_every_wave(study, drive))
     except KeyboardInterrupt:
         say("Stopping: running jobs checkpoint at the end of their step. Ctrl-C again leaves them to it.")
@@ -136,7 +136,7 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
             return False
         try:
             with _signals_as_interrupts():
-                for study in _announced(studies):
+                for study in under_headings(studies):
                     watch(slurm.follow(study))
         except KeyboardInterrupt:
             jobs = sorted(job for study in studies.values() for job in slurm.own_queue(study))
@@ -146,13 +146,6 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
     for study in studies.values():
         reconcile(study)
     return True
-
-
-def _announced(studies: Mapping[str, Study]) -> Iterator[Study]:
-    for name, study in studies.items():
-        if name:
-            say(f"With {name}:")
-        yield study
 
 
 def command_for(name: str, folder: Path) -> str:

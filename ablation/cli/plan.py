@@ -8,7 +8,7 @@ from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.settings import read_requests
-from ablation.cli.views import columns, in_hours, say
+from ablation.cli.views import columns, in_hours, say, under_headings
 from ablation.stats import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.planning.draft import draft_plan
@@ -47,12 +47,8 @@ def main(argv: list[str]) -> int:
 
 def show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
     """By setting. A study without settings has the name ""."""
-    for name, plan in plans.items():
-        if name:
-            say(f"With {name}:")
+    for plan in under_headings(plans):
         show_plan(plan, prior)
-        if name:
-            say("")
     if "" not in plans:
         hours = sum(plan.config.budget.hours for plan in plans.values())
         say(f"In all: {len(plans)} settings share {hours:.3f} device-hours, and their intervals hold together at 95%.")

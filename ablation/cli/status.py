@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from ablation.cli.views import say, show_status
+from ablation.cli.views import say, show_status, under_headings
 from ablation.errors import UsageError
 from ablation.study.launch import slurm
 from ablation.study.record.joint import read_studies
@@ -19,12 +19,8 @@ def main(argv: list[str]) -> int:
         except UsageError as error:
             say(f"{error} States are as last recorded.")
     say(f"{next(iter(studies.values())).plan.command}\n")
-    for name, study in studies.items():
-        if name:
-            say(f"With {name}:")
+    for study in under_headings(studies):
         show_status(study, queue)
-        if name:
-            say("")
     if "" not in studies:
         spent = sum(study.spent_hours for study in studies.values())
         hours = sum(study.plan.budget_hours for study in studies.values())

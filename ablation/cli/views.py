@@ -1,7 +1,8 @@
 """What the commands print. Names and causes are users' text, so nothing is read as markup."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from rich.console import Console
 
@@ -16,6 +17,8 @@ from ablation.study.record.results import MODEL, RunResult
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition
 
+T = TypeVar("T")
+
 
 def console() -> Console:
     return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -23,6 +26,16 @@ def console() -> Console:
 
 def say(text: str, screen: Console | None = None) -> None:
     (screen or console()).print(printable(text, keep="\n"))
+
+
+def under_headings(by_setting: Mapping[str, T]) -> Iterator[T]:
+    """Names each setting before what is said of it. A study without settings has the name "", and gets no heading."""
+    for name, value in by_setting.items():
+        if name:
+            say(f"With {name}:")
+        yield value
+        if name:
+            say("")
 
 
 def show_addition(addition: Addition, screen: Console | None = None, setting: str = "") -> None:

@@ -14,10 +14,12 @@ from ablation.files import write_json, write_text
 from ablation.printable import printable
 from ablation.report import answer_sections, figures
 from ablation.report.build import Report, spoken, write_document, write_report
+from ablation.report.caveats import all_caveats
 from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Text, table
 from ablation.report.frames import to_csv
-from ablation.report.sentences import arm_sentences, caveats_of, notices
-from ablation.report.tables import SUMMARIES, JointTables
+from ablation.report.loading import JointTables
+from ablation.report.sentences import arm_sentences, notices
+from ablation.report.tables import SUMMARIES
 from ablation.report.text import counted, difference, listed, number, percent, tokens
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.record.joint import JointStudy, read_joint
@@ -118,7 +120,7 @@ def _sentence(findings: JointFindings, effect: Effect) -> str:
     elif "inconclusive" in grouped and len(grouped) > 1:
         parts.append("An inconclusive setting does not show that the effect is absent there.")
     for setting, found in effect.by_setting.items():
-        if caveats := caveats_of(findings.settings[setting], found):
+        if caveats := all_caveats(findings.settings[setting], found):
             parts.append(f"With {setting}: {' '.join(caveats)}")
     return printable(" ".join(parts))
 

@@ -1,7 +1,6 @@
 """The verdicts in words: for each arm, what changed, what stayed fixed, and whether the final model improved."""
 
 from collections.abc import Iterator
-from statistics import fmean
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
@@ -11,15 +10,14 @@ from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import LORA, STAGE_GROUPS
 from ablation.printable import printable
+from ablation.report.caveats import run_caveats
 from ablation.report.scoring_warnings import scoring_caveats, scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
 from ablation.stats import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm
 from ablation.training.support import as_run
 
-_MOSTLY_USED = 0.9  # of the allowance
 _MOSTLY_TRUNCATED = 0.5
 
 
@@ -70,7 +68,7 @@ def _obstacles(findings: Findings) -> Iterator[str]:
         yield f"No arm took {USEFUL_STEPS} steps a run, which is too few to learn from. Raise budget.hours."
     if (least := min((arm.truncation_rate or 0.0 for arm in trained), default=0.0)) > _MOSTLY_TRUNCATED:
         yield (
-            f"In every arm, {least:.0%} or more of the training completions were cut off and earned nothing. "
+            f"In every arm, {least:.0%} or more of the training completions were cut off, and so were wrong. "
             "Raise decoding.max_tokens, or show short answers with task.shots=2."
         )
 
@@ -135,16 +133,6 @@ def metric_words(study: Study) -> str:
     return "success over the curve" if metric == "curve" else f"{metric} success"
 
 
-def caveats_of(findings: Findings, found: Comparison) -> list[str]:
-    """What weakens a verdict, or says why there is none."""
-    study = findings.study
-    arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
-    doubts = (
-        [] if found.refused or not found.seeds else [*_caveats(study, arm, baseline, found), *scoring_caveats(study)]
-    )
-    return [*filter(None, [found.reason]), *doubts]
-
-
 def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     study = findings.study
     arm = study.plan.arm(summary.stage, summary.arm)
@@ -205,7 +193,7 @@ def _compared(findings: Findings, found: Comparison) -> list[str]:
         _suites(findings, found),
         _kernel_claim(study, found),
     ]
-    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, remarks), *_caveats(study, arm, baseline, found)]
+    return [f"{opening}: {'; '.join(clauses)}.", *filter(None, remarks), *run_caveats(study, found)]
 
 
 def _final_success(study: Study, found: Comparison) -> str | None:
@@ -282,44 +270,3 @@ def _success(study: Study, found: Comparison) -> str:
         f"{signed(found.difference.mean)} ({percent(found.confidence)} interval {bounds(found.difference)}, "
         f"{counted(len(found.seeds), 'seed')}{look})"
     )
-
-
-def _caveats(study: Study, arm: Arm, baseline: Arm, found: Comparison) -> list[str]:
-    caveats = []
-    if found.after_results:
-        what = "look" if found.look > study.plan.config.study.looks else "arm"
-        caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
-    if found.identical_steps and not found.empty:
-        caveats.append(
-            "Every step that both arms took was identical, so only the number of steps made this difference."
-        )
-    if found.difference and found.difference.low == found.difference.high and not found.reason:
-        caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
-    if found.missing_seeds and found.seeds:
-        caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
-    if found.unmatched_seeds:
-        runs = study.runs_of(baseline) + study.runs_of(arm)
-        first = next(run for run in runs if run.mismatch and run.job.seed in found.unmatched_seeds)
-        caveats.append(
-            f"Runs are not matched in budget or hardware on {_seeds(found.unmatched_seeds)}, "
-            f"such as {first.job.name}: {first.mismatch}"
-        )
-    if found.difference and not study.plan.config.budget.steps:
-        caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
-    if found.arm_collapses or found.baseline_collapses:
-        counts = {arm.name: found.arm_collapses, found.baseline: found.baseline_collapses}
-        collapsed = listed(f"{counted(count, 'run')} of {name}" for name, count in counts.items() if count)
-        caveats.append(f"{collapsed} collapsed, and with collapses an interval from few seeds is unreliable.")
-    return caveats
-
-
-def _unused_time(study: Study, arm: Arm) -> str | None:
-    runs = [run for run in study.runs_of(arm) if run.result.status == "completed" and run.matched]
-    if not runs or (share := fmean(run.share or 0.0 for run in runs)) >= _MOSTLY_USED:
-        return None
-    steps = fmean(run.result.steps for run in runs)
-    return f"Only whole steps count, so {arm.name} used {share:.0%} of its allowance, for {steps:.1f} steps on average."
-
-
-def _seeds(seeds: tuple[int, ...]) -> str:
-    return counted(len(seeds), "seed") if len(seeds) > 8 else f"seed{'s' if seeds[1:] else ''} {listed(seeds)}"

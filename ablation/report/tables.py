@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from functools import cached_property
-from os import PathLike
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,18 +11,15 @@ import pandas as pd
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
-from ablation.analysis.findings import Findings, draw_findings
-from ablation.analysis.joint import draw_joint_findings
+from ablation.analysis.findings import Findings
 from ablation.analysis.suites import SuiteResult
 from ablation.analysis.tuning import CandidateResult
 from ablation.contrast import no_contrast_chance
 from ablation.gate.results import Check
 from ablation.records import CURVE_MARKS, Evaluation, ItemOutcome, StepRecord
 from ablation.report.frames import frame_of_records, frame_of_rows
-from ablation.study.record.joint import is_joint, read_joint
 from ablation.study.record.results import RunResult
 from ablation.study.record.runs import Run
-from ablation.study.record.study import read_study
 
 BASE_MODEL = (0, "base model")  # the stage and arm of its rows
 SUMMARIES = (
@@ -41,6 +36,7 @@ SUMMARIES = (
     "head_timings",
     "suites",
 )
+NAMES = ("runs", *SUMMARIES, "steps", "held_out", "samples")
 
 _RUN_KEY = ("stage", "arm", "seed")
 
@@ -48,22 +44,20 @@ _RUN_KEY = ("stage", "arm", "seed")
 class Tables(Mapping[str, pd.DataFrame]):
     """Each frame is both an attribute and a key, and is built when it is first used."""
 
-    _NAMES = ("runs", *SUMMARIES, "steps", "held_out", "samples")
-
     def __init__(self, findings: Findings) -> None:
         self._findings, self._study = findings, findings.study
         self.folder = findings.study.folder
 
     def __getitem__(self, name: str) -> pd.DataFrame:
-        if name not in self._NAMES:
+        if name not in NAMES:
             raise KeyError(name)
         return getattr(self, name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._NAMES)
+        return iter(NAMES)
 
     def __len__(self) -> int:
-        return len(self._NAMES)
+        return len(NAMES)
 
     def __repr__(self) -> str:
         return f"<tables of {self._study.folder}: {', '.join(self)}>"
@@ -252,40 +246,6 @@ class Tables(Mapping[str, pd.DataFrame]):
         for run in self._findings.comparable_runs:
             if evaluation := Evaluation(failed, {}, (), 0.0) if run.result.diverged else run.evaluation:
                 yield _key(run), evaluation
-
-
-class JointTables(Mapping[str, pd.DataFrame]):
-    """The tables of every setting, one under the other, with a first column that names the setting."""
-
-    def __init__(self, folder: Path, settings: Mapping[str, Findings]) -> None:
-        self.folder, self.settings = folder, {name: Tables(findings) for name, findings in settings.items()}
-
-    def __getitem__(self, name: str) -> pd.DataFrame:
-        parts = {setting: tables[name] for setting, tables in self.settings.items()}
-        filled = {setting: part for setting, part in parts.items() if len(part)} or parts
-        return pd.concat(filled, names=["setting"]).reset_index("setting").reset_index(drop=True)
-
-    def __getattr__(self, name: str) -> pd.DataFrame:
-        if name not in Tables._NAMES:
-            raise AttributeError(name)
-        return self[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(Tables._NAMES)
-
-    def __len__(self) -> int:
-        return len(Tables._NAMES)
-
-    def __repr__(self) -> str:
-        return f"<tables of {len(self.settings)} settings in {self.folder}: {', '.join(self)}>"
-
-
-def load_study(folder: str | PathLike[str]) -> Tables | JointTables:
-    """The tables of the study in `folder`, finished or not. Nothing is written."""
-    path = Path(folder).expanduser()
-    if is_joint(path):
-        return JointTables(path.absolute(), draw_joint_findings(read_joint(path)).settings)
-    return Tables(draw_findings(read_study(path)))
 
 
 def _key(run: Run) -> tuple[int, str, int]:

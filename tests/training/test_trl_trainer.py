@@ -169,6 +169,7 @@ weights = [weight.tolist() for weight in policy.trainable().values()]
 @pytest.mark.processes
 def test_two_ranks_take_the_step_that_one_would(tiny_config, tmp_path, monkeypatch):
     settings = ("verifier=random", "decoding.stop=[a,b,c,d,e,f]", "objective=dapo", "sampling.prompts_per_step=2")
+    settings += ("objective.entropy_bonus=0.1",)
     config = tiny_config(*settings, "trainer=trl", "budget.steps=2", "runtime.devices=2", "runtime.device=cpu")
     (tmp_path / "input.pickle").write_bytes(pickle.dumps((config, PROBLEMS)))
     (tmp_path / "ranks.py").write_text(TWO_RANKS)

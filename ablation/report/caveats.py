@@ -1,0 +1,61 @@
+"""What weakens a verdict, in the words that stand beside it."""
+
+from statistics import fmean
+
+from ablation.analysis.comparisons import Comparison
+from ablation.analysis.findings import Findings
+from ablation.report.scoring_warnings import scoring_caveats
+from ablation.report.text import counted, listed
+from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
+
+_MOSTLY_USED = 0.9  # of the allowance
+
+
+def all_caveats(findings: Findings, found: Comparison) -> list[str]:
+    """Also why there is no verdict, if so, and any doubt about the scoring."""
+    study = findings.study
+    doubts = [] if found.refused or not found.seeds else [*run_caveats(study, found), *scoring_caveats(study)]
+    return [*filter(None, [found.reason]), *doubts]
+
+
+def run_caveats(study: Study, found: Comparison) -> list[str]:
+    arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
+    caveats = []
+    if found.after_results:
+        what = "look" if found.look > study.plan.config.study.looks else "arm"
+        caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
+    if found.identical_steps and not found.empty:
+        caveats.append(
+            "Every step that both arms took was identical, so only the number of steps made this difference."
+        )
+    if found.difference and found.difference.low == found.difference.high and not found.reason:
+        caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
+    if found.missing_seeds and found.seeds:
+        caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
+    if found.unmatched_seeds:
+        runs = study.runs_of(baseline) + study.runs_of(arm)
+        first = next(run for run in runs if run.mismatch and run.job.seed in found.unmatched_seeds)
+        caveats.append(
+            f"Runs are not matched in budget or hardware on {_seeds(found.unmatched_seeds)}, "
+            f"such as {first.job.name}: {first.mismatch}"
+        )
+    if found.difference and not study.plan.config.budget.steps:
+        caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
+    if found.arm_collapses or found.baseline_collapses:
+        counts = {arm.name: found.arm_collapses, found.baseline: found.baseline_collapses}
+        collapsed = listed(f"{counted(count, 'run')} of {name}" for name, count in counts.items() if count)
+        caveats.append(f"{collapsed} collapsed, and with collapses an interval from few seeds is unreliable.")
+    return caveats
+
+
+def _unused_time(study: Study, arm: Arm) -> str | None:
+    runs = [run for run in study.runs_of(arm) if run.result.status == "completed" and run.matched]
+    if not runs or (share := fmean(run.share or 0.0 for run in runs)) >= _MOSTLY_USED:
+        return None
+    steps = fmean(run.result.steps for run in runs)
+    return f"Only whole steps count, so {arm.name} used {share:.0%} of its allowance, for {steps:.1f} steps on average."
+
+
+def _seeds(seeds: tuple[int, ...]) -> str:
+    return counted(len(seeds), "seed") if len(seeds) > 8 else f"seed{'s' if seeds[1:] else ''} {listed(seeds)}"

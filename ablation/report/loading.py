@@ -1,0 +1,47 @@
+"""`ablation.load_study`: the tables of one study, or those of several settings together."""
+
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from pathlib import Path
+
+import pandas as pd
+
+from ablation.analysis.findings import Findings, draw_findings
+from ablation.analysis.joint import draw_joint_findings
+from ablation.report.tables import NAMES, Tables
+from ablation.study.record.joint import is_joint, read_joint
+from ablation.study.record.study import read_study
+
+
+class JointTables(Mapping[str, pd.DataFrame]):
+    """The tables of every setting, one under the other, with a first column that names the setting."""
+
+    def __init__(self, folder: Path, settings: Mapping[str, Findings]) -> None:
+        self.folder, self.settings = folder, {name: Tables(findings) for name, findings in settings.items()}
+
+    def __getitem__(self, name: str) -> pd.DataFrame:
+        parts = {setting: tables[name] for setting, tables in self.settings.items()}
+        filled = {setting: part for setting, part in parts.items() if len(part)} or parts
+        return pd.concat(filled, names=["setting"]).reset_index("setting").reset_index(drop=True)
+
+    def __getattr__(self, name: str) -> pd.DataFrame:
+        if name not in NAMES:
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(NAMES)
+
+    def __len__(self) -> int:
+        return len(NAMES)
+
+    def __repr__(self) -> str:
+        return f"<tables of {len(self.settings)} settings in {self.folder}: {', '.join(self)}>"
+
+
+def load_study(folder: str | PathLike[str]) -> Tables | JointTables:
+    """The tables of the study in `folder`, finished or not. Nothing is written."""
+    path = Path(folder).expanduser()
+    if is_joint(path):
+        return JointTables(path.absolute(), draw_joint_findings(read_joint(path)).settings)
+    return Tables(draw_findings(read_study(path)))
