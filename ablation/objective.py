@@ -1,4 +1,4 @@
-"""The GRPO objective, written once: advantages, per-token weights, and a per-token loss.
+"""The GRPO objective, written once: advantages, per-token weights, and a loss for each token or row.
 
 The loss of a step is `sum(weights * token_loss)`. The weights hold every denominator and are fixed on the whole
 step's batch, so skipping, packing, micro-batching and sharding only choose where each term is computed.
@@ -96,12 +96,11 @@ class Objective:
         """
         advantages = advantages[:, None] if corrections is None else advantages[:, None] * corrections
         log_ratio = logps - old_logps
-        return self._with_kl(
-            self._surrogate(self.ratios(log_ratio, mask), advantages, logps), logps, log_ratio, ref_logps
-        )
+        loss = self._surrogate(self.ratios_to_clip(log_ratio, mask), advantages, logps)
+        return self._with_kl(loss, logps, log_ratio, ref_logps)
 
-    def ratios(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
-        """The tokens' own [B, T], with 0 outside the mask -> those that are clipped, [B, T] or [B, 1]."""
+    def ratios_to_clip(self, log_ratio: Tensor, mask: Tensor) -> Tensor:
+        """Log-ratios [B, T], which are 0 outside the mask -> the tokens' ratios [B, T], or the rows' [B, 1]."""
         if self.config.ratio_level != "token":
             log_ratio = log_ratio.sum(1, keepdim=True)
         if self.config.ratio_level == "sequence":

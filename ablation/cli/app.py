@@ -33,6 +33,7 @@ from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.study.planning.draft import Request, create_study, require_unused
 from ablation.study.record.waves import Arm
+from ablation.training.support import check_supported
 
 _MULTIRUN = ("-m", "--multirun")
 _SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")
@@ -123,7 +124,8 @@ def _take_showing_flags(argv: list[str]) -> tuple[list[str], list[str]]:
 
 def _check_single(composed: DictConfig, config_dir: str | None) -> None:
     launcher = composed.hydra.runtime.choices["hydra/launcher"]
-    _require_no_arms(freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
+    _require_no_arms(config := freeze(composed, [Path(config_dir).resolve()] if config_dir else []))
+    check_supported(config)
     require(
         launcher == "basic",
         f"hydra/launcher={launcher} works only with -m (--multirun); without it Hydra would train here. Add -m.",

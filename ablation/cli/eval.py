@@ -89,10 +89,7 @@ def _config_of_run(study: Study, job: Job, overrides: list[str], config_dir: str
 def _splits(config: RunConfig, study: Study | None, scratch: Path) -> Path:
     """The run's own where they serve. Any others must leave out all that it trained on."""
     frozen = study.plan.config if study else config
-    is_its_task = (replace(config.task, suites=None), config.verifier) == (
-        replace(frozen.task, suites=None),
-        frozen.verifier,
-    )
+    is_its_task = replace(config.task, suites=frozen.task.suites) == frozen.task and config.verifier == frozen.verifier
     has_suites = all(frozen.task.named_suites.get(name) == source for name, source in config.task.named_suites.items())
     if study and study.base and is_its_task and has_suites:
         return study.folder / SPLITS

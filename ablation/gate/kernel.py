@@ -152,7 +152,7 @@ class KernelGate:
         share = 1 / mask.sum(1, keepdim=True).clamp(min=1) if settings.ratio_level == "product" else 1.0
 
         def as_clipped(log_ratios: Tensor) -> Tensor:
-            return self._objective.ratios(log_ratios.where(mask, 0), mask).log()
+            return self._objective.ratios_to_clip(log_ratios.where(mask, 0), mask).log()
 
         scored = exact.masked_scatter(mask, Trial(GateReference(), self._objective, case, dtype).scored().double())
         margin = self._config.floor.fp32 + self._config.reference_factor * float(as_clipped(scored - exact).abs().max())

@@ -18,7 +18,7 @@ def observe(tally: Tally, objective: Objective, batch: LossBatch, output: Update
     clipped: torch.Tensor | float = 0.0
     if batch.old_logps is not None:
         tally.add("update_kl", kl_estimate(batch.old_logps, logprobs).where(computed, 0).sum(), tokens)
-        ratios = objective.ratios((logprobs - batch.old_logps).where(computed, 0), computed)
+        ratios = objective.ratios_to_clip((logprobs - batch.old_logps).where(computed, 0), computed)
         (low, high), advantages = objective.config.ratio_bounds, batch.advantages[:, None]
         clipped = ((((ratios < low) & (advantages < 0)) | ((ratios > high) & (advantages > 0))) & computed).sum()
     if not objective.has_own_loss:  # which may clip by another rule

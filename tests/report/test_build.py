@@ -41,7 +41,7 @@ def test_runs_csv_has_a_row_for_every_planned_run(whole_study):
 def test_verdict_json_holds_the_gate_the_winner_the_comparisons_and_the_budget(whole_study):
     made, report = whole_study
     verdict = verdict_of(made)
-    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (2, True, "fused")
+    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (3, True, "fused")
     assert (verdict["budget_hours"], verdict["spent_hours"]) == (0.5, pytest.approx((50 + 18 * 64) / 3600))
     assert verdict["gates"]["kernel=triton"]["passed"]
     first = verdict["comparisons"][0]
@@ -78,7 +78,13 @@ def test_the_command_rewrites_the_same_bytes_from_a_copy_without_torch(whole_stu
 def test_tables_in_python_are_those_in_the_files(whole_study):
     made, _ = whole_study
     tables = ablation.load_study(str(made.folder))
-    assert [name for name, frame in tables.items() if frame.empty] == ["curves", "tuning", "head_timings"]
+    assert [name for name, frame in tables.items() if frame.empty] == [
+        "curves",
+        "tuning",
+        "head_timings",
+        "suites",
+        "samples",
+    ]
     stored = pd.read_csv(made.folder / "tables" / "comparisons.csv")
     pd.testing.assert_series_equal(stored.difference_low, tables.comparisons.difference_low)
     fused = tables["arms"].set_index("arm").loc["fused"]
