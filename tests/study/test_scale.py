@@ -20,6 +20,7 @@ def test_plan_status_and_report_cover_500_runs(rehearse, ablate):
     )
     play.pass_checks()
     study, line = play.study, {field.name: 1 for field in fields(StepRecord)} | {"outcomes": {}}
+    line |= {"reward_terms": {"correct": 1}, "metrics": {}}
     steps = "".join(json.dumps(line | {"step": step, "device_seconds": 6.0 * step}) + "\n" for step in range(1, 101))
     for attempt in play.launch(*play.due()):
         job = study.plan.jobs[attempt.reservation.job]
