@@ -166,6 +166,11 @@ class Evaluation:
     suites: dict[str, "Evaluation"] = field(default_factory=dict)  # by name; `seconds` covers them too
 
     @property
+    def metrics(self) -> tuple[str, ...]:
+        """Those that it can give a success for."""
+        return ("sampled", "greedy") if self.has_samples else ("greedy",)
+
+    @property
     def has_samples(self) -> bool:
         return all(item.sampled for item in self.items)
 

@@ -1,7 +1,7 @@
 """The `ablate extend` command that takes the next look at a stage's undecided arms."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ablation.analysis.comparisons import Comparison
@@ -45,15 +45,15 @@ def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str
             detectable=_detectable(spreads[arm], wave),
             runs=runs - len(study.runs),
             hours=hours,
-            command=extend_command(study, ".", wave.stage, hours) if runs <= MAX_RUNS else None,
+            command=extend_command([study], ".", wave.stage, hours) if runs <= MAX_RUNS else None,
         )
         for wave in waves
         for arm in wave.arms[1:]
     }
 
 
-def extend_command(study: Study, folder: str, stage: int, hours: float) -> str:
-    flags = [] if stage == default_stage(study) else ["--stage", str(stage)]
+def extend_command(studies: Iterable[Study], folder: str, stage: int, hours: float) -> str:
+    flags = [] if all(default_stage(study) == stage for study in studies) else ["--stage", str(stage)]
     return shlex.join(["ablate", "extend", folder, f"budget.hours={hours:g}", *flags])
 
 

@@ -3,7 +3,7 @@
 Config files may have changed since, so only what an arm's own overrides do is taken from them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,9 +43,10 @@ def read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | None
     ]
     settings = [candidate.overrides for candidate in baseline.candidates]
     shared += settings[0] if settings else ()
+    change = changer(baseline.config, shared, config_dir)
 
     def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
-        return changed_by(baseline.config, shared, [*own, *setting], config_dir)
+        return change([*own, *setting])
 
     arms = [
         tuned_arm(Arm(stage=stage, name=name, overrides=own, config=compose(own)), settings, partial(compose, own))
@@ -54,11 +55,15 @@ def read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | None
     return missing + arms
 
 
-def changed_by(frozen: RunConfig, shared: Sequence[str], own: Sequence[str], config_dir: str | None) -> RunConfig:
-    """`frozen`, which the overrides `shared` once made, with what the further overrides `own` do."""
-    keys = {override.key_or_group for override in parse_overrides(own)}
-    usual, changed = _composed(shared, config_dir), _composed([*shared, *own], config_dir)
-    return from_plain(RunConfig, _carried(to_plain(frozen), usual, changed, keys))
+def changer(frozen: RunConfig, shared: Sequence[str], config_dir: str | None) -> Callable[[Sequence[str]], RunConfig]:
+    """Applies further overrides to `frozen`, which the overrides `shared` once made."""
+    usual = _composed(shared, config_dir)
+
+    def change(own: Sequence[str]) -> RunConfig:
+        keys = {override.key_or_group for override in parse_overrides(own)}
+        return from_plain(RunConfig, _carried(to_plain(frozen), usual, _composed([*shared, *own], config_dir), keys))
+
+    return change
 
 
 def _composed(overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:

@@ -31,8 +31,12 @@ Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
 
 
 def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
+    return request_of(last_of_each_key(with_sweeper_params(overrides, config_dir)), overrides, config_dir)
+
+
+def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir: str | None) -> Request:
+    """`parsed` has the sweeper's params among its keys, and `overrides` are as the user gave them."""
     config_dir = str(Path(config_dir).resolve()) if config_dir else None
-    parsed = last_of_each_key(with_sweeper_params(overrides, config_dir))
     misspelt = {override.key_or_group: cause for override in parsed if (cause := _misspelt(override))}
     parsed = [override for override in parsed if override.key_or_group not in misspelt]
     shared = [str(override.input_line) for override in parsed if not override.is_sweep_override()]
@@ -211,7 +215,12 @@ def choices_of(sweep: Override, config_dir: str | None) -> list[str]:
 
 
 def stage_of(key: str) -> int | None:
-    return 2 if f"{key}.".startswith(f"{LORA}.") else _STAGES.get(key.partition(".")[0])
+    return 2 if is_under(key, LORA) else _STAGES.get(key.partition(".")[0])
+
+
+def is_under(key: str, *parents: str) -> bool:
+    """A key also counts as under itself."""
+    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
 
 
 def _seeds(config: RunConfig, swept: list[str] | None, given: bool) -> tuple[int, ...]:

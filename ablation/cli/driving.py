@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 Drive = Callable[[Study], Iterator[Study]]
 
-INTERRUPTED = 130
+_INTERRUPTED = 130
 
 
 def finish(study: Study, drive: Drive = local.drive, *, wait: bool | None = None) -> int:
@@ -50,8 +50,8 @@ def run_to_the_end(studies: Mapping[str, Study], home: Path, drive: Drive, wait:
         for study in studies.values():
             watch(local.stop(study))
             reconcile(study)
-        say(f"Stopped. Go on with: {command_for('resume', home)}")
-        raise SystemExit(INTERRUPTED) from None
+        say(f"Stopped. Go on with: {_command_for('resume', home)}")
+        raise SystemExit(_INTERRUPTED) from None
     return True
 
 
@@ -67,7 +67,7 @@ def conclude(study: Study) -> int:
             raise UsageError(str(ending.cause))
         show_single_result(study)
     else:
-        _report(study)
+        tell_report([study], _write_report(study))
     return account_for_runs([study], study.folder)
 
 
@@ -77,7 +77,7 @@ def account_for_runs(studies: Sequence[Study], home: Path) -> int:
     unpaid = sum(result.cause == BUDGET_SPENT for result in lost)
     retry = any(result.status == "failed" and not (result.diverged or result.cause == BUDGET_SPENT) for result in lost)
     if retry or any(result.status == "interrupted" for result in lost):
-        say(f"Not every run finished. Go on with: {command_for('resume', home)}{' --retry-failed' if retry else ''}")
+        say(f"Not every run finished. Go on with: {_command_for('resume', home)}{' --retry-failed' if retry else ''}")
         return 1
     if unpaid:
         say(f"The budget ran out before {unpaid} run(s) could finish, so trying again would not help.")
@@ -117,11 +117,13 @@ def _write_report(study: Study) -> "Report":
     return report
 
 
-def _report(study: Study) -> None:
-    report = _write_report(study)
-    if study.refusal:
-        raise UsageError(f"{study.refusal}\nNothing was trained. What did run is in {report.html}")
-    show_problems(study)
+def tell_report(studies: Sequence[Study], report: "Report") -> None:
+    """Raises UsageError if none of them could train."""
+    if all(study.refusal for study in studies):
+        refusals = "\n".join(dict.fromkeys(str(study.refusal) for study in studies))
+        raise UsageError(f"{refusals}\nNothing was trained. What did run is in {report.html}")
+    for study in studies:
+        show_problems(study)
     for sentence in (*report.sentences, *report.advice):
         say(sentence)
     say(f"Report: {report.html}")
@@ -132,7 +134,7 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
     if any(queued):
         say("Submitted. The study goes on to its report without this terminal.")
         if not wait:
-            say(f"Follow it with: {command_for('status', home)}")
+            say(f"Follow it with: {_command_for('status', home)}")
             return False
         try:
             with _signals_as_interrupts():
@@ -141,14 +143,14 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
         except KeyboardInterrupt:
             jobs = sorted(job for study in studies.values() for job in slurm.own_queue(study))
             say(f"Still queued or running on Slurm: {', '.join(jobs) or 'nothing'}.")
-            say(f"Follow it with: {command_for('status', home)}\nStop it with: {command_for('cancel', home)}")
-            raise SystemExit(INTERRUPTED) from None
+            say(f"Follow it with: {_command_for('status', home)}\nStop it with: {_command_for('cancel', home)}")
+            raise SystemExit(_INTERRUPTED) from None
     for study in studies.values():
         reconcile(study)
     return True
 
 
-def command_for(name: str, folder: Path) -> str:
+def _command_for(name: str, folder: Path) -> str:
     return shlex.join(["ablate", name, str(folder)])
 
 

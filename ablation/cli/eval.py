@@ -4,7 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ablation.cli.added_arms import changed_by
+from ablation.cli.added_arms import changer
+from ablation.cli.arms import is_under
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
 from ablation.cli.views import columns, say
 from ablation.config import ModelConfig, RunConfig
@@ -82,7 +83,7 @@ def _config_of_run(study: Study, job: Job, overrides: list[str], config_dir: str
     if own := [override for override in overrides if not _is_of(override, ("hydra", "runtime", "model"))]:
         stored = plan.config_dir if plan.config_dir and Path(plan.config_dir).is_dir() else None
         shared = [override for override in plan.overrides if not _is_of(override, ("hydra",))]
-        config = changed_by(config, shared, own, config_dir or stored)
+        config = changer(config, shared, config_dir or stored)(own)
     return replace(config, runtime=compose_config([each for each in overrides if _is_of(each, ("runtime",))]).runtime)
 
 
@@ -110,7 +111,7 @@ def _splits(config: RunConfig, study: Study | None, scratch: Path) -> Path:
 
 def _is_of(override: str, keys: tuple[str, ...]) -> bool:
     key = parse_overrides([override])[0].key_or_group.replace("/", ".")
-    return any(f"{key}.".startswith(f"{known}.") for known in keys)
+    return is_under(key, *keys)
 
 
 def _evaluate(config: RunConfig, data: Path) -> Evaluation:
@@ -125,7 +126,7 @@ def _evaluate(config: RunConfig, data: Path) -> Evaluation:
 def _show(config: RunConfig, evaluation: Evaluation) -> None:
     rows = [("set", "items", "answers", "success", "95% over items", "tokens if right", "if wrong")]
     for name, found in ((f"{config.task.name} (held-out)", evaluation), *evaluation.suites.items()):
-        for metric in ("sampled", "greedy") if found.has_samples else ("greedy",):
+        for metric in found.metrics:
             scores = found.problem_scores(metric)
             low, high = wilson_interval(sum(scores), len(scores))
             lengths = (number(found.length(metric, right), ".1f") for right in (True, False))

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ablation.analysis.forecast import read_prior
-from ablation.cli.driving import Drive, account_for_runs, run_to_the_end
+from ablation.cli.driving import Drive, account_for_runs, run_to_the_end, tell_report
 from ablation.cli.plan import show_plans
 from ablation.cli.settings import read_requests
-from ablation.cli.views import say, show_problems
+from ablation.cli.views import say
 from ablation.errors import UsageError
 from ablation.study.launch import local
 from ablation.study.planning.draft import create_study
@@ -38,12 +38,5 @@ def finish_joint(folder: Path, drive: Drive = local.drive, *, wait: bool | None 
     for study in studies:
         if (changed := changed_code(study.folder)) and study.waiting_runs:
             raise UsageError(changed)
-    if all(study.refusal for study in studies):
-        refusals = "\n".join(dict.fromkeys(str(study.refusal) for study in studies))
-        raise UsageError(f"{refusals}\nNothing was trained. What did run is in {report.html}")
-    for study in studies:
-        show_problems(study)
-    for sentence in (*report.sentences, *report.advice):
-        say(sentence)
-    say(f"Report: {report.html}")
+    tell_report(studies, report)
     return account_for_runs(studies, joint.folder) or int(any(study.refusal for study in studies))

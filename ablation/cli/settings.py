@@ -8,8 +8,10 @@ from ablation.cli.arms import (
     choices_of,
     command_line,
     crossed,
+    is_under,
     last_of_each_key,
     read_request,
+    request_of,
     stage_of,
     with_sweeper_params,
 )
@@ -28,7 +30,7 @@ def read_requests(overrides: Sequence[str], config_dir: str | None) -> dict[str,
     parsed = last_of_each_key(with_sweeper_params(overrides, config_dir))
     swept = [each for each in parsed if each.is_sweep_override() and _is_frozen(each.key_or_group)]
     if not swept:
-        return {"": read_request(overrides, config_dir)}
+        return {"": request_of(parsed, overrides, config_dir)}
     lists = [choices_of(each, config_dir) for each in swept]
     count = prod(map(len, lists))
     require(count <= MAX_SETTINGS, f"That is {count} settings of the frozen keys, and a study holds {MAX_SETTINGS}.")
@@ -44,4 +46,4 @@ def read_requests(overrides: Sequence[str], config_dir: str | None) -> dict[str,
 
 
 def _is_frozen(key: str) -> bool:
-    return not stage_of(key) and any(f"{key}.".startswith(f"{known}.") for known in _SETTING_KEYS)
+    return not stage_of(key) and is_under(key, *_SETTING_KEYS)

@@ -121,8 +121,7 @@ def show_single_result(study: Study) -> None:
 
 
 def _change(before: Evaluation, after: Evaluation) -> str:
-    metrics = ("sampled", "greedy") if after.has_samples else ("greedy",)
-    return _listed(f"{metric} {before.success(metric):.3f} -> {after.success(metric):.3f}" for metric in metrics)
+    return _listed(f"{metric} {before.success(metric):.3f} -> {after.success(metric):.3f}" for metric in after.metrics)
 
 
 def _state(study: Study, job: Job, slurm_queue: set[str] | None) -> str:

@@ -16,6 +16,11 @@ class Stack(NamedTuple):
     base: ModelConfig
     adapters: list[Path]  # the one that was named comes first
 
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """The first adapter that brings a tokenizer. Without one, the base's is used."""
+        return next((each for each in self.adapters if (each / "tokenizer_config.json").is_file()), None)
+
 
 def unstack(model: ModelConfig) -> Stack:
     """`model.revision` is that of the base, since a folder has none."""

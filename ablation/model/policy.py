@@ -116,9 +116,9 @@ def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> P
 
     If `config.name` is itself an adapter, the model is the one under it with the adapter merged in.
     """
-    device, (base, adapters) = pick_device(runtime), unstack(config)
+    device, stack = pick_device(runtime), unstack(config)
+    base, adapters = stack
     source = {"revision": base.revision, "trust_remote_code": False}
-    own_tokenizer = next((str(each) for each in adapters if (each / "tokenizer_config.json").is_file()), None)
     try:
         architecture = AutoConfig.from_pretrained(base.name, **source)
         # The default attention, SDPA, silently drops a soft cap.
@@ -126,7 +126,7 @@ def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> P
         model = AutoModelForCausalLM.from_pretrained(
             base.name, dtype=torch.float32, attn_implementation="eager" if has_softcap else None, **source
         )
-        tokenizer = AutoTokenizer.from_pretrained(own_tokenizer or base.name, **source)
+        tokenizer = AutoTokenizer.from_pretrained(str(stack.tokenizer_folder or base.name), **source)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load model.name={config.name} as a causal language model: {str(error).splitlines()[0]} "

@@ -91,7 +91,7 @@ def _advice(findings: Findings) -> Iterator[str]:
     for stage in STAGE_GROUPS:
         if step := next_step(findings, stage):
             sentence, follow_up = step
-            command = printable(extend_command(study, str(study.folder), stage, follow_up.hours))
+            command = printable(extend_command([study], str(study.folder), stage, follow_up.hours))
             yield f"Stage {stage}: {sentence}" + (f"\n  {command}" if follow_up.command else "")
 
 

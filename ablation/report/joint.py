@@ -1,13 +1,12 @@
 """The report of a sweep over a frozen key: in which settings each arm's effect holds."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ablation.analysis.decisions import default_stage
 from ablation.analysis.findings import verdict_record
+from ablation.analysis.follow_up import extend_command
 from ablation.analysis.joint import Effect, JointFindings, draw_joint_findings
 from ablation.config import STAGE_GROUPS
 from ablation.files import write_json, write_text
@@ -129,15 +128,8 @@ def _advice(findings: JointFindings, folder: Path) -> Iterator[tuple[str, str]]:
     for stage in STAGE_GROUPS:
         if hours := findings.follow_up_hours(stage):
             hours = rounded_up(hours, digits=3)
-            is_usual = all(default_stage(study) == stage for study in findings.joint.studies.values())
-            words = [
-                "ablate",
-                "extend",
-                str(folder),
-                f"budget.hours={hours:g}",
-                *["--stage", str(stage)] * (not is_usual),
-            ]
-            yield f"Stage {stage}: another look at the undecided arms takes {hours:,g} device-hours.", shlex.join(words)
+            command = extend_command(findings.joint.studies.values(), str(folder), stage, hours)
+            yield f"Stage {stage}: another look at the undecided arms takes {hours:,g} device-hours.", command
 
 
 def _document(findings: JointFindings) -> Document:

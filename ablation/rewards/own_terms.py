@@ -24,7 +24,8 @@ class OwnTerm:
     def __init__(self, option: Component, config: RunConfig) -> None:
         self._config, self._label = config, f"The reward {option.target}"
         self._function = _callable(option)
-        parameters = inspect.signature(self._function).parameters.values()
+        self._signature = inspect.signature(self._function)
+        parameters = self._signature.parameters.values()
         self._takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self._names = {each.name for each in parameters}
         self._fixed = set(self._function.keywords) if isinstance(self._function, partial) else set()
@@ -88,7 +89,7 @@ class OwnTerm:
     def _call(self, offered: dict[str, Any], first: Answer) -> Any:
         given = {name: offered[name] for name in offered.keys() - self._fixed if self._takes_all or name in self._names}
         try:
-            inspect.signature(self._function).bind(**given)
+            self._signature.bind(**given)
         except TypeError as error:
             raise UsageError(
                 f"{self._label} cannot be called: {error}. It is offered {', '.join(sorted(offered))}."

@@ -19,7 +19,8 @@ _BATCH = 4096
 class PromptRuler:
     def __init__(self, model: ModelConfig, decoding: DecodingConfig, length_key: str = "decoding.max_tokens") -> None:
         self._length_key = length_key
-        (self._model, self._adapters), self._decoding = unstack(model), decoding
+        stack = unstack(model)
+        self._model, self._tokenizer_folder, self._decoding = stack.base, stack.tokenizer_folder, decoding
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -126,9 +127,8 @@ class PromptRuler:
 
     def _file(self, name: str) -> Path | None:
         """One of the model's files; None if the model has no such file."""
-        # As the model is loaded: an adapter brings its own tokenizer, or has that of the model under it.
-        own = next((each for each in self._adapters if (each / "tokenizer_config.json").is_file()), None)
-        folder = own if own and name != "config.json" else Path(self._model.name).expanduser()
+        own = None if name == "config.json" else self._tokenizer_folder
+        folder = own or Path(self._model.name).expanduser()
         if folder.is_dir():
             return folder / name if (folder / name).is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache

@@ -174,7 +174,7 @@ def _evaluate(
 
 
 def _successes(evaluation: Evaluation) -> dict[str, float]:
-    return {metric: evaluation.success(metric) for metric in ("sampled", "greedy")[not evaluation.has_samples :]}
+    return {metric: evaluation.success(metric) for metric in evaluation.metrics}
 
 
 def _success_fields(job: Job, config: RunConfig, successes: dict[str, float]) -> dict[str, Any]:
