@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNNABLE := .venv/.runnable
 
-.PHONY: install demo test lint test-processes test-faults test-simulation test-slurm test-vllm gpu-check
+.PHONY: install demo test lint test-processes test-faults test-simulation test-slurm test-vllm test-pretend-gpu test-install gpu-check
 
 install: $(INSTALLED)
 
@@ -35,6 +35,13 @@ test-processes: install
 
 test-faults: install
 	$(BIN)/pytest -m faults
+
+# It needs g++. The pretend device changes its whole process, so no other test shares one with it.
+test-pretend-gpu: install
+	$(BIN)/pytest -n 2 -m pretend_gpu
+
+test-install: install
+	$(BIN)/pytest -m install
 
 test-simulation: install
 	$(BIN)/pytest -n 2 -m simulation -rP

@@ -11,13 +11,11 @@ from pathlib import Path
 from statistics import fmean
 
 from ablation.config import RunConfig
-from ablation.errors import UsageError
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Evaluation, Example, ItemOutcome, Problem, Split
 from ablation.rewards.grader import Judge
-from ablation.rollout.forked import ForkedRollout
-from ablation.rollout.generate import TransformersRollout
+from ablation.rollout.evaluating import evaluation_engine
 from ablation.seeds import stream_seed
 from ablation.tasks.held_out import read_held_out, read_suite
 from ablation.tasks.prompts import encode_prompt
@@ -43,7 +41,7 @@ def evaluate(config: RunConfig, policy: Policy, data: Path, split: Split) -> Eva
 
 def evaluate_mark(config: RunConfig, policy: Policy, data: Path, split: Split, mark: int) -> list[float]:
     """Each item's success at one of the curve's marks. Few samples do, since runs differ far more than samples."""
-    problems, engine = _problems(config, data, split), _engine(config, policy)
+    problems, engine = _problems(config, data, split), evaluation_engine(config, policy)
     prompts = [encode_prompt(policy.tokenizer, problem) for problem in problems]
     seed = stream_seed(config.eval.seed, "curve", config.seed, mark)
     if config.eval.samples:
@@ -62,7 +60,7 @@ def _problems(config: RunConfig, data: Path, split: Split) -> list[Problem]:
 def _evaluate(config: RunConfig, policy: Policy, judge: Judge, problems: Sequence[Problem], seed: int) -> Evaluation:
     start = now(policy.device)
     prompts = [encode_prompt(policy.tokenizer, problem) for problem in problems]
-    groups = _engine(config, policy).sample_with_greedy(prompts, config.eval.samples, seed)
+    groups = evaluation_engine(config, policy).sample_with_greedy(prompts, config.eval.samples, seed)
     items: list[ItemOutcome] = []
     examples: list[Example] = []
     counts: Counter[str] = Counter()
@@ -77,12 +75,3 @@ def _evaluate(config: RunConfig, policy: Policy, judge: Judge, problems: Sequenc
             shown = policy.decode(prompt), answers[-1].text
             examples.append(Example(*shown, problem.answer, greedy, completions[-1].truncated))
     return Evaluation(tuple(items), dict(counts), tuple(examples), now(policy.device) - start)
-
-
-def _engine(config: RunConfig, policy: Policy) -> ForkedRollout | TransformersRollout:
-    policy.model.eval()
-    decoding = replace(config.decoding, temperature=config.eval.temperature or config.decoding.temperature)
-    try:
-        return ForkedRollout(policy, decoding, config.eval.seed)
-    except UsageError:  # the model is one that the fast engine refuses
-        return TransformersRollout(policy, decoding, config.eval.seed)

@@ -14,7 +14,7 @@ from typing import Any
 from ablation.errors import UsageError
 from ablation.schema import to_plain
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 

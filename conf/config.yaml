@@ -80,3 +80,4 @@ runtime:
   threads: null
   checkpoint_seconds: 600
   save_model: null
+  sharding: none

@@ -75,6 +75,7 @@ class EvalConfig:
     dev_items: int = 64
     dev_points: int = 0  # dev evaluations spread over a run, paid from its allowance
     temperature: float | None = None  # null is `decoding`'s
+    engine: Literal["builtin", "vllm"] = "builtin"  # that every arm is evaluated with
 
     def __post_init__(self) -> None:
         _at_least(2, eval__items=self.items)
@@ -176,6 +177,7 @@ class RuntimeConfig:
     threads: int | None = None
     checkpoint_seconds: float = 600.0
     save_model: bool | None = None  # null saves in a single run and not in a study
+    sharding: Literal["none", "fsdp"] = "none"  # of weights, gradients and optimizer state over a run's devices
 
     def __post_init__(self) -> None:
         _at_least(1, runtime__devices=self.devices, runtime__nodes=self.nodes, runtime__threads=self.threads)
@@ -184,6 +186,10 @@ class RuntimeConfig:
     @property
     def world_size(self) -> int:
         return self.devices * self.nodes
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.sharding == "fsdp" and self.world_size > 1
 
 
 @dataclass(frozen=True, kw_only=True)

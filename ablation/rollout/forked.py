@@ -5,40 +5,19 @@ one branch until they draw different tokens, when the branch forks. Finished sam
 their place.
 """
 
-from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from ablation.config import DecodingConfig
 from ablation.errors import require
-from ablation.model.attention import own_attention
-from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
-from ablation.model.prefix_tree import PrefixTree
-from ablation.model.tree_attention import cached_values, shares_prefixes, tree_hidden
+from ablation.model.tree_attention import cached_values, shares_prefixes
 from ablation.records import Completion, Tokens
-from ablation.rollout.cache import SlotCache
-from ablation.rollout.draw import draw
+from ablation.rollout.branches import Branching
 from ablation.rollout.engine import Rollout
 
 _CPU_CACHE_GB = 2.0
-
-
-@dataclass
-class _Branch:
-    """The samples of one prompt that have drawn the same tokens so far."""
-
-    prompt: int
-    samples: list[int]
-    uniforms: np.ndarray  # [max_tokens, samples of the prompt]: fixed up front, so scheduling changes no draw
-    position: int  # of its newest token
-    slot: int
-    tokens: list[int]
-    logprobs: list[float]
 
 
 class ForkedRollout(Rollout):
@@ -72,64 +51,9 @@ class ForkedRollout(Rollout):
         policy, max_tokens = self.policy, self.decoding.max_tokens
         length = max(map(len, prompts)) + max_tokens
         rows = max(samples, min(len(prompts) * samples, self._max_rows, self._rows_that_fit(length)))
-        cache = SlotCache(rows, length, policy.device)
-        waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
-        finished: list[dict[int, Completion]] = [{} for _ in prompts]
-        branches: list[_Branch] = []
-
-        def start(prompt: int, slot: int) -> _Branch:
-            uniforms = np.random.default_rng([seed, prompt]).random((max_tokens, samples))
-            if greedy:
-                uniforms[:, -1] = -1
-            return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [])
-
-        with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy):
-            project = decoding_layer(policy, self._head.weight, self._head.bias)
-            while waiting or branches:
-                hidden = [self._decode(branches, cache)] if branches else []
-                room = min(len(waiting), (rows - sum(len(branch.samples) for branch in branches)) // samples)
-                # A prefill reads all the weights once more, so wait until several prompts can share it.
-                if room and (room == len(waiting) or room * samples * 4 >= rows):
-                    new = [start(waiting.popleft(), len(branches) + index) for index in range(room)]
-                    hidden.append(self._prefill([prompts[branch.prompt] for branch in new], len(branches), cache))
-                    branches += new
-                branches = self._advance(branches, self._head.transform(project(torch.cat(hidden))), finished)
-                _seat(branches, cache)
-        return [[group[sample] for sample in range(samples)] for group in finished]
-
-    def _prefill(self, prompts: list[Tokens], first_slot: int, cache: SlotCache) -> Tensor:
-        tree = PrefixTree(prompts)
-        return tree_hidden(self.policy, tree, cache.prefill(tree, first_slot))[[int(path[-1]) for path in tree.paths]]
-
-    def _decode(self, branches: list[_Branch], cache: SlotCache) -> Tensor:
-        tokens, positions = [branch.tokens[-1] for branch in branches], [branch.position for branch in branches]
-        inputs = torch.tensor([tokens, positions], device=self.policy.device)[:, :, None]
-        return self.policy.hidden(inputs[0], position_ids=inputs[1], attention=cache.decode(positions))[:, 0]
-
-    def _advance(self, branches: list[_Branch], logits: Tensor, finished: list[dict[int, Completion]]) -> list[_Branch]:
-        """Draw a token for every sample. Returns the branches that go on, each still naming its parent's slot."""
-        uniforms = np.zeros((len(branches), max(len(branch.samples) for branch in branches)))
-        for row, branch in zip(uniforms, branches, strict=True):
-            row[: len(branch.samples)] = branch.uniforms[len(branch.tokens), branch.samples]
-        drawn, drawn_logprobs = draw(logits, torch.from_numpy(uniforms).to(logits.device), self.decoding)
-        live = []
-        for branch, tokens, logprobs in zip(branches, drawn.tolist(), drawn_logprobs.tolist(), strict=True):
-            ways = defaultdict(list)
-            for sample, token, logprob in zip(branch.samples, tokens, logprobs, strict=False):
-                ways[token, logprob].append(sample)
-            for (token, logprob), samples in ways.items():
-                child = branch
-                if len(ways) > 1:
-                    child = replace(branch, samples=samples, tokens=[*branch.tokens], logprobs=[*branch.logprobs])
-                child.position += 1
-                child.tokens.append(token)
-                child.logprobs.append(logprob)
-                if token in self.stop_tokens or len(child.tokens) == self.decoding.max_tokens:
-                    completion = Completion(tuple(child.tokens), token not in self.stop_tokens, tuple(child.logprobs))
-                    finished[child.prompt].update(dict.fromkeys(samples, completion))
-                else:
-                    live.append(child)
-        return live
+        return Branching(policy, self._head, self.decoding, self.stop_tokens).generate(
+            prompts, samples, seed, greedy, rows
+        )
 
     def _rows_that_fit(self, length: int) -> int:
         device = self.policy.device
@@ -139,18 +63,3 @@ class ForkedRollout(Rollout):
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             return (torch.cuda.mem_get_info(device)[0] + cached) // 2 // row_bytes
         return int((self._cache_gb or _CPU_CACHE_GB) * 2**30 // row_bytes)
-
-
-def _seat(branches: list[_Branch], cache: SlotCache) -> None:
-    """Give each branch a slot of its own among the first ones, moving as few as possible, and sort them by slot."""
-    staying: dict[int, _Branch] = {}
-    for branch in branches:
-        if branch.slot < len(branches):
-            staying.setdefault(branch.slot, branch)
-    moving = [branch for branch in branches if staying.get(branch.slot) is not branch]
-    free = [slot for slot in range(len(branches)) if slot not in staying]
-    moves = {}
-    for branch, slot in zip(moving, free, strict=True):
-        moves[slot], branch.slot = branch.slot, slot
-    cache.copy(moves, max((branch.position for branch in moving), default=0))
-    branches.sort(key=lambda branch: branch.slot)

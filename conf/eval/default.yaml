@@ -5,3 +5,4 @@ seed: 0
 dev_items: 64
 dev_points: 0
 temperature: null
+engine: builtin

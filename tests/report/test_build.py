@@ -41,7 +41,7 @@ def test_runs_csv_has_a_row_for_every_planned_run(whole_study):
 def test_verdict_json_holds_the_gate_the_winner_the_comparisons_and_the_budget(whole_study):
     made, report = whole_study
     verdict = verdict_of(made)
-    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (3, True, "fused")
+    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (4, True, "fused")
     assert (verdict["budget_hours"], verdict["spent_hours"]) == (0.5, pytest.approx((50 + 18 * 64) / 3600))
     assert verdict["gates"]["kernel=triton"]["passed"]
     first = verdict["comparisons"][0]

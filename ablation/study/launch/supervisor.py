@@ -4,9 +4,7 @@ It is a process of its own, without torch, so that nothing a worker does can sto
 """
 
 import os
-import platform
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -16,6 +14,7 @@ from ablation.records import STEPS
 from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.launch import slurm
 from ablation.study.launch.schedule import close
+from ablation.study.launch.worker_command import worker_command, worker_environment
 from ablation.study.record.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
 from ablation.study.record.plan import read_plan
 from ablation.study.record.processes import (
@@ -25,7 +24,6 @@ from ablation.study.record.processes import (
     Process,
     kill_descendants,
     own_age,
-    python_command,
 )
 from ablation.study.record.results import read_record
 from ablation.study.record.study import Study
@@ -147,35 +145,13 @@ class Supervisor:
         return Ending(status="failed", cause=f"Its process {how}.", traceback=tail)
 
     def _worker_command(self) -> list[str]:
-        arguments = ("ablation.study.worker", self._study.folder, self._attempt.folder.name)
-        runtime = self._study.plan.config.runtime
-        if self._attempt.reservation.devices == 1:
-            return python_command(*arguments)
-        ranks = f"--nproc-per-node={runtime.devices}"
-        if runtime.nodes == 1:
-            return python_command("torch.distributed.run", "--standalone", ranks, "-m", *arguments)
-        meeting = (
-            f"--nnodes={runtime.nodes}",
-            "--rdzv-backend=c10d",
-            f"--rdzv-endpoint={platform.node()}:{_free_port()}",
-        )
-        return [
-            "srun",
-            "--ntasks-per-node=1",
-            *python_command("torch.distributed.run", *meeting, ranks, "-m", *arguments),
-        ]
+        return worker_command(self._study, self._attempt)
 
     def _worker_environment(self) -> dict[str, str]:
-        added = {STARTED_AT: repr(time.time() - self._age()), "PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+        started = {STARTED_AT: repr(time.time() - self._age())}
         if self._study.plan.config.runtime.nodes == 1:
-            added[STARTED_AT_MONOTONIC] = repr(self._started)
-        if threads := self._study.plan.config.runtime.threads:
-            added["OMP_NUM_THREADS"] = str(threads)
-        if self._study.plan.config.runtime.device == "cpu":
-            added["CUDA_VISIBLE_DEVICES"] = ""  # or several ranks would meet over NCCL
-        elif gpus := self._attempt.reservation.gpus:
-            added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        return os.environ | added
+            started[STARTED_AT_MONOTONIC] = repr(self._started)
+        return worker_environment(self._study.plan, self._attempt.reservation.gpus) | started
 
     def _charge(self) -> None:
         self._attempt.charge(Charge(at=time.time(), device_seconds=self._device_seconds(), process=self._process))
@@ -189,12 +165,6 @@ class Supervisor:
 
 def _watchdog(why: str) -> Ending:
     return Ending(status="failed", cause=f"The watchdog ended it: {why}.")
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("localhost", 0))
-        return probe.getsockname()[1]
 
 
 def main(folder: Path, name: str) -> int:

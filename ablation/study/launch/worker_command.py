@@ -1,0 +1,45 @@
+"""The command line and the environment of a job's worker: one process, several ranks, or several nodes."""
+
+import os
+import platform
+import socket
+from collections.abc import Sequence
+
+from ablation.config import RuntimeConfig
+from ablation.study.record.ledger import Attempt
+from ablation.study.record.plan import Plan
+from ablation.study.record.processes import python_command
+from ablation.study.record.study import Study
+
+
+def worker_command(study: Study, attempt: Attempt) -> list[str]:
+    arguments = ("ablation.study.worker", study.folder, attempt.folder.name)
+    if attempt.reservation.devices == 1:
+        return python_command(*arguments)
+    return on_ranks(study.plan.config.runtime, *arguments)
+
+
+def on_ranks(runtime: RuntimeConfig, module: str, *arguments: object) -> list[str]:
+    """The command that runs a module once on each of a run's devices."""
+    ranks = f"--nproc-per-node={runtime.devices}", "-m", module, *arguments
+    if runtime.nodes == 1:
+        return python_command("torch.distributed.run", "--standalone", *ranks)
+    meeting = f"--nnodes={runtime.nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={platform.node()}:{_free_port()}"
+    return ["srun", "--ntasks-per-node=1", *python_command("torch.distributed.run", *meeting, *ranks)]
+
+
+def worker_environment(plan: Plan, gpus: Sequence[str] = ()) -> dict[str, str]:
+    added = {"PYTHONSAFEPATH": "1", "PYTHONUNBUFFERED": "1"}
+    if threads := plan.config.runtime.threads:
+        added["OMP_NUM_THREADS"] = str(threads)
+    if plan.config.runtime.device == "cpu":
+        added["CUDA_VISIBLE_DEVICES"] = ""  # or several ranks would meet over NCCL
+    elif gpus:
+        added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return os.environ | added
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("localhost", 0))
+        return probe.getsockname()[1]
