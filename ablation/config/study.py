@@ -56,6 +56,8 @@ class StudyConfig:
     timing_repeats: int = 5
     head_timing_share: float = 0.02  # of the budget: the most that is spent on timing kernels by themselves
     workers: int | None = None  # jobs at once on this machine; null chooses by GPUs, or by cores and memory
+    device_memory_gb: float | None = None  # of each GPU, in GiB; null asks the machine or the cluster
+    measured: str | None = None  # the file that `ablate doctor` wrote, to price from in place of estimates
     wait: bool = True  # on Slurm, follow the study after submitting it
     step_sbatch: dict[str, Any] = field(default_factory=dict)  # sbatch options of the job that moves a study on
 
@@ -71,6 +73,10 @@ class StudyConfig:
         require(
             0 <= self.head_timing_share <= 0.25,
             f"study.head_timing_share is a share of the budget, from 0 to 0.25, not {self.head_timing_share}.",
+        )
+        require(
+            self.device_memory_gb is None or 0 < self.device_memory_gb < math.inf,
+            f"study.device_memory_gb must be above 0 or null, not {self.device_memory_gb}.",
         )
         require(self.timing_repeats >= 2, f"study.timing_repeats must be at least 2, not {self.timing_repeats}.")
         require(self.workers is None or self.workers >= 1, f"study.workers must be at least 1, not {self.workers}.")

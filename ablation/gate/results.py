@@ -9,6 +9,7 @@ from ablation.config import STAGE_GROUPS
 from ablation.errors import UsageError
 
 GROUPS = STAGE_GROUPS[1]
+SHARDING = "sharding"  # no arm varies it, and it is gated like an option
 AXES = {
     "vocabulary": "a vocabulary of {:,}",
     "width": "a width of {:,}",

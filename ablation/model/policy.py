@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +49,19 @@ class Policy:
 
     def frozen_copy(self) -> "Policy":
         return Policy(copy.deepcopy(self.model).requires_grad_(False), self.tokenizer, self.precision, self.revision)
+
+    @property
+    def is_sharded(self) -> bool:
+        """If so, a decoder layer has its whole weights only while it is being called."""
+        return False
+
+    def together(self) -> AbstractContextManager:
+        """Every rank enters it. Inside, each may make as many passes through the model as it needs."""
+        return nullcontext()
+
+    def sampling(self) -> AbstractContextManager:
+        """`together`, for an engine that is about to run the model for token after token."""
+        return nullcontext()
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.precision, enabled=self.precision.itemsize < 4)

@@ -14,6 +14,9 @@ class Rollout(ABC):
     # The run stops once the mean gap between this engine's log-probs and the trainer's passes it.
     # None is a bound for an engine that computes as the trainer does.
     gap_bound: float | None = None
+    # An engine that samples from a copy of its own never runs the policy's layers. Under sharding every rank must
+    # help to fill that copy, so `sample` is then called even without prompts.
+    has_own_weights = False
 
     def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int) -> None:
         self.policy, self.decoding, self.seed = policy, decoding, seed

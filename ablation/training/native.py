@@ -5,16 +5,14 @@ completion is wrong. Every rank holds the same sampler and sees every group, so 
 and the ranks' gradients simply add.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ablation.config import RunConfig
-from ablation.errors import Diverged, require
+from ablation.errors import require
 from ablation.loss.tally import means
 from ablation.model.device import now
 from ablation.model.policy import Policy
@@ -27,6 +25,7 @@ from ablation.tasks.prompts import encode_prompt
 from ablation.training.batch import Batch, make_batch
 from ablation.training.diagnostics import observe, observe_gap
 from ablation.training.ranks import Ranks
+from ablation.training.stepping import clipped_step, summed_gradient_norm
 from ablation.training.trainer import Learned, Progress, Sampled, StepWork, Trainer
 from ablation.training.update import build_update
 
@@ -129,19 +128,9 @@ class NativeTrainer(Trainer):
         return replace(rollout, loss=loss).with_logps(old_logps=old, ref_logps=reference)
 
     def _step(self, loss: float) -> float:
-        parameters = list(self.policy.trainable().values())
-        # A step without contrast still steps the optimizer, because momentum moves the weights.
-        for parameter in parameters:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-        self.ranks.add_up([parameter.grad for parameter in parameters if parameter.grad is not None])
-        norm = float(torch.nn.utils.clip_grad_norm_(parameters, self.config.optimizer.max_grad_norm))
-        if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
+        norm = summed_gradient_norm(self.policy, self.ranks, loss)
         with self.stopwatch.part("optimizer"):
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        self.policy.version += 1
+            clipped_step(self.policy, self.optimizer, norm, self.config.optimizer.max_grad_norm)
         return norm
 
     def _own_share(self, batch: Batch) -> Batch:

@@ -11,5 +11,7 @@ prior: null
 timing_repeats: 5
 head_timing_share: 0.02
 workers: null
+device_memory_gb: null
+measured: null
 wait: true
 step_sbatch: {}

@@ -11,6 +11,7 @@ from transformers import get_scheduler
 from ablation.errors import Diverged, Interrupted
 from ablation.files import read_lines
 from ablation.records import CHECKPOINT, SAMPLES, Completion, Group, Problem
+from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import Expected, Progress
 from ablation.training.run import train
@@ -300,3 +301,19 @@ def test_two_ranks_give_the_one_rank_gradient(load_tiny, make_groups, tmp_path, 
     for expected, ours, theirs in zip(alone, first, second, strict=True):
         assert torch.equal(ours, theirs)
         assert (ours - expected).norm() < 1e-5 * expected.norm()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize("limit", [0.01, 1e6])
+def test_a_step_is_torchs_own_clipped_one(load_tiny, make_groups, fused, limit):
+    settings = "optimizer.lr=0.1", "optimizer.eps=1.0", f"optimizer.fused={fused}", f"optimizer.max_grad_norm={limit}"
+    ours, plain = (NativeTrainer(*load_tiny(*settings), PROBLEMS) for _ in range(2))
+    before, groups = weights_of(ours.policy), make_groups([(1, 0, 0, 1)])
+    learned = ours.learn(groups)
+    plain.update.backward(make_batch(groups, plain.update.objective, 7, plain.policy.device))
+    norm = torch.nn.utils.clip_grad_norm_(plain.policy.model.parameters(), limit)
+    plain.optimizer.step()
+    assert learned.grad_norm == pytest.approx(float(norm), rel=1e-5) and 0.01 < norm < 1e6
+    assert (weights_of(ours.policy) - weights_of(plain.policy)).norm() < 1e-3 * (
+        weights_of(plain.policy) - before
+    ).norm()

@@ -12,6 +12,7 @@ from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
 from ablation.config.run import component_groups
 from ablation.errors import require
 from ablation.files import claim, digest, read_versioned
+from ablation.gate.results import SHARDING
 from ablation.records import Split
 from ablation.schema import OWN_KEYS, from_plain, to_plain
 from ablation.study.record.waves import Addition, Arm, Choice, Wave, planned_waves, single_wave
@@ -140,7 +141,10 @@ class Plan:
         return study if self.single else study / ("runs" if job.kind == "run" else "checks") / job.name
 
     def devices(self, job: Job) -> int:
-        return self.config.runtime.world_size if job.kind == "run" else 1
+        """A check holds one device, unless it needs the whole of a model that is sharded."""
+        runtime = self.config.runtime
+        needs_shards = runtime.is_sharded and (job.kind != "gate" or job.option.startswith(f"{SHARDING}="))
+        return runtime.world_size if job.kind == "run" or needs_shards else 1
 
     def grown(self, addition: Addition) -> "Plan":
         return replace(

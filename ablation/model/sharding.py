@@ -1,0 +1,19 @@
+"""Weights that may be split over a run's ranks. Both functions are the identity for an ordinary tensor."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def is_split(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")  # importing the class of such tensors would slow every start
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of it. Every rank must ask, in the same order."""
+    return tensor.full_tensor() if is_split(tensor) else tensor
+
+
+def own_part(tensor: Any) -> Tensor:
+    """What this rank holds of it, outside autograd. Writing to that changes the tensor."""
+    return tensor.detach().to_local() if is_split(tensor) else tensor.detach()
