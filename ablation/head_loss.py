@@ -85,7 +85,7 @@ def unprobed_loss(
     require_entropy_gradient(kernel, objective)
     if isinstance(kernel, WholeLossKernel):
         return kernel.batch_loss(objective, batch, hidden, head, tokens, states)
-    token_loss, targets = TokenLoss(objective, batch), tokens[batch.mask]
+    token_loss, targets = TokenLoss(objective, batch), batch.targets(tokens)
     if token_loss.needs_whole_rows and not kernel.differentiates_entropy:
         output = Kernel.loss(kernel, hidden, head, targets, token_loss, states)
     elif token_loss.needs_whole_rows:  # the plain form scores every token before it asks for any gradient

@@ -227,4 +227,4 @@ def policy_loss(
     if batch.ref_logps is not None and chosen.config.kl_form == "reward":
         gaps = ((logps if old_logps is None else old_logps) - batch.ref_logps).detach().to(dtype)
         batch = chosen.with_kl_in_rewards(batch, gaps.where(batch.mask, 0).sum(1))
-    return TokenLoss(chosen, batch)(logps[batch.mask].to(dtype), slice(None)).sum()
+    return TokenLoss(chosen, batch)(batch.unmasked(logps).to(dtype), slice(None)).sum()

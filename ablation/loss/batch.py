@@ -1,11 +1,13 @@
 """What the loss knows of some completions."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from ablation.loss.tally import Tally
+from ablation_kernels.transfers import on_host, select_rows, upload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +29,25 @@ class LossBatch:
     def select(self, rows: Tensor) -> "LossBatch":
         """Some rows, with the whole step's advantages and denominators."""
         values = {field.name: getattr(self, field.name) for field in fields(self)}
-        chosen: dict[str, Any] = {name: value[rows] for name, value in values.items() if isinstance(value, Tensor)}
+        chosen: dict[str, Any] = {
+            name: select_rows(value, rows) for name, value in values.items() if isinstance(value, Tensor)
+        }
         return replace(self, **chosen)
 
     def by_token(self, of_rows: Tensor) -> Tensor:
         """[B] -> [N], for the unmasked tokens in row-major order."""
-        return of_rows[:, None].expand_as(self.mask)[self.mask]
+        return of_rows[self.cells[0]]
+
+    def unmasked(self, values: Tensor) -> Tensor:
+        """`values[self.mask]`, without waiting for a GPU to count the tokens."""
+        return values[self.cells]
+
+    def targets(self, tokens: Tensor) -> Tensor:
+        """`unmasked` for the tokens [B, T], which a kernel also reads on the host."""
+        return upload(on_host(tokens)[on_host(self.mask)], tokens.device)
+
+    @cached_property
+    def cells(self) -> tuple[Tensor, Tensor]:
+        """The row and the column of each unmasked token."""
+        rows, columns = upload(on_host(self.mask).nonzero().T, self.mask.device)
+        return rows, columns

@@ -1,7 +1,8 @@
 """Means that are put together from micro-batches, optimizer steps and ranks."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 Totals = dict[str, tuple[float, float]]  # by name: a sum, and how many values it holds
@@ -21,7 +22,15 @@ class Tally:
         self.add(name, values.detach().float().sum(), values.numel())
 
     def totals(self) -> Totals:
-        return {name: (float(total), float(count)) for name, (total, count) in self._sums.items()}
+        numbers = iter(read_together([number for pair in self._sums.values() for number in pair]))
+        return {name: (next(numbers), next(numbers)) for name in self._sums}
+
+
+def read_together(numbers: Sequence[Tensor | float]) -> list[float]:
+    """With one wait for the device."""
+    tensors = [number.reshape(()).double() for number in numbers if isinstance(number, Tensor)]
+    read = iter(torch.stack(tensors).tolist() if tensors else ())
+    return [next(read) if isinstance(number, Tensor) else float(number) for number in numbers]
 
 
 def means(parts: Iterable[Totals]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ablation.errors import require
 from ablation.loss.batch import LossBatch
+from ablation_kernels.transfers import on_host, upload
 
 if TYPE_CHECKING:
     from ablation.objective import Objective
@@ -44,12 +45,12 @@ class TokenLoss:
         self.needs_whole_rows = objective.needs_whole_rows(on_policy=batch.old_logps is None)
         kind = type(objective)
         self._asked = asked_for(kind.sequence_loss if self.needs_whole_rows else kind.token_loss)
-        self._weights, self._advantages = batch.weights[batch.mask], batch.by_token(batch.advantages)
-        self._old_logps = None if batch.old_logps is None else batch.old_logps.detach()[batch.mask]
-        self._ref_logps = None if batch.ref_logps is None else batch.ref_logps.detach()[batch.mask]
+        self._weights, self._advantages = batch.unmasked(batch.weights), batch.by_token(batch.advantages)
+        self._old_logps = None if batch.old_logps is None else batch.unmasked(batch.old_logps.detach())
+        self._ref_logps = None if batch.ref_logps is None else batch.unmasked(batch.ref_logps.detach())
         self._engine_logps = None
         if objective.config.importance_cap is not None and batch.engine_logps is not None:
-            self._engine_logps = batch.engine_logps[batch.mask]
+            self._engine_logps = batch.unmasked(batch.engine_logps)
         self._lengths = None
         if "lengths" in self._asked or objective.config.ratio_level == "product":
             self._lengths = batch.by_token(batch.mask.sum(1))
@@ -72,7 +73,7 @@ class TokenLoss:
             loss, metrics = self._of_tokens(logps, tokens, old_logps, entropy, corrections)
         for name, values in metrics.items():
             kept = self.metrics.setdefault(name, torch.zeros_like(self._weights))
-            kept[tokens] = torch.as_tensor(values).detach().to(kept)
+            kept[tokens] = _as_tensor(values, kept.device).detach().to(kept)
         terms = self._weights[tokens] * loss
         if self._entropy_weights is None or entropy is None:
             return terms
@@ -94,18 +95,25 @@ class TokenLoss:
     def _of_rows(
         self, logps: Tensor, old: Tensor, entropy: Tensor | None, corrections: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
-        live = self._batch.mask.any(1)
-        mask = self._batch.mask[live]
+        device, host_mask = self._batch.mask.device, on_host(self._batch.mask)
+        live = host_mask.any(1).nonzero()[:, 0]
+        mask, cells = upload(host_mask[live], device), tuple(upload(host_mask[live].nonzero().T, device))
 
         def padded(values: Tensor | None) -> Any:
-            return None if values is None else values.new_zeros(mask.shape).masked_scatter(mask, values)
+            return None if values is None else values.new_zeros(mask.shape).index_put(cells, values)
 
         def by_token(values: Any) -> Tensor:
-            values = torch.as_tensor(values, device=mask.device)
-            return (values[:, None] if values.ndim == 1 else values).expand_as(mask)[mask]
+            values = _as_tensor(values, device)
+            return (values[:, None] if values.ndim == 1 else values).expand_as(mask)[cells]
 
         offered = {"entropy": padded(entropy), "lengths": mask.sum(1), "corrections": padded(corrections)}
-        given = padded(logps), self._batch.advantages[live], padded(old), padded(self._ref_logps), mask
+        given = padded(logps), self._batch.advantages[upload(live, device)], padded(old), padded(self._ref_logps), mask
         returned = self._objective.sequence_loss(*given, **{name: offered[name] for name in self._asked})
         loss, metrics = loss_and_metrics(returned)
         return by_token(loss), {name: by_token(values) for name, values in metrics.items()}
+
+
+def _as_tensor(values: Any, device: torch.device) -> Tensor:
+    """A metric may be a plain number."""
+    values = torch.as_tensor(values)
+    return upload(values, device) if values.is_cpu else values

@@ -11,14 +11,23 @@ from torch import Tensor
 from ablation.model.attention import Attention, Scoring, as_bias, own_attention
 from ablation.model.policy import Policy, nearly_equal
 from ablation.model.prefix_tree import BLOCK, Block, Indices, PrefixTree
+from ablation_kernels.transfers import upload
 
 _PROBED: WeakKeyDictionary[Policy, int] = WeakKeyDictionary()
 
 
+def uploaded(array: np.ndarray, device: torch.device) -> Tensor:
+    return upload(torch.from_numpy(array), device)
+
+
 def padded(rows: Sequence[Indices], device: torch.device) -> Tensor:
     """Rows of node numbers as one matrix, each filled out with its last node."""
+    return uploaded(_stacked(rows), device)
+
+
+def _stacked(rows: Sequence[Indices]) -> Indices:
     width = max(map(len, rows))
-    return torch.from_numpy(np.stack([np.pad(row, (0, width - len(row)), "edge") for row in rows])).to(device)
+    return np.stack([np.pad(row, (0, width - len(row)), "edge") for row in rows])
 
 
 class _Bucket:
@@ -28,7 +37,7 @@ class _Bucket:
         device = depths.device
         self.queries = padded([block.queries for block in blocks], device)  # [n, Q]
         self.keys = padded([block.keys for block in blocks], device)  # [n, K]
-        self._key_counts = torch.tensor([len(block.keys) for block in blocks], device=device)
+        self._key_counts = upload(torch.tensor([len(block.keys) for block in blocks]), device)
         self._depths, self._ends = depths, ends
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
@@ -62,10 +71,10 @@ class TreeAttention:
         by_keys = defaultdict(list)
         for block in tree.blocks():
             by_keys[-(-len(block.keys) // BLOCK)].append(block)
-        depths, ends = torch.from_numpy(tree.depths).to(device), torch.from_numpy(tree.ends).to(device)
+        depths, ends = uploaded(tree.depths, device), uploaded(tree.ends, device)
         self._buckets = [_Bucket(blocks, depths, ends) for blocks in by_keys.values()]
-        computed = torch.cat([bucket.queries.flatten() for bucket in self._buckets]).cpu().numpy()
-        self._node_order = torch.from_numpy(np.unique(computed, return_index=True)[1]).to(device)
+        computed = np.concatenate([_stacked([block.queries for block in blocks]) for blocks in by_keys.values()], None)
+        self._node_order = uploaded(np.unique(computed, return_index=True)[1], device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
         query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
@@ -75,7 +84,7 @@ class TreeAttention:
 
 def tree_hidden(policy: Policy, tree: PrefixTree, attention: Attention | None = None) -> Tensor:
     """The hidden state [nodes, H] of every node. Call it inside `own_attention`."""
-    tokens, depths = (torch.from_numpy(array).to(policy.device)[None] for array in (tree.tokens, tree.depths))
+    tokens, depths = (uploaded(array, policy.device)[None] for array in (tree.tokens, tree.depths))
     attention = attention or TreeAttention(tree, policy.device)
     return policy.hidden(tokens, position_ids=depths, attention=attention).squeeze(0)
 

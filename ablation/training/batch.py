@@ -10,6 +10,7 @@ from torch import Tensor
 from ablation.errors import require
 from ablation.objective import LossBatch, Objective
 from ablation.records import Group, Tokens
+from ablation_kernels.transfers import select_rows, upload
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,12 @@ class Batch:
         return replace(self, loss=replace(self.loss, **logps))
 
     def select(self, rows: Sequence[int]) -> "Batch":
-        index = torch.tensor(rows, dtype=torch.long, device=self.tokens.device)
+        index = self.index(rows)
         prompts, completions = (tuple(side[row] for row in rows) for side in (self.prompts, self.completions))
-        return Batch(prompts, completions, self.tokens[index], self.loss.select(index))
+        return Batch(prompts, completions, select_rows(self.tokens, index), self.loss.select(index))
+
+    def index(self, rows: Sequence[int]) -> Tensor:
+        return upload(torch.tensor(rows, dtype=torch.long), self.tokens.device)
 
     def minibatches(self, objective: Objective) -> list["Batch"]:
         """Runs of whole groups, each an optimizer step."""
@@ -34,8 +38,8 @@ class Batch:
         require(groups % count == 0, f"objective.minibatches={count} does not divide the step's {groups} groups.")
         if count == 1:
             return [self]
-        steps = torch.arange(len(self.prompts), device=self.tokens.device).chunk(count)
-        return [replace(self.select(rows.tolist()), loss=objective.minibatch(self.loss, rows)) for rows in steps]
+        steps = [rows.tolist() for rows in torch.arange(len(self.prompts)).chunk(count)]
+        return [replace(self.select(rows), loss=objective.minibatch(self.loss, self.index(rows))) for rows in steps]
 
     def groups(self) -> list[list[int]]:
         """The row numbers of each group."""
@@ -49,7 +53,7 @@ class Batch:
 
 def pad_rows(rows: Sequence[Sequence[float]], device: torch.device, dtype: torch.dtype = torch.long) -> Tensor:
     width = max(map(len, rows))
-    return torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype, device=device)
+    return upload(torch.tensor([[*row, *[0] * (width - len(row))] for row in rows], dtype=dtype), device)
 
 
 def make_batch(groups: Sequence[Group], objective: Objective, max_tokens: int, device: torch.device) -> Batch:
@@ -57,8 +61,8 @@ def make_batch(groups: Sequence[Group], objective: Objective, max_tokens: int, d
     tokens = pad_rows([completion.tokens for completion in completions], device)
     # From lengths, never from ids: the pad id may be EOS, which trains.
     lengths = [0 if row.truncated and objective.config.mask_truncated else len(row.tokens) for row in completions]
-    mask = torch.arange(tokens.shape[1], device=device) < torch.tensor(lengths, device=device)[:, None]
-    rewards = torch.tensor([reward for group in groups for reward in group.rewards], device=device)
+    mask = upload(torch.arange(tokens.shape[1]) < torch.tensor(lengths)[:, None], device)
+    rewards = upload(torch.tensor([reward for group in groups for reward in group.rewards]), device)
     loss = objective.batch(mask, rewards, group_size=len(groups[0].completions), max_tokens=max_tokens)
     if all(len(completion.logprobs) == len(completion.tokens) for completion in completions):
         loss = replace(loss, engine_logps=pad_rows([row.logprobs for row in completions], device, torch.float32))

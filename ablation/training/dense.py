@@ -6,6 +6,7 @@ from torch import Tensor
 from ablation.model.policy import Policy
 from ablation.training.batch import Batch, pad_rows
 from ablation.training.update import Update
+from ablation_kernels.transfers import upload
 
 
 class DenseUpdate(Update):
@@ -33,6 +34,6 @@ def dense_hidden(policy: Policy, batch: Batch) -> Tensor:
     """The hidden states [N, H] that predict the unmasked tokens."""
     # Under causal attention nothing sees padding on the right, so no attention mask is needed.
     hidden = policy.hidden(pad_rows([batch.inputs(row) for row in range(len(batch.prompts))], policy.device))
-    rows, offsets = batch.loss.mask.nonzero(as_tuple=True)
-    last_of_prompt = torch.tensor([len(prompt) - 1 for prompt in batch.prompts], device=policy.device)
+    rows, offsets = batch.loss.cells
+    last_of_prompt = upload(torch.tensor([len(prompt) - 1 for prompt in batch.prompts]), policy.device)
     return hidden.flatten(0, 1).index_select(0, rows * hidden.shape[1] + last_of_prompt[rows] + offsets)

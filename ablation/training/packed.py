@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ablation.config import UpdateConfig
@@ -13,13 +12,14 @@ from ablation.model.attention import own_attention
 from ablation.model.layers import fast_layers
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree, shared_length
-from ablation.model.tree_attention import shares_prefixes, tree_hidden
+from ablation.model.tree_attention import shares_prefixes, tree_hidden, uploaded
 from ablation.objective import Objective
 from ablation.records import Tokens
 from ablation.training.batch import Batch
 from ablation.training.dense import dense_hidden
 from ablation.training.update import Update
 from ablation_kernels import Kernel
+from ablation_kernels.transfers import on_host
 
 # A token's linear layers cost about as much as attending to this many keys for each unit of the model's width.
 _KEYS_PER_WIDTH = 6
@@ -57,9 +57,9 @@ class PackedUpdate(Update):
 
     def _units(self, batch: Batch, training: bool) -> Iterator[list[int]]:
         """The rows that need work, in runs that go into one pack together. Runs that share a prefix are adjacent."""
-        needed = batch.loss.mask.any(1)
+        needed = on_host(batch.loss.mask).any(1)
         if training and self.objective.may_skip_rows:
-            needed &= batch.loss.advantages != 0
+            needed &= on_host(batch.loss.advantages) != 0
         is_needed = needed.tolist()
         for group in sorted(batch.groups(), key=lambda group: batch.prompts[group[0]]):
             rows = sorted((row for row in group if is_needed[row]), key=batch.inputs)
@@ -82,9 +82,9 @@ class PackedUpdate(Update):
     def hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         if self._tree is None:
             return dense_hidden(self.policy, batch), None
-        rows = zip(self._tree.paths, batch.prompts, batch.loss.mask.cpu().numpy(), strict=True)
+        rows = zip(self._tree.paths, batch.prompts, on_host(batch.loss.mask).numpy(), strict=True)
         nodes = np.concatenate([path[len(prompt) - 1 + np.flatnonzero(mask)] for path, prompt, mask in rows])
-        used, states = (torch.from_numpy(part).to(self.policy.device) for part in np.unique(nodes, return_inverse=True))
+        used, states = (uploaded(part, self.policy.device) for part in np.unique(nodes, return_inverse=True))
         return tree_hidden(self.policy, self._tree).index_select(0, used), states
 
     def _sharing_pays(self, tree: PrefixTree) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ablation.config import RunConfig, UpdateConfig
 from ablation.head_loss import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
+from ablation.loss.tally import read_together
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
 from ablation.model.stopwatch import Stopwatch
@@ -17,6 +18,7 @@ from ablation.objective import Objective
 from ablation.own_objective import build_objective
 from ablation.training.batch import Batch
 from ablation_kernels import HeadOutput, Kernel
+from ablation_kernels.transfers import on_host, upload
 
 _TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
 
@@ -62,18 +64,19 @@ class Update(ABC):
                     with self.stopwatch.part("head"):
                         output, gradient = self.head_backward(part, hidden, states)
                     hidden.backward(gradient)
-                logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, output.logprobs.to(logprobs.dtype))
+                _fill(logprobs, rows, part, output.logprobs)
                 computed[rows] = part.loss.mask
                 losses.append(output.loss.detach())
                 entropies += [] if output.entropy is None else [output.entropy]
-        entropy = float(torch.cat(entropies).mean()) if entropies else None
-        return UpdateOutput(float(sum(losses)), logprobs, computed, entropy)
+        loss, entropy = read_together([sum(losses), torch.cat(entropies).mean() if entropies else 0.0])
+        return UpdateOutput(loss, logprobs, computed, entropy if entropies else None)
 
     def head_backward(self, part: Batch, hidden: Tensor, states: Tensor | None) -> tuple[HeadOutput, Tensor | None]:
         """The kernel's share of a micro-batch. Returns the gradient of `hidden`, and adds the head's to its `.grad`."""
         leaf = hidden.detach().requires_grad_()
         output = head_loss(self.kernel, self.objective, part.loss, leaf, self.head, part.tokens, states)
-        output.loss.backward()
+        # Uploaded, so that a kernel can see without a wait that its gradients need no scaling.
+        output.loss.backward(upload(torch.ones(output.loss.shape, dtype=output.loss.dtype), output.loss.device))
         return output, leaf.grad
 
     @torch.no_grad()
@@ -92,26 +95,33 @@ class Update(ABC):
         for rows, part in self._parts(batch, training=False):
             with self.running(part):
                 hidden, states = self._hidden(part)
-            values = self.kernel.logprobs(hidden, self.head, part.tokens[part.loss.mask], states)
-            logprobs[rows] = logprobs[rows].masked_scatter(part.loss.mask, values.to(logprobs.dtype))
+            values = self.kernel.logprobs(hidden, self.head, part.loss.targets(part.tokens), states)
+            _fill(logprobs, rows, part, values)
         return logprobs
 
     def trained_logprobs(self, batch: Batch) -> Tensor:
         """`logprobs`, of those rows alone that `backward` would not skip."""
-        trained = torch.zeros_like(batch.loss.mask)
+        mask = on_host(batch.loss.mask)
+        trained = torch.zeros_like(mask)
         trained[[row for rows in self.micro_batches(batch, training=True) for row in rows]] = True
-        return self.logprobs(batch.with_logps(mask=batch.loss.mask & trained))
+        return self.logprobs(batch.with_logps(mask=upload(mask & trained, batch.tokens.device)))
 
-    def _parts(self, batch: Batch, training: bool) -> Iterator[tuple[list[int], Batch]]:
+    def _parts(self, batch: Batch, training: bool) -> Iterator[tuple[Tensor, Batch]]:
         for rows in self.micro_batches(batch, training):
             part = batch.select(rows)
-            if part.loss.mask.any():
-                yield rows, part
+            if on_host(part.loss.mask).any():
+                yield batch.index(rows), part
 
     def _hidden(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         with self.policy.autocast():
             hidden, states = self.hidden(batch)
         return hidden.to(self.policy.precision), states
+
+
+def _fill(logprobs: Tensor, rows: Tensor, part: Batch, values: Tensor) -> None:
+    """Write the `values` [N] of a micro-batch's tokens into its `rows` of the step's log-probs."""
+    own_rows, columns = part.loss.cells
+    logprobs[rows[own_rows], columns] = values.to(logprobs.dtype)
 
 
 def token_budget(config: UpdateConfig, device: torch.device) -> int:

@@ -18,6 +18,7 @@ from torch.autograd.function import once_differentiable
 from ablation_kernels.chunks import Chunk, split
 from ablation_kernels.interface import EntropyLossFunction, Head, HeadOutput, Kernel, TokenLossFunction, check_inputs
 from ablation_kernels.products import add_product, head_products, write_hidden_gradient
+from ablation_kernels.transfers import on_host, upload
 
 # Logits in a chunk. Each chunk reads and writes the whole weight gradient, which only a tall chunk hides on a GPU.
 _GPU_CHUNK_LOGITS = 2**29
@@ -198,7 +199,7 @@ class _KnownGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         # Unscaled, the weight gradient becomes `.grad` without a copy.
-        unscaled = bool(upstream == 1)
+        unscaled = bool(on_host(upstream) == 1)
         return *(grad if grad is None or unscaled else grad * upstream for grad in ctx.saved_tensors), None, None
 
 
@@ -241,7 +242,7 @@ def _used_states(
     """Drop the rows of `hidden` that predict nothing."""
     check_inputs(hidden, head, targets, states)
     if states is not None:
-        used, states = states.unique(return_inverse=True)
+        used, states = (upload(index, hidden.device) for index in on_host(states).unique(return_inverse=True))
         if len(used) < len(hidden):
             hidden = hidden.index_select(0, used)
     return hidden, targets.long(), states

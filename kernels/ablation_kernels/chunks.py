@@ -7,6 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ablation_kernels.transfers import on_host, upload
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -34,13 +36,15 @@ def split(
             yield Chunk(span, span, rows, targets[span], rows)
         return
 
-    keys, order = (states * vocabulary + targets).sort(stable=True)
+    # How many cells a chunk has depends on the values, so this is the host's work.
+    keys, order = (on_host(states) * vocabulary + on_host(targets)).sort(stable=True)
     cells, token_cells = keys.unique_consecutive(return_inverse=True)
-    edge_keys = torch.tensor(edges, device=keys.device) * vocabulary
+    edge_keys = torch.tensor(edges) * vocabulary
     token_edges, cell_edges = (torch.searchsorted(column, edge_keys).tolist() for column in (keys, cells))
     for span, (first, last), (first_cell, last_cell) in zip(
         spans, pairwise(token_edges), pairwise(cell_edges), strict=True
     ):
         own = cells[first_cell:last_cell]
         rows = own // vocabulary - span.start
-        yield Chunk(span, order[first:last], rows, own % vocabulary, token_cells[first:last] - first_cell)
+        indices = order[first:last], rows, own % vocabulary, token_cells[first:last] - first_cell
+        yield Chunk(span, *(upload(index, targets.device) for index in indices))

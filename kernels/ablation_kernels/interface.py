@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ablation_kernels.transfers import on_host
+
 # The log-probs [n] of some tokens, and which tokens they are -> those tokens' terms [n] of the loss.
 TokenLossFunction = Callable[[Tensor, Tensor | slice], Tensor]
 # The same, with the entropy [n] at each of those tokens as a third argument.
@@ -113,5 +115,6 @@ def check_inputs(hidden: Tensor, head: Head, targets: Tensor, states: Tensor | N
             continue
         if indices.shape != (count,) or indices.dtype not in (torch.int32, torch.int64):
             raise ValueError(f"Expected {name} to be {count} integers; got {indices.dtype} {[*indices.shape]}.")
+        indices = on_host(indices)
         if ((indices < 0) | (indices >= limit)).any():
             raise ValueError(f"{name} must be from 0 to {limit - 1}. Leave padding out, such as a label of -100.")
