@@ -76,6 +76,7 @@ class EvalConfig:
     dev_points: int = 0  # dev evaluations spread over a run, paid from its allowance
     temperature: float | None = None  # null is `decoding`'s
     engine: Literal["builtin", "vllm"] = "builtin"  # that every arm is evaluated with
+    fixed_step: bool | None = None  # as `rollout.fixed_step`, for the built-in engine
 
     def __post_init__(self) -> None:
         _at_least(2, eval__items=self.items)

@@ -20,7 +20,7 @@ from ablation.model.prefix_tree import PrefixTree
 from ablation.model.tree_attention import tree_hidden
 from ablation.records import Completion, Tokens
 from ablation.rollout.cache import SlotCache
-from ablation.rollout.draw import draw
+from ablation.rollout.draw import draw, prompt_uniforms
 from ablation_kernels import Head
 
 
@@ -30,7 +30,7 @@ class _Branch:
 
     prompt: int
     samples: list[int]
-    uniforms: np.ndarray  # [max_tokens, samples of the prompt]: fixed up front, so scheduling changes no draw
+    uniforms: np.ndarray  # [max_tokens, samples of the prompt]
     position: int  # of its newest token
     slot: int
     tokens: list[int]
@@ -53,9 +53,7 @@ class Branching:
         branches: list[_Branch] = []
 
         def start(prompt: int, slot: int) -> _Branch:
-            uniforms = np.random.default_rng([seed, prompt]).random((max_tokens, samples))
-            if greedy:
-                uniforms[:, -1] = -1
+            uniforms = prompt_uniforms(seed, prompt, max_tokens, samples, greedy)
             return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [])
 
         with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy):

@@ -1,12 +1,22 @@
 """Draws tokens by inverting the distribution: one pass over the vocabulary serves every sample of a row."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ablation.config import DecodingConfig
 from ablation.errors import Diverged
 
+NOT_FINITE = "The model's logits are not finite."
 _SPAN = 256
+
+
+def prompt_uniforms(seed: int, prompt: int, max_tokens: int, samples: int, greedy: bool) -> np.ndarray:
+    """[max_tokens, samples], fixed up front so that scheduling changes no draw. With `greedy`, the last sample is."""
+    uniforms = np.random.default_rng([seed, prompt]).random((max_tokens, samples))
+    if greedy:
+        uniforms[:, -1] = -1
+    return uniforms
 
 
 def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> tuple[Tensor, Tensor]:
@@ -14,11 +24,17 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> tuple[Te
 
     A negative uniform asks for the most likely token.
     """
+    tokens, logprobs = draw_unchecked(logits, uniforms, decoding, greedy=bool((uniforms < 0).any()))
+    if logprobs.isnan().any():
+        raise Diverged(NOT_FINITE)
+    return tokens, logprobs
+
+
+def draw_unchecked(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig, greedy: bool) -> tuple[Tensor, Tensor]:
+    """`draw` that reads no value. Logits that are not finite give some token of the vocabulary, and a NaN log-prob."""
     probabilities = logits.softmax(-1)
-    if probabilities[:, 0].isnan().any():
-        raise Diverged("The model's logits are not finite.")
-    tokens = _invert(_restricted(probabilities, decoding), uniforms.clamp(min=0))
-    if (uniforms < 0).any():
+    tokens = _invert(_restricted(probabilities, decoding), uniforms.clamp(min=0)).clamp_(max=logits.shape[1] - 1)
+    if greedy:
         tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
     return tokens, probabilities.gather(1, tokens).log()
 
@@ -49,6 +65,7 @@ def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     """The entry that each uniform falls in, never one of weight 0, and how far into it: a uniform again."""
     edges = torch.nn.functional.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
     points = uniforms.clamp(max=1 - 2**-50) * edges[..., -1:]
-    index = torch.searchsorted(edges, points, right=True) - 1
+    # Only NaN needs the clamp. On a GPU, an index out of range would end the process.
+    index = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, weights.shape[-1] - 1)
     low, high = edges.gather(-1, index), edges.gather(-1, index + 1)
     return index, (points - low) / (high - low)

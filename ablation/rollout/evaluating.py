@@ -13,6 +13,6 @@ def evaluation_engine(config: RunConfig, policy: Policy) -> ForkedRollout | Tran
     policy.model.eval()
     decoding = replace(config.decoding, temperature=config.eval.temperature or config.decoding.temperature)
     try:
-        return ForkedRollout(policy, decoding, config.eval.seed)
+        return ForkedRollout(policy, decoding, config.eval.seed, fixed_step=config.eval.fixed_step)
     except UsageError:  # the model is one that the fast engine refuses
         return TransformersRollout(policy, decoding, config.eval.seed)

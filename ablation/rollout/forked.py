@@ -1,8 +1,7 @@
-"""The fast engine. It samples the same distribution as `generate`, and computes each distinct prefix once.
+"""The fast engine. It samples the same distribution as `generate`.
 
-Prompts are prefilled as one tree, so a shared template is computed once too. The samples of a prompt then travel as
-one branch until they draw different tokens, when the branch forks. Finished samples leave, and waiting prompts take
-their place.
+Prompts are prefilled as one tree, so a shared template is computed once. A CPU then decodes each distinct prefix once
+(`branches`), and a GPU replays one captured step (`lockstep`). From the same logits, both draw the same tokens.
 """
 
 from collections.abc import Sequence
@@ -16,13 +15,21 @@ from ablation.model.tree_attention import cached_values, shares_prefixes
 from ablation.records import Completion, Tokens
 from ablation.rollout.branches import Branching
 from ablation.rollout.engine import Rollout
+from ablation.rollout.lockstep import Lockstep, cache_length
 
 _CPU_CACHE_GB = 2.0
 
 
 class ForkedRollout(Rollout):
     def __init__(
-        self, policy: Policy, decoding: DecodingConfig, seed: int, max_rows: int = 256, cache_gb: float | None = None
+        self,
+        policy: Policy,
+        decoding: DecodingConfig,
+        seed: int,
+        max_rows: int = 256,
+        cache_gb: float | None = None,
+        fixed_step: bool | None = None,
+        capture: bool = True,
     ) -> None:
         super().__init__(policy, decoding, seed)
         require(isinstance(max_rows, int) and max_rows >= 1, f"rollout.max_rows must be at least 1, not {max_rows}.")
@@ -31,11 +38,17 @@ class ForkedRollout(Rollout):
             f"rollout.cache_gb must be above 0 or null, not {cache_gb}.",
         )
         require(
+            isinstance(fixed_step, bool | None), f"rollout.fixed_step must be true, false or null, not {fixed_step}."
+        )
+        require(isinstance(capture, bool), f"rollout.capture must be true or false, not {capture}.")
+        require(
             shares_prefixes(policy),
             f"rollout=forked cannot reproduce the attention of this {policy.architecture.model_type} model. "
             "Use rollout=transformers.",
         )
-        self._head = policy.head(decoding.temperature)
+        parts = policy, policy.head(decoding.temperature), decoding, self.stop_tokens
+        is_fixed = policy.device.type == "cuda" if fixed_step is None else fixed_step
+        self._loop = Lockstep(*parts, capture) if is_fixed else Branching(*parts)
         self._max_rows, self._cache_gb = max_rows, cache_gb
 
     def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
@@ -48,12 +61,9 @@ class ForkedRollout(Rollout):
     def _generate(self, prompts: Sequence[Tokens], samples: int, seed: int, greedy: bool) -> list[list[Completion]]:
         if not prompts:
             return []
-        policy, max_tokens = self.policy, self.decoding.max_tokens
-        length = max(map(len, prompts)) + max_tokens
-        rows = max(samples, min(len(prompts) * samples, self._max_rows, self._rows_that_fit(length)))
-        return Branching(policy, self._head, self.decoding, self.stop_tokens).generate(
-            prompts, samples, seed, greedy, rows
-        )
+        fitting = self._rows_that_fit(cache_length(prompts, self.decoding.max_tokens))
+        rows = max(samples, min(len(prompts) * samples, self._max_rows, fitting))
+        return self._loop.generate(prompts, samples, seed, greedy, rows)
 
     def _rows_that_fit(self, length: int) -> int:
         device = self.policy.device

@@ -6,3 +6,4 @@ dev_items: 64
 dev_points: 0
 temperature: null
 engine: builtin
+fixed_step: null

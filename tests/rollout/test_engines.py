@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from itertools import chain
 
 import pytest
 import torch
@@ -8,11 +9,16 @@ from scipy.stats import chi2_contingency, chisquare
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from ablation.config import DecodingConfig
-from ablation.errors import Diverged
+from ablation.errors import Diverged, UsageError
 from ablation.rollout.draw import draw
 from ablation.rollout.engine import build_rollout
+from ablation.rollout.fixed_step import FixedStep
 
-ENGINES = ["forked", "transformers"]
+ENGINES = {
+    "branching": ["rollout=forked"],
+    "fixed": ["rollout=forked", "rollout.fixed_step=true"],
+    "transformers": ["rollout=transformers"],
+}
 PROMPTS = [(0, 5, 6, 7, 8, 9, 10, 11), (0, 5, 6, 20), (0, 5, 6, 20), (0, 5), (21,)]
 
 
@@ -27,7 +33,7 @@ def stock_logprobs(policy, prompt, tokens, temperature):
 def test_logprobs_and_stops_are_the_stock_models(load_tiny, make_tiny_model, architecture, engine):
     config, policy = load_tiny(
         f"model.name={make_tiny_model(architecture)}",
-        f"rollout={engine}",
+        *ENGINES[engine],
         "rollout.max_rows=13",
         "decoding.max_tokens=9",
         "decoding.temperature=0.7",
@@ -54,7 +60,7 @@ def test_logprobs_and_stops_are_the_stock_models(load_tiny, make_tiny_model, arc
 )
 def test_pairs_of_tokens_follow_the_exact_distribution(load_tiny, engine, decoding):
     overrides = [f"decoding.{setting}" for setting in ("max_tokens=2", *decoding)]
-    config, policy = load_tiny(f"rollout={engine}", "rollout.max_rows=4000", *overrides)
+    config, policy = load_tiny(*ENGINES[engine], "rollout.max_rows=4000", *overrides)
     rollout, prompt, settings = build_rollout(config, policy), PROMPTS[1], config.decoding
 
     def distribution(tokens):
@@ -76,7 +82,7 @@ def test_pairs_of_tokens_follow_the_exact_distribution(load_tiny, engine, decodi
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_seeds_repeat_and_samples_are_independent(load_tiny, engine):
-    rollout = build_rollout(*load_tiny(f"rollout={engine}", "decoding.max_tokens=1", "decoding.top_k=3"))
+    rollout = build_rollout(*load_tiny(*ENGINES[engine], "decoding.max_tokens=1", "decoding.top_k=3"))
     first, again, other = (rollout.sample([PROMPTS[0]] * 400, 2, seed) for seed in (1, 1, 2))
     assert first == again != other
     pairs = Counter((left.tokens, right.tokens) for left, right in first)
@@ -89,14 +95,14 @@ def test_the_checkpoints_generation_config_does_not_count(load_tiny, tiny_model,
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     theirs = {"do_sample": True, "top_k": 1, "repetition_penalty": 5.0, "min_p": 0.5, "suppress_tokens": [5, 6, 7]}
     (folder / "generation_config.json").write_text(json.dumps(theirs))
-    plain = build_rollout(*load_tiny(f"rollout={engine}"))
-    opinionated = build_rollout(*load_tiny(f"rollout={engine}", f"model.name={folder}"))
+    plain = build_rollout(*load_tiny(*ENGINES[engine]))
+    opinionated = build_rollout(*load_tiny(*ENGINES[engine], f"model.name={folder}"))
     assert opinionated.sample(PROMPTS, 8, seed=0) == plain.sample(PROMPTS, 8, seed=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_broken_weights_are_a_divergence(load_tiny, engine):
-    config, policy = load_tiny(f"rollout={engine}")
+    config, policy = load_tiny(*ENGINES[engine])
     rollout = build_rollout(config, policy)
     policy.model.model.norm.weight.data[0] = torch.nan
     with pytest.raises(Diverged):
@@ -109,6 +115,34 @@ def test_forked_draws_do_not_depend_on_scheduling(load_tiny):
         return [[completion.tokens for completion in group] for group in groups]
 
     assert tokens() == tokens("rollout.max_rows=9") == tokens("rollout.cache_gb=1e-9")
+
+
+def test_the_fixed_step_draws_what_branching_draws_through_every_window(load_tiny, monkeypatch):
+    monkeypatch.setattr("ablation.rollout.lockstep._SMALLEST_WINDOW", 32)
+    windows, step = set(), FixedStep.__call__
+    monkeypatch.setattr(FixedStep, "__call__", lambda self, window: windows.add(window) or step(self, window))
+    settings = "decoding.max_tokens=70", "decoding.top_p=0.95", "rollout.max_rows=18"
+    branching, fixed = (
+        [*chain(*build_rollout(*load_tiny(*ENGINES[name], *settings)).sample_with_greedy(PROMPTS * 2, 3, seed=3))]
+        for name in ("branching", "fixed")
+    )
+    assert [row.tokens for row in fixed] == [row.tokens for row in branching]
+    for ours, theirs in zip(fixed, branching, strict=True):
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+    assert len({window.rows for window in windows}) > 2 and len({window.length for window in windows}) > 2
+
+
+def test_the_fixed_step_never_passes_the_models_last_position(load_tiny, make_tiny_model):
+    model = make_tiny_model("gpt2", max_position_embeddings=16, eos_token_id=None)
+    config, policy = load_tiny(f"model.name={model}", *ENGINES["fixed"], "decoding.max_tokens=9", "rollout.max_rows=6")
+    longest = build_rollout(config, policy).sample(PROMPTS, 2, seed=0)[0]
+    assert max(len(PROMPTS[0] + completion.tokens[:-1]) for completion in longest) == 16
+
+
+@pytest.mark.parametrize("setting", ["rollout.fixed_step=graph", "rollout.capture=null"])
+def test_a_switch_that_is_not_one_is_refused(load_tiny, setting):
+    with pytest.raises(UsageError, match=setting.partition("=")[0]):
+        build_rollout(*load_tiny(setting))
 
 
 @pytest.mark.parametrize("lora", [0, 2])

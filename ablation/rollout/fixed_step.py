@@ -1,0 +1,153 @@
+"""One token for every row, with the same operations on the same buffers each time, and no question to the device.
+
+That is what a CUDA graph needs. A row that has finished stays where it is and computes its last token again.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ablation.config import DecodingConfig
+from ablation.model.attention import Attention, Scoring, as_bias
+from ablation.model.policy import Policy
+from ablation.model.prefix_tree import PrefixTree
+from ablation.model.tree_attention import TreeAttention, padded, tree_hidden, uploaded
+from ablation.records import Tokens
+from ablation.rollout.draw import draw_unchecked
+
+STRETCH = 8  # the most steps between `load` and `read`
+
+
+class Window(NamedTuple):
+    """The part of the cache that a step works on: its first rows, and their first positions."""
+
+    rows: int
+    length: int
+
+
+class Start(NamedTuple):
+    """Where a row stands when a stretch begins."""
+
+    token: int
+    position: int  # of that token
+    allowed: int  # the tokens that it may still draw
+    uniforms: Sequence[float] | np.ndarray  # one for each token of the stretch
+
+
+IDLE = Start(0, 0, 0, ())
+
+
+class FixedStep:
+    """Use it inside `own_attention`, and only while the weights stay as they are."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        head: Callable[[Tensor], Tensor],
+        decoding: DecodingConfig,
+        stop_tokens: frozenset[int],
+        size: Window,
+        greedy: bool,
+    ) -> None:
+        """`head` gives tempered logits. With `greedy`, a negative uniform asks for the most likely token."""
+        self.policy, self._head, self._decoding, self._size, self._greedy = policy, head, decoding, size, greedy
+        device = policy.device
+        self._stops = uploaded(np.isin(np.arange(len(policy.head().weight)), list(stop_tokens)), device)
+        self._rows, self._columns = (torch.arange(extent, device=device) for extent in size)
+        self._layers: list[list[Tensor]] = []  # keys and values, each [rows, kv heads, length, D]
+        # Each row's token, its position, how many it may draw in all, and how many it has drawn since `load`.
+        self._progress = torch.zeros(4, size.rows, dtype=torch.long, device=device)
+        # The stretch's uniforms, and the tokens and log-probs that they gave. One type, so that one copy reads them.
+        self._draws = torch.zeros(3, size.rows, STRETCH, dtype=torch.float64, device=device)
+        self.state = self._progress, self._draws  # with the cache's newest entries, all that a step changes
+
+    def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> None:
+        """Compute the prompts as one tree, and leave each in the cache of all its `rows`, which are equally many."""
+        tree, device, layers = PrefixTree(prompts), self.policy.device, count()
+        attend, paths, targets = (
+            TreeAttention(tree, device),
+            padded(tree.paths, device),
+            uploaded(np.array(rows), device),
+        )
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            layer = next(layers)
+            if layer == len(self._layers):
+                # Zeros, since a masked NaN would still spoil the sum.
+                size = self._size
+                self._layers.append(
+                    [new.new_zeros(size.rows, new.shape[1], size.length, new.shape[3]) for new in (key, value)]
+                )
+            for stored, new in zip(self._layers[layer], (key, value), strict=True):
+                stored[:, :, : paths.shape[1]][targets] = new[0][:, paths].transpose(0, 1)[:, None]
+            return attend(query, key, value, scoring)
+
+        tree_hidden(self.policy, tree, attention)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int], length: int) -> None:
+        """Copy the first `length` positions of some rows' cache to other rows."""
+        source, target = uploaded(np.array([sources, targets], np.int64), self.policy.device)
+        for layer in self._layers:
+            for stored in layer:
+                filled = stored[:, :, :length]
+                filled.index_copy_(0, target, filled.index_select(0, source))
+
+    def load(self, starts: Sequence[Start]) -> None:
+        """Begin a stretch in the first rows."""
+        progress, uniforms = np.zeros(self._progress.shape, np.int64), np.zeros(self._draws.shape[1:])
+        for row, start in enumerate(starts):
+            progress[:3, row] = start.token, start.position, start.allowed
+            uniforms[row, : len(start.uniforms)] = start.uniforms
+        self._progress.copy_(uploaded(progress, self.policy.device))
+        self._draws[0].copy_(uploaded(uniforms, self.policy.device))
+
+    def __call__(self, window: Window) -> Tensor:
+        """Returns the logits that it drew from."""
+        tokens, positions = self._progress[:2, : window.rows, None]
+        hidden = self.policy.hidden(tokens, position_ids=positions, attention=self._attention(window, positions[:, 0]))
+        logits = self._head(hidden[:, 0])
+        self.advance(logits)
+        return logits
+
+    def advance(self, logits: Tensor) -> None:
+        """Draw and note a token in each row, and stop the rows that are finished."""
+        tokens, positions, allowed, drawn = self._progress[:, : len(logits), None]
+        uniforms, noted_tokens, noted_logprobs = self._draws[:, : len(logits)]
+        new, logprobs = draw_unchecked(logits, uniforms.gather(1, drawn), self._decoding, self._greedy)
+        # A finished row writes past its count, where nothing reads.
+        noted_tokens.scatter_(1, drawn, new.double())
+        noted_logprobs.scatter_(1, drawn, logprobs.double())
+        drawn += drawn < allowed
+        allowed.copy_(torch.where(self._stops[new], drawn, allowed))
+        goes_on = drawn < allowed
+        tokens.copy_(torch.where(goes_on, new, tokens))
+        positions += goes_on
+
+    def read(self, rows: int) -> list[tuple[list[int], list[float]]]:
+        """The tokens and log-probs that the first rows have drawn since `load`. This alone waits for the device."""
+        table = torch.cat([self._progress[3, :rows, None].double(), *self._draws[1:, :rows]], 1).cpu().numpy()
+        counts, tokens = table[:, 0].astype(int).tolist(), table[:, 1 : 1 + STRETCH].astype(int).tolist()
+        by_row = zip(counts, tokens, table[:, 1 + STRETCH :].tolist(), strict=True)
+        return [(own[:drawn], logprobs[:drawn]) for drawn, own, logprobs in by_row]
+
+    def _attention(self, window: Window, positions: Tensor) -> Attention:
+        rows, layers = self._rows[: window.rows], iter(self._layers)
+        distances = (positions[:, None] - self._columns[: window.length])[:, None, None]
+        biases: dict[int | None, Tensor] = {}
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            keys, values = (stored[: window.rows, :, : window.length] for stored in next(layers))
+            keys[rows, :, positions], values[rows, :, positions] = key[:, :, 0], value[:, :, 0]
+            if scoring.window not in biases:
+                visible = (distances >= 0) & (distances < (scoring.window or window.length))
+                biases[scoring.window] = as_bias(visible, query.dtype)
+            # The query heads that share a key head become more queries of that head.
+            query = query.reshape(window.rows, key.shape[1], -1, query.shape[3])
+            output = scoring.attend(query, keys, values, biases[scoring.window])
+            return output.reshape(window.rows, 1, -1, output.shape[3])
+
+        return attention

@@ -1,0 +1,19 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def pretend_device(tiny_model):
+    import torch
+
+    from .device import emulated, triton_launches
+
+    if torch.backends.cuda.is_built():
+        pytest.skip("The pretend device needs a CPU build of torch. With a GPU, run `make gpu-check`.")
+    with emulated() as device, triton_launches() as device.triton_programs:
+        yield device
+
+
+@pytest.fixture(autouse=True)
+def gpu(pretend_device):
+    pretend_device.reset()
+    return pretend_device
