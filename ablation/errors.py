@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+OUT_OF_MEMORY = "Out of memory"  # begins the cause of a job that ended so
+
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a stack trace."""
@@ -14,6 +16,12 @@ class Diverged(ArithmeticError):
 
 class Interrupted(Exception):
     """The run was asked to stop, and has saved a checkpoint to resume from."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Torch's allocators say so only in words, and libraries wrap their errors."""
+    line = next(iter(str(error).strip().splitlines()), "")
+    return isinstance(error, MemoryError) or "out of memory" in line or "can't allocate memory" in line
 
 
 def require(condition: object, message: str) -> None:

@@ -118,6 +118,7 @@ class StepRecord:
     update_kl: float | None = None  # between the sampling weights and those of the later optimizer steps
     clip_fraction: float | None = None  # of the tokens of all the rollout's optimizer steps
     learning_rate: float | None = None  # their mean
+    checkpoint_seconds: float = 0.0  # of the checkpoint just before the step, if there was one
     reward_terms: dict[str, float] = field(default_factory=dict)  # each term's mean, before its weight
     metrics: dict[str, float] = field(default_factory=dict)  # from an objective or a reward of the user's own
 

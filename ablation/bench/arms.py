@@ -25,11 +25,15 @@ from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
 from ablation.rewards.grader import Grader
 from ablation.tasks.store import read_train
+from ablation.training.ranks import Ranks
+from ablation.training.run import load_run_policy
 from ablation.training.support import PLAIN_ROLLOUT, plain_config, uses_trl, uses_vllm
 from ablation.training.trainer import build_optimizer
 
+_ROOM_FOR_COPIES = 0.25  # of a GPU: the rest is for an update, or for an engine's cache
 
-@dataclass
+
+@dataclass(eq=False)
 class _Phase:
     """One implementation of the rollout or of the update."""
 
@@ -42,26 +46,31 @@ class _Phase:
 def time_arms(
     configs: dict[str, RunConfig], data: Path, repeats: int, goal: HeadGoal
 ) -> tuple[dict[str, ArmTiming], dict[str, HeadTiming]]:
-    """Whole steps, then heads by themselves. An arm that raises gets its `error`, and the others go on."""
+    """Whole steps, then heads by themselves. An arm that raises gets its `error`, and the others go on.
+
+    A sharded model is timed on all of its ranks. Times are device-seconds, which on one device are wall seconds.
+    """
     if not configs:
         return {}, {}
+    policy = load_run_policy(next(iter(configs.values())))
+    policy.stays_still = True
     configs = {arm: for_timing(config) for arm, config in configs.items()}
     rollouts = _shared_phases({arm: _for_sampling(config) for arm, config in configs.items()}, _rollout_parts)
     updates = _shared_phases({arm: replace(c, rollout=PLAIN_ROLLOUT) for arm, c in configs.items()}, _update_parts)
     base = next(iter(configs.values()))
-    policy = load_policy(base.model, base.runtime, base.seed)
     workloads = draw_task(base, policy, read_train(data), repeats)
     batches = _measure(base, policy, workloads, _distinct(rollouts), _distinct(updates))
     steps = {arm: _timing(rollouts[arm], updates[arm]) for arm in configs}
     timed = {arm: config for arm, config in configs.items() if not steps[arm].error}
-    return steps, time_heads(timed, policy, batches, goal)
+    with policy.together():  # no head is sharded
+        return steps, time_heads(timed, policy, batches, goal) if Ranks.current().is_main else {}
 
 
 def _measure(
     base: RunConfig, policy: Policy, workloads: Sequence[Workload], rollouts: list[_Phase], updates: list[_Phase]
 ) -> list[list[Group]]:
     """Returns the batch of each repeat."""
-    batches = []
+    batches: list[list[Group]] = [[] for _ in workloads]
     optimizer = build_optimizer(base.optimizer, policy)  # its state is twice the model, so there is only one
     longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
 
@@ -70,34 +79,69 @@ def _measure(
         try:
             yield
         except Exception:
+            if policy.is_sharded:  # the other ranks cannot go on without this one
+                raise
             phase.error = traceback.format_exc()
             optimizer.zero_grad()
         torch.cuda.empty_cache()  # an engine's process needs the room, and TRL starts each turn without a cache anyway
 
+    def start(phase: _Phase, stack: ExitStack) -> None:
+        with blaming(phase):
+            if phase in apart:
+                phase.contender = Apart(_load_contender, phase.config, longest)
+            else:
+                phase.contender = Contender(phase.config, policy, optimizer, longest)
+            stack.callback(phase.contender.close)
+            phase.contender.warm_up(workloads[0].prompts, phase in rollouts, phase in updates)
+
+    def sample(phase: _Phase, repeat: int) -> None:
+        workload, sampled = workloads[repeat], []
+        with blaming(phase):
+            seconds, sampled = phase.contender.sample(workload.prompts, workload.seed)
+            phase.seconds.append(seconds)
+        if sampled and not batches[repeat]:
+            batches[repeat] = grader.grade(workload.problems, workload.prompts, sampled)
+
+    # A process has room for one engine. Each that lives apart has a copy of the model, which a GPU may lack room for.
+    apart = [phase for phase in rollouts if uses_vllm(phase.config) and not policy.is_sharded]
+    early = apart if apart and not _has_room(policy, 1 + len(apart)) else []
     with ExitStack() as stack:
         grader = stack.enter_context(closing(Grader(base, policy, workloads[0].problems)))
-        for phase, is_rollout in [*((each, True) for each in rollouts), *((each, False) for each in updates)]:
-            with blaming(phase):
-                if uses_vllm(phase.config):  # a process has room for one engine
-                    phase.contender = Apart(_load_contender, phase.config, longest)
-                else:
-                    phase.contender = Contender(phase.config, policy, optimizer, longest)
-                stack.callback(phase.contender.close)
-                phase.contender.warm_up(workloads[0].prompts, is_rollout, not is_rollout)
-        for repeat, workload in enumerate(workloads):
-            batch: list[Group] = []
-            for phase in _in_turn(rollouts, repeat):
-                sampled = []
-                with blaming(phase):
-                    seconds, sampled = phase.contender.sample(workload.prompts, workload.seed)
-                    phase.seconds.append(seconds)
-                if sampled and not batch:
-                    batch = grader.grade(workload.problems, workload.prompts, sampled)
+        for phase in early:
+            with _on_the_host(policy), ExitStack() as own_stack:
+                start(phase, own_stack)
+                for repeat in range(len(workloads)):
+                    if phase.error is None:
+                        sample(phase, repeat)
+        taking_turns = [phase for phase in rollouts if phase not in early]
+        for phase in (*taking_turns, *updates):
+            start(phase, stack)
+        for repeat in range(len(workloads)):
+            for phase in _in_turn(taking_turns, repeat):
+                sample(phase, repeat)
+            batch = batches[repeat] = Ranks.current().from_main(batches[repeat])  # a reward may be random
             for phase in _in_turn(updates, repeat) if batch else ():
                 with blaming(phase):
                     phase.seconds.append(phase.contender.learn(batch))
-            batches.append(batch)
     return batches
+
+
+def _has_room(policy: Policy, copies: int) -> bool:
+    if policy.device.type != "cuda":
+        return True
+    size = sum(weight.nbytes for weight in policy.model.parameters())
+    return copies * size <= _ROOM_FOR_COPIES * torch.cuda.mem_get_info(policy.device)[1]
+
+
+@contextmanager
+def _on_the_host(policy: Policy) -> Iterator[None]:
+    device = policy.device
+    policy.model.to("cpu")
+    torch.cuda.empty_cache()
+    try:
+        yield
+    finally:
+        policy.model.to(device)
 
 
 def _load_contender(config: RunConfig, prompt_tokens: int) -> Contender:
@@ -126,15 +170,19 @@ def _shared_phases(configs: dict[str, RunConfig], parts: Callable[[RunConfig], l
 
 
 def _distinct(phases: dict[str, _Phase]) -> list[_Phase]:
-    return list({id(phase): phase for phase in phases.values()}.values())
+    return list(dict.fromkeys(phases.values()))
 
 
 def _in_turn(phases: list[_Phase], repeat: int) -> list[_Phase]:
     """Those that still work, with another going first in each repeat."""
-    first = repeat % len(phases)
+    first = repeat % max(1, len(phases))
     return [phase for phase in phases[first:] + phases[:first] if phase.error is None]
 
 
 def _timing(rollout: _Phase, update: _Phase) -> ArmTiming:
     error = rollout.error or update.error
-    return ArmTiming(error=error) if error else ArmTiming(tuple(rollout.seconds), tuple(update.seconds))
+    if error:
+        return ArmTiming(error=error)
+    devices = Ranks.current().count
+    sampling, learning = (tuple(seconds * devices for seconds in phase.seconds) for phase in (rollout, update))
+    return ArmTiming(sampling, learning)

@@ -3,7 +3,7 @@
 It keeps the width, the heads, the positions and the attention windows, since faults of length hide there.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from tempfile import TemporaryDirectory
@@ -51,24 +51,31 @@ def _save(architecture: Any, vocabulary: int, folder: str) -> None:
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token=f"<{STOP}>").save_pretrained(folder)
 
 
-def _shrunk(architecture: Any, vocabulary: int) -> Any:
+def few_layers(architecture: Any, layers: Sequence[int]) -> dict[str, Any]:
+    """The settings of an architecture that has only these of its layers."""
     settings, depth = architecture.to_dict(), architecture.num_hidden_layers
-    kinds = settings.get("layer_types") or [""] * depth
-    # A layer of each kind, and at least two, so that one reads what another wrote.
-    layers = sorted({kinds.index(kind) for kind in kinds})
-    layers = layers if len(layers) > 1 else list(range(min(2, depth)))
     for key, value in settings.items():
         if isinstance(value, list) and len(value) == depth and "layer" in key:
             settings[key] = [value[layer] for layer in layers]
-        elif key.endswith(("intermediate_size", "ffn_dim", "n_inner")) and type(value) is int:
+    settings.pop("per_layer_config", None)
+    depth_key = architecture.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+    changes = {depth_key: len(layers), "num_kv_shared_layers": 0}
+    return settings | {key: value for key, value in changes.items() if key in settings}
+
+
+def _shrunk(architecture: Any, vocabulary: int) -> Any:
+    depth = architecture.num_hidden_layers
+    kinds = getattr(architecture, "layer_types", None) or [""] * depth
+    # A layer of each kind, and at least two, so that one reads what another wrote.
+    layers = sorted({kinds.index(kind) for kind in kinds})
+    settings = few_layers(architecture, layers if len(layers) > 1 else range(min(2, depth)))
+    for key, value in settings.items():
+        if key.endswith(("intermediate_size", "ffn_dim", "n_inner")) and type(value) is int:
             settings[key] = min(value, _INNER_WIDTH)
         elif key.startswith("vocab_size"):
             settings[key] = vocabulary
-    settings.pop("per_layer_config", None)
     changes = {
-        architecture.attribute_map.get("num_hidden_layers", "num_hidden_layers"): len(layers),
         "initializer_range": architecture.hidden_size**-0.5,  # so that attention is neither flat nor sharp
-        "num_kv_shared_layers": 0,
         # Every expert takes every token: among so many tokens, rounding would tip some router's choice.
         "num_experts_per_tok": next(filter(None, map(settings.get, _EXPERT_COUNTS)), None),
     }

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ablation.config import STAGE_GROUPS
-from ablation.errors import UsageError
+from ablation.errors import UsageError, is_out_of_memory
 
 GROUPS = STAGE_GROUPS[1]
 SHARDING = "sharding"  # no arm varies it, and it is gated like an option
@@ -42,6 +42,9 @@ class Check:
 
     @classmethod
     def raised(cls, case: str, precision: str, error: Exception) -> "Check":
+        """Running out of memory says nothing of an option, so that error goes on up."""
+        if is_out_of_memory(error):
+            raise error
         frame = traceback.extract_tb(error.__traceback__)[-1]
         place = f"{Path(frame.filename).name}, line {frame.lineno}"
         detail = str(error) if isinstance(error, UsageError) else f"{type(error).__name__} in {place}: {error}"

@@ -26,9 +26,9 @@ from ablation.seeds import stream_seed
 _STATISTICAL_TESTS = 4  # two on the real model, and two on its miniature
 _SAMPLES_AFTER_CHANGE = 4
 _TOKENS_SHOWN = 16  # from the end of a wrong completion
-_SHAKES = (0.03, 0.06, 0.12, 0.25, 0.5, 1.0)
+SHAKES = (0.03, 0.06, 0.12, 0.25, 0.5, 1.0)
 # Stale weights must miss the bound by this factor, or the check could not fail.
-_CLEAR_CHANGE = 4.0
+CLEAR_CHANGE = 4.0
 
 
 class RolloutGate:
@@ -113,10 +113,10 @@ class RolloutGate:
         with restored_weights(self._policy) as shake:
             probe = samples[: 2 * _SAMPLES_AFTER_CHANGE]
             before = scored.drawn[: sum(len(completion.tokens) for _, completion in probe)]
-            for size in _SHAKES:
+            for size in SHAKES:
                 shake(size)
                 after = Scored(self._policy, probe, self._decoding.temperature).drawn
-                if largest_error(after, before) > _CLEAR_CHANGE * gap.bound:
+                if largest_error(after, before) > CLEAR_CHANGE * gap.bound:
                     break
             else:
                 yield Check(name, "log-probs", self._precision, None, 0.0, False, "No change of the weights showed.")
@@ -166,8 +166,7 @@ class RolloutGate:
         return Check.measured(case, "stop reasons", self._precision, float(len(faults)), 0.0, "".join(faults[:1]))
 
     def _gap(self, case: str, scored: Scored, at_least: float = 0.0) -> Check:
-        bound = max(at_least, self._config.logprob_floor + self._config.engine_factor * scored.trainer_error)
-        return Check.measured(case, "log-probs", self._precision, largest_error(scored.reported, scored.drawn), bound)
+        return gap_check(case, scored, self._config, self._precision, at_least)
 
     def _really_samples(self, case: str, scored: Scored, slack: float) -> Iterator[Check]:
         support = evidence.support(scored.distributions, self._decoding, slack)
@@ -186,3 +185,8 @@ class RolloutGate:
         yield Check.measured(case, "surprisal against entropy", self._precision, error, bound, detail)
         error = evidence.against_independence(rows.tolist(), tokens.tolist(), drawn.tolist())
         yield Check.measured(case, "independence within a group", self._precision, error, bound)
+
+
+def gap_check(case: str, scored: Scored, config: GateConfig, precision: str, at_least: float = 0.0) -> Check:
+    bound = max(at_least, config.logprob_floor + config.engine_factor * scored.trainer_error)
+    return Check.measured(case, "log-probs", precision, largest_error(scored.reported, scored.drawn), bound)

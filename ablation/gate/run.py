@@ -1,12 +1,15 @@
 """Gates one stage-1 option of a run's config: on small cases that are hard, and then at the run's own sizes."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ablation.config import RunConfig
-from ablation.errors import UsageError, require
+from ablation.errors import UsageError, is_out_of_memory, require
 from ablation.files import write_json
 from ablation.gate import sized_cases
 from ablation.gate.capture import capture_groups, captured_case, short_decoding, short_prompts, write_groups
@@ -14,8 +17,9 @@ from ablation.gate.case import precision_name
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
 from ablation.gate.miniature import miniature
-from ablation.gate.results import GROUPS, Check, GateResult
+from ablation.gate.results import GROUPS, SHARDING, Check, GateResult
 from ablation.gate.rollout import RolloutGate
+from ablation.gate.shallow import LAYERS, first_layers
 from ablation.gate.sized_groups import RandomRows, ids_from_everywhere, longest_prompt, whole_vocabulary
 from ablation.gate.sizes import Reach, Sizes
 from ablation.gate.update import check_update
@@ -42,8 +46,31 @@ def check_option(
 
     `other_runs` may train with this option too, so their sizes are reached as well.
     """
-    require(group in GROUPS, f"The gate covers {', '.join(GROUPS)}; not {group}.")
+    require(group in (*GROUPS, SHARDING), f"The gate covers {', '.join(GROUPS)}; not {group}.")
     config, other_runs = config.for_training(), [each.for_training() for each in other_runs]
+    if not needs_model(group, config):
+        return _check(group, config, data, folder, other_runs)
+    reason = "the model is sharded"
+    if not config.runtime.is_sharded:
+        try:
+            return _check(group, config, data, folder, other_runs)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+        reason = "the gate ran out of memory on all of them"
+        gc.collect()
+        torch.cuda.empty_cache()
+    with first_layers(config, folder) as shallow:
+        result = _check(group, shallow, data, folder, other_runs)
+    return replace(result, notes=(f"It ran on the model's first {LAYERS} layers, as {reason}.", *result.notes))
+
+
+def _check(group: str, config: RunConfig, data: Path, folder: Path, other_runs: Sequence[RunConfig]) -> GateResult:
+    if group == SHARDING:
+        from ablation.gate.sharding import check_sharding
+
+        return GateResult(group, config.runtime.sharding, tuple(check_sharding(config, data)))
+    config = replace(config, runtime=replace(config.runtime, devices=1, nodes=1))
     sizes = Sizes.of([config, *other_runs], pick_device(config.runtime)) if config.gate.run_sizes else None
     reach = Reach(notes=[] if sizes else ["Nothing was checked at the run's own sizes (gate.run_sizes=false)."])
     if group == "kernel":

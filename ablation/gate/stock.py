@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ablation.model.policy import Policy
+from ablation.model.sharding import is_split, own_part, set_whole, whole
 from ablation.records import Tokens
 from ablation.training.batch import pad_rows
 
@@ -41,20 +42,23 @@ def stock_distributions(
 def restored_weights(policy: Policy) -> Iterator[Callable[[float], None]]:
     """Yield a function that adds noise to every trainable weight, relative to its size. It is undone on exit."""
     parameters = [parameter.detach() for parameter in policy.trainable().values()]
-    originals = [parameter.to("cpu", copy=True) for parameter in parameters]
+    originals = [own_part(parameter).to("cpu", copy=True) for parameter in parameters]
     generator = torch.Generator().manual_seed(0)
 
     def shake(size: float) -> None:
         for parameter in parameters:
-            matrix = parameter.view(-1, parameter.shape[-1] if parameter.ndim else 1)
+            values = whole(parameter)
+            matrix = values.view(-1, parameter.shape[-1] if parameter.ndim else 1)
             # Of rank one, which is far quicker to draw. A new LoRA adapter or bias is all zeros.
-            left, right = (torch.randn(length, generator=generator).to(parameter) for length in matrix.shape)
+            left, right = (torch.randn(length, generator=generator).to(values) for length in matrix.shape)
             matrix.addr_(left, right, alpha=size * (float(matrix[:64].square().mean().sqrt()) or 0.1))
+            if is_split(parameter):
+                set_whole(parameter, values)
         policy.version += 1
 
     try:
         yield shake
     finally:
         for parameter, original in zip(parameters, originals, strict=True):
-            parameter.copy_(original)
+            own_part(parameter).copy_(original)
         policy.version += 1

@@ -5,8 +5,8 @@ by fixed random noise. So the second step is off policy by the same amount for b
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +18,7 @@ from ablation.gate.measures import norm
 from ablation.gate.results import Check
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy
+from ablation.model.sharding import whole
 from ablation.records import Completion, Group
 from ablation.training.batch import make_batch
 from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, plain_config, uses_trl
@@ -45,11 +46,26 @@ def check_trainer(
     config = replace(config, objective=replace(config.objective, minibatches=minibatches))
     plain = plain_config(config)
     move = move_size(plain, policy, groups)
-    expected, found = (gradients(side, policy, groups, move, len(cases) // minibatches) for side in (plain, config))
+    iterations, gate = len(cases) // minibatches, config.gate
+    expected, found = (gradients(side, policy, groups, move, iterations) for side in (plain, config))
+    errors, own = list(map(gradient_error, found, expected)), [0.0] * len(cases)
+    del found
+    # Within the floor, the plain loop's own rounding cannot matter. Only beyond it is float64 worth its cost.
+    if any(error > gate.model_floor for error in errors):
+        with _in_float64(policy) as exact:
+            own = list(map(gradient_error, expected, gradients(plain, exact, groups, move, iterations)))
     return [
-        Check.measured(case, "parameter gradients", "fp32", error, config.gate.model_floor)
-        for case, error in zip(cases, map(gradient_error, found, expected), strict=True)
+        Check.measured(case, "parameter gradients", "fp32", error, gate.model_floor + gate.reference_factor * rounding)
+        for case, error, rounding in zip(cases, errors, own, strict=True)
     ]
+
+
+@contextmanager
+def _in_float64(policy: Policy) -> Iterator[Policy]:
+    try:
+        yield Policy(policy.model.double(), policy.tokenizer, torch.float64)
+    finally:
+        policy.model.float()
 
 
 def gradients(
@@ -105,7 +121,7 @@ class _Recorder(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         # Both trainers drop a gradient after the step, so there is no need to copy it.
         parts = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in self._weights]
-        self.gradients.append([part.cpu() for part in parts])
+        self.gradients.append([whole(part).cpu() for part in parts])
         self._move()
 
 

@@ -37,7 +37,7 @@ def recomputed_layers(policy: Policy) -> AbstractContextManager:
 
 def fast_layers(policy: Policy) -> AbstractContextManager:
     """For an update: on a CPU in fp32, run linear layers by their fastest route."""
-    if not _suits_onednn(policy):
+    if policy.is_sharded or not _suits_onednn(policy):
         return nullcontext()
     forwards: dict[nn.Module, Callable] = {
         layer: partial(linear, weight=layer.weight, bias=layer.bias)
@@ -55,6 +55,8 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
 
 def decoding_layers(policy: Policy) -> AbstractContextManager:
     """The backbone's linear layers, made ready for a rollout."""
+    if policy.is_sharded:
+        return nullcontext()
     layers = [layer for layer in policy.causal_lm.base_model.modules() if type(layer) is nn.Linear]
     return _forwarding({layer: decoding_layer(policy, layer.weight, layer.bias) for layer in layers})
 

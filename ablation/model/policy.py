@@ -31,6 +31,7 @@ class Policy:
         self, model: Any, tokenizer: Any = None, precision: torch.dtype = torch.float32, revision: str | None = None
     ) -> None:
         self.model = model.eval()
+        self.stays_still = False  # a promise that the weights never move, so that they can be their own reference
         self.tokenizer = tokenizer
         self.precision = precision
         self.revision = revision  # of a hub model; a plan pins it to a commit
@@ -49,6 +50,11 @@ class Policy:
 
     def frozen_copy(self) -> "Policy":
         return Policy(copy.deepcopy(self.model).requires_grad_(False), self.tokenizer, self.precision, self.revision)
+
+    def save(self, folder: Path) -> None:
+        """Write what `from_pretrained` loads: the whole model, or a LoRA adapter that names its base."""
+        self.model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
 
     @property
     def is_sharded(self) -> bool:
@@ -129,15 +135,23 @@ def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> P
 
     If `config.name` is itself an adapter, the model is the one under it with the adapter merged in.
     """
-    device, stack = pick_device(runtime), unstack(config)
+    device = pick_device(runtime)
+    model, tokenizer = load_model(config, torch.float32)
+    revision = unstack(config).base.revision
+    return Policy(with_lora(model, config, seed).to(device), tokenizer, pick_precision(runtime, device), revision)
+
+
+def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any = None) -> tuple[Any, Any]:
+    """The model on the CPU, and its tokenizer. With the dtype "auto", the weights stay mapped from their files."""
+    stack = unstack(config)
     base, adapters = stack
     source = {"revision": base.revision, "trust_remote_code": False}
     try:
-        architecture = AutoConfig.from_pretrained(base.name, **source)
+        architecture = architecture or AutoConfig.from_pretrained(base.name, **source)
         # The default attention, SDPA, silently drops a soft cap.
         has_softcap = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
         model = AutoModelForCausalLM.from_pretrained(
-            base.name, dtype=torch.float32, attn_implementation="eager" if has_softcap else None, **source
+            base.name, config=architecture, dtype=dtype, attn_implementation="eager" if has_softcap else None, **source
         )
         tokenizer = AutoTokenizer.from_pretrained(str(stack.tokenizer_folder or base.name), **source)
     except (OSError, ValueError) as error:
@@ -147,12 +161,18 @@ def load_policy(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> P
         ) from error
     for folder in reversed(adapters):
         model = _merged(model, folder)
-    if config.lora.rank:
-        model = _with_adapter(model, config.lora, seed)
-        # What a saved adapter says that it rests on.
-        settings = model.peft_config["default"]
-        settings.base_model_name_or_path, settings.revision = config.name, base.revision
-    return Policy(model.to(device), tokenizer, pick_precision(runtime, device), base.revision)
+    return model, tokenizer
+
+
+def with_lora(model: Any, config: ModelConfig, seed: int) -> Any:
+    """`model` under a new adapter, if `config` asks for one."""
+    if not config.lora.rank:
+        return model
+    model = _with_adapter(model, config.lora, seed)
+    # What a saved adapter says that it rests on.
+    settings = model.peft_config["default"]
+    settings.base_model_name_or_path, settings.revision = config.name, unstack(config).base.revision
+    return model
 
 
 def check_adapter(policy: Policy, lora: LoraConfig) -> None:

@@ -1,4 +1,4 @@
-"""Weights that may be split over a run's ranks. Both functions are the identity for an ordinary tensor."""
+"""Weights that may be split over a run's ranks. An ordinary tensor is its own whole, and its own part."""
 
 from typing import Any
 
@@ -17,3 +17,13 @@ def whole(tensor: Any) -> Tensor:
 def own_part(tensor: Any) -> Tensor:
     """What this rank holds of it, outside autograd. Writing to that changes the tensor."""
     return tensor.detach().to_local() if is_split(tensor) else tensor.detach()
+
+
+def set_whole(tensor: Any, value: Tensor) -> None:
+    """Each rank keeps its own part of `value`, which is the same on all of them."""
+    part = own_part(tensor)
+    if is_split(tensor):
+        mesh = tensor.device_mesh
+        rows = -(-len(value) // mesh.size())
+        value = value[mesh.get_local_rank() * rows :][: len(part)]
+    part.copy_(value)

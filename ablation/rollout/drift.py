@@ -1,8 +1,13 @@
 """Stops a run whose engine does not sample the policy that is being trained."""
 
 from functools import cached_property
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from ablation.config import RunConfig
 from ablation.model.policy import Policy
@@ -43,9 +48,28 @@ def rounding_error(policy: Policy, temperature: float) -> float:
     probe = torch.randint(vocabulary, (1, _PROBE_TOKENS), generator=generator).to(policy.device)
     with policy.autocast():
         logits = model(input_ids=probe, use_cache=False).logits
-    higher = torch.float64 if policy.precision == torch.float32 else torch.float32
-    weights = {name: parameter.to(higher) for name, parameter in model.named_parameters()}
-    exact_logits = torch.func.functional_call(model, weights, kwargs={"input_ids": probe, "use_cache": False}).logits
+    exact_logits = _exact_logits(policy, {"input_ids": probe, "use_cache": False})
     exact = (exact_logits.double() / temperature).log_softmax(-1)
     rounded = (logits.float() / temperature).log_softmax(-1)
     return (exact.exp() * (rounded - exact).abs()).sum(-1).mean().item()
+
+
+def _exact_logits(policy: Policy, inputs: dict[str, Any]) -> Tensor:
+    if policy.precision != torch.float32:
+        return policy.model(**inputs).logits
+    if policy.is_sharded:
+        with _InFloat64():
+            return policy.model(**inputs).logits
+    weights = {name: parameter.double() for name, parameter in policy.model.named_parameters()}
+    return torch.func.functional_call(policy.model, weights, kwargs=inputs).logits
+
+
+class _InFloat64(TorchFunctionMode):
+    """Widens each weight where it is used, since a sharded one is whole only then."""
+
+    _TAKE_WEIGHTS = (functional.embedding, functional.linear, functional.layer_norm, torch.addmm)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._TAKE_WEIGHTS:
+            args, kwargs = tree_map_only(Tensor, lambda x: x.double() if x.is_floating_point() else x, (args, kwargs))
+        return func(*args, **kwargs or {})

@@ -1,7 +1,7 @@
 """What every rollout engine offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.model.policy import Policy
@@ -28,6 +28,16 @@ class Rollout(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Release what the engine holds outside this process's own memory."""
+
+
+def sample_share(
+    engine: Rollout, policy: Policy, prompts: Sequence[Tokens], draw: Callable[..., list[list[Completion]]], *rest: int
+) -> list[list[Completion]]:
+    """`draw(prompts, *rest)` is a method of the engine. Every rank calls this, also one whose share is empty."""
+    if getattr(engine, "has_own_weights", False):
+        return draw(prompts, *rest)
+    with policy.sampling():
+        return draw(prompts, *rest) if prompts else []
 
 
 def build_rollout(config: RunConfig, policy: Policy) -> Rollout:

@@ -16,10 +16,10 @@ from ablation.errors import require
 from ablation.loss.tally import means
 from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Group, Problem, Tokens
+from ablation.records import Completion, Group, Problem, Tokens
 from ablation.rewards.grader import Grader
 from ablation.rollout.drift import DriftGuard
-from ablation.rollout.engine import build_rollout
+from ablation.rollout.engine import build_rollout, sample_share
 from ablation.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.batch import Batch, make_batch
@@ -27,7 +27,7 @@ from ablation.training.diagnostics import observe, observe_gap
 from ablation.training.ranks import Ranks
 from ablation.training.stepping import clipped_step, summed_gradient_norm
 from ablation.training.trainer import Learned, Progress, Sampled, StepWork, Trainer
-from ablation.training.update import build_update
+from ablation.training.update import Update, build_update
 
 
 class NativeTrainer(Trainer):
@@ -42,8 +42,9 @@ class NativeTrainer(Trainer):
             f"kernel={config.kernel.name} computes the whole loss itself, so it cannot apply "
             "objective.importance_cap. Use kernel=fused, or set the key to null.",
         )
-        needs_copy = config.objective.beta > 0 and not policy.has_adapter
-        self._reference = build_update(config, policy.frozen_copy()) if needs_copy else None
+        self._reference = None if policy.has_adapter else self.update
+        if config.objective.beta > 0 and not (policy.has_adapter or policy.stays_still):
+            self._reference = build_update(config, policy.frozen_copy())
         self.grader = Grader(config, policy, self.problems)
         self.rollout = build_rollout(config, policy)
         self._drift = DriftGuard(config, policy, f"rollout={config.rollout.name}")
@@ -63,25 +64,30 @@ class NativeTrainer(Trainer):
             progress.record(StepWork(self._sampled, rollout_seconds, self._verify_seconds, update_seconds, *learned))
 
     def roll_out(self, problems: Sequence[Problem], group_size: int | None = None) -> list[Group]:
-        ranks, policy, size = self.ranks, self.policy, group_size or self.config.sampling.group_size
-        seed = stream_seed(self.config.seed, "rollout", self._rollouts, ranks.index)
+        policy, size = self.policy, group_size or self.config.sampling.group_size
+        seed = stream_seed(self.config.seed, "rollout", self._rollouts, self.ranks.index)
         self._rollouts += 1
-        own = problems[ranks.index :: ranks.count]
-        prompts = [encode_prompt(policy.tokenizer, problem) for problem in own]
-        sampled = self.rollout.sample(prompts, size, seed) if own else []
-        start = now(policy.device)
-        with self.stopwatch.part("verify"):
-            scored = self.grader.grade(own, prompts, sampled, self._steps)
-        self._verify_seconds += now(policy.device) - start
-        by_rank = ranks.gather(scored)
-        groups = [by_rank[index % ranks.count][index // ranks.count] for index in range(len(problems))]
+
+        def sample_and_grade(own: Sequence[Problem]) -> list[Group]:
+            prompts = [encode_prompt(policy.tokenizer, problem) for problem in own]
+            sampled = self._sample_share(prompts, size, seed)
+            start = now(policy.device)
+            with self.stopwatch.part("verify"):
+                scored = self.grader.grade(own, prompts, sampled, self._steps)
+            self._verify_seconds += now(policy.device) - start
+            return scored
+
+        groups = self.ranks.deal(problems, sample_and_grade)
         self._sampled += groups
         return groups
 
     def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, Sampled]:
-        start = now(self.policy.device)
-        sampled = self.rollout.sample(prompts, self.config.sampling.group_size, seed)
+        start, size, seed = now(self.policy.device), self.config.sampling.group_size, self.ranks.own_seed(seed)
+        sampled = self.ranks.deal(prompts, lambda own: self._sample_share(own, size, seed))
         return now(self.policy.device) - start, sampled
+
+    def _sample_share(self, prompts: Sequence[Tokens], size: int, seed: int) -> list[list[Completion]]:
+        return sample_share(self.rollout, self.policy, prompts, self.rollout.sample, size, seed)
 
     def learn(self, groups: Sequence[Group]) -> Learned:
         objective = self.update.objective
@@ -93,7 +99,8 @@ class NativeTrainer(Trainer):
         taken: list[tuple[float, float]] = []  # the loss and the gradient's norm
         for iteration in range(objective.config.iterations):
             for index, batch in enumerate(steps):
-                output = self.update.backward(batch)
+                with self.policy.together():
+                    output = self.update.backward(batch)
                 observe(tally, objective, batch.loss, output, is_first_pass=iteration == 0)
                 if not taken:  # it ran on the weights that sampled, so its log-probs are the old ones
                     steps[index] = batch.with_logps(old_logps=output.logprobs)
@@ -114,15 +121,16 @@ class NativeTrainer(Trainer):
             batch = batch.with_logps(ref_logps=self._reference_logprobs(batch))
         if on_policy:
             return batch.with_logps(old_logps=None)
-        return (
-            batch.with_logps(old_logps=self.update.trained_logprobs(batch)) if batch.loss.old_logps is None else batch
-        )
+        if batch.loss.old_logps is not None:
+            return batch
+        with self.policy.together():
+            return batch.with_logps(old_logps=self.update.trained_logprobs(batch))
 
     def _with_kl_in_rewards(self, rollout: Batch) -> Batch:
         """The advantages then depend on both models' log-probs, which the ranks score in shares."""
         rows = [row for group in rollout.groups()[self.ranks.index :: self.ranks.count] for row in group]
         own, (old, reference) = rollout.select(rows), rollout.loss.weights.new_zeros(2, *rollout.tokens.shape)
-        old[rows], reference[rows] = self.update.logprobs(own), self._reference_logprobs(own)
+        old[rows], reference[rows] = _logprobs(self.update, own), self._reference_logprobs(own)
         self.ranks.add_up([old, reference])
         loss = self.update.objective.with_kl_in_rewards(rollout.loss, (old - reference).sum(1))
         return replace(rollout, loss=loss).with_logps(old_logps=old, ref_logps=reference)
@@ -143,9 +151,9 @@ class NativeTrainer(Trainer):
 
     def _reference_logprobs(self, batch: Batch) -> Tensor:
         if self._reference is not None:
-            return self._reference.logprobs(batch)
+            return _logprobs(self._reference, batch)
         with self.policy.model.disable_adapter():
-            return self.update.logprobs(batch)
+            return _logprobs(self.update, batch)
 
     def state(self) -> dict[str, Any]:
         return {"rollouts": self._rollouts, "sampler": self.sampler.state()}
@@ -157,3 +165,8 @@ class NativeTrainer(Trainer):
     def close(self) -> None:
         self.rollout.close()
         self.grader.close()
+
+
+def _logprobs(update: Update, batch: Batch) -> Tensor:
+    with update.policy.together():
+        return update.logprobs(batch)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ablation.config import RunConfig
+from ablation.config import RunConfig, RuntimeConfig
 from ablation.errors import Interrupted
 from ablation.files import append_line, read_lines
 from ablation.records import STEPS, Clock, DeviceUse, StepRecord
@@ -19,6 +19,8 @@ from ablation.training.samples import keep_sample
 from ablation.training.schedule import Schedule
 from ablation.training.step_record import StepWork, step_record
 
+_CHECKPOINT_SHARE = 0.02  # of a run's time, unless the user has chosen how often to save
+
 
 class Expected(NamedTuple):
     """Wall seconds that the study's checks measured, for a run that has not timed these itself yet."""
@@ -28,7 +30,7 @@ class Expected(NamedTuple):
 
 
 class Observer(Protocol):
-    """Looks at the weights between steps, on the main rank. It changes nothing, and tells the trainer nothing."""
+    """Looks at the weights between steps, on every rank. It changes nothing, and tells the trainer nothing."""
 
     def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
         """Training goes on from `step` finished steps."""
@@ -69,18 +71,21 @@ class Progress:
             Pace(expected.dev_evaluation if self._dev_success else 0.0),
         )
         self._started = self._saved = time.perf_counter()
-        self._finished = self._ranks.from_main(self._ranks.is_main and self._is_finished())
+        self._interval, self._saving_seconds = config.runtime.checkpoint_seconds, 0.0
+        self._finished = self._ranks.on_main(self._is_finished)
         self._dev_points_passed = self._dev_points_due() if self._ranks.is_main and step else 0
 
     def next_step(self) -> bool:
         if self._finished:
             return False
-        if self._ranks.from_main(self._ranks.is_main and self._checkpoint_if_due()):
+        stop, is_due = self._ranks.on_main(self._stop_and_checkpoint_due)
+        self._saving_seconds = self._checkpoint() if self.step and (stop or is_due) else 0.0
+        if stop:
             raise Interrupted(f"Stopped on request after {self.step} steps.")
         if self._observer:
             self._observer.before_step(self.step, self._step_pace.seconds())
         if self._schedule:
-            self._schedule.begin(*self._ranks.from_main(self._stretch() if self._ranks.is_main else (0.0, 0.0)))
+            self._schedule.begin(*self._ranks.on_main(self._stretch))
         # With torch's own stream restarted at each step, a checkpoint's step number is all its random state.
         torch.manual_seed(stream_seed(self._config.seed, "step", self.step, self._ranks.index))
         self._started = time.perf_counter()
@@ -90,29 +95,34 @@ class Progress:
         self.step += 1
         seconds = time.perf_counter() - self._started
         use = _worst(self._ranks.gather(self._device_use())) if self._device_use else None
-        self._finished = self._ranks.from_main(self._ranks.is_main and self._write(work, seconds, use))
-
-    def _write(self, work: StepWork, seconds: float, use: DeviceUse | None) -> bool:
-        """Add the step's line. Returns whether it is the run's last."""
-        self._step_pace.add(seconds, use.lost_seconds if use else 0.0)
-        record = replace(step_record(self.step, self._clock.spent(), seconds, work), **use._asdict() if use else {})
-        record = replace(record, learning_rate=self._schedule.rate if self._schedule else None)
-        keep_sample(self.folder, self.step, work.groups)
+        record = self._ranks.on_main(lambda: self._record_of(work, seconds, use))
         if self._observer:
             self._observer.after_step(record)
-        finished = self._is_finished()
-        due = self._dev_points_due()
-        # A point on the way is left out if the final one could not follow it.
-        if self._dev_success and (finished or (due > self._dev_points_passed and not self._is_finished(dev_points=2))):
+        self._finished, dev_points = self._ranks.on_main(self._finished_and_dev_points)
+        if self._dev_success and dev_points is not None:
             start = time.perf_counter()
             record = replace(record, dev_success=self._dev_success())
-            self._dev_points_passed = due
+            self._dev_points_passed = dev_points
             self._dev_pace.add(time.perf_counter() - start)
-            finished = finished or self._is_finished()
-        append_line(self.folder / STEPS, record)
-        if self._mirror:
-            self._mirror(record)
-        return finished
+            self._finished = self._finished or self._ranks.on_main(self._is_finished)
+        if self._ranks.is_main:
+            append_line(self.folder / STEPS, record)
+            if self._mirror:
+                self._mirror(record)
+
+    def _record_of(self, work: StepWork, seconds: float, use: DeviceUse | None) -> StepRecord:
+        self._step_pace.add(seconds, use.lost_seconds if use else 0.0)
+        record = replace(step_record(self.step, self._clock.spent(), seconds, work), **use._asdict() if use else {})
+        keep_sample(self.folder, self.step, work.groups)
+        rate = self._schedule.rate if self._schedule else None
+        return replace(record, learning_rate=rate, checkpoint_seconds=self._saving_seconds)
+
+    def _finished_and_dev_points(self) -> tuple[bool, int | None]:
+        """The second is None unless a dev evaluation comes now."""
+        finished, due = self._is_finished(), self._dev_points_due()
+        # A point on the way is left out if the final one could not follow it.
+        evaluates = finished or (due > self._dev_points_passed and not self._is_finished(dev_points=2))
+        return finished, due if evaluates else None
 
     def _stretch(self) -> tuple[float, float]:
         """Where the next step starts in the run, and how much of it it takes. Start-up is no part of a schedule."""
@@ -137,13 +147,19 @@ class Progress:
         done = self.step / config.budget.steps if config.budget.steps else spent / max(allowance, 1e-9)
         return min(int(done * config.eval.dev_points), config.eval.dev_points - 1)
 
-    def _checkpoint_if_due(self) -> bool:
-        """Returns whether the run was asked to stop."""
-        stop = self._clock.stop_requested()
-        if self.step and (stop or time.perf_counter() - self._saved >= self._config.runtime.checkpoint_seconds):
-            self._save(self.step)
-            self._saved = time.perf_counter()
-        return stop
+    def _stop_and_checkpoint_due(self) -> tuple[bool, bool]:
+        return self._clock.stop_requested(), time.perf_counter() - self._saved >= self._interval
+
+    def _checkpoint(self) -> float:
+        """Returns its seconds."""
+        start = time.perf_counter()
+        self._save(self.step)
+        self._ranks.gather(None)  # no rank may leave while the main one is writing
+        self._saved = time.perf_counter()
+        seconds, usual = self._saved - start, RuntimeConfig.checkpoint_seconds
+        if self._config.runtime.checkpoint_seconds == usual:
+            self._interval = max(usual, seconds / _CHECKPOINT_SHARE)
+        return seconds
 
 
 def _worst(ranks: Sequence[DeviceUse]) -> DeviceUse:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablation.config import RunConfig
 from ablation.files import read_lines, write_text
-from ablation.model.policy import Policy
+from ablation.model.policy import Policy, load_policy
 from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
 from ablation.training.progress import Expected, Observer, Progress
@@ -16,6 +16,15 @@ from ablation.training.samples import thin_samples
 from ablation.training.schedule import Schedule
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
+
+
+def load_run_policy(config: RunConfig) -> Policy:
+    """The model as a run holds it, which under sharding takes all of the run's ranks."""
+    if not config.runtime.is_sharded:
+        return load_policy(config.model, config.runtime, config.seed)
+    from ablation.training.sharded.loading import load_sharded
+
+    return load_sharded(config.model, config.runtime, config.seed)
 
 
 def train(
@@ -31,7 +40,7 @@ def train(
 ) -> int:
     """Train the base model in `policy` until the allowance or `budget.steps` is used. Returns the steps taken.
 
-    Only the main rank may bring an `observer`.
+    Every rank calls `dev_success`, and tells its own `observer`.
     """
     checkpoint = folder / CHECKPOINT
     # The trainer comes before the checkpoint, because it copies its reference model from the base weights.
@@ -59,6 +68,6 @@ def train(
 
 
 def save_model(policy: Policy, folder: Path) -> None:
-    """Save what `from_pretrained` loads: the whole model, or a LoRA adapter that names its base."""
-    policy.model.save_pretrained(folder)
-    policy.tokenizer.save_pretrained(folder)
+    """Every rank calls it. It writes what `from_pretrained` loads."""
+    if policy.is_sharded or Ranks.current().is_main:
+        policy.save(folder)

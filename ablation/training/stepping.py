@@ -12,7 +12,6 @@ from ablation.model.sharding import is_split, own_part
 from ablation.training.ranks import Ranks
 
 _CLIP_EPSILON = 1e-6  # as in `clip_grad_norm_`
-_DOT_LENGTH = 2**20  # an fp32 sum of many more squares loses digits
 
 
 def summed_gradient_norm(policy: Policy, ranks: Ranks, loss: float) -> float:
@@ -51,8 +50,4 @@ def clipped_step(policy: Policy, optimizer: torch.optim.Optimizer, norm: float, 
 
 
 def _squares(tensors: Sequence[Tensor]) -> float:
-    if not tensors:
-        return 0.0
-    if tensors[0].is_cpu:  # where a dot product is several times as fast as a norm
-        return sum(float(part @ part) for tensor in tensors for part in tensor.reshape(-1).split(_DOT_LENGTH))
     return float(torch.nn.utils.get_total_norm(tensors)) ** 2

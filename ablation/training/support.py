@@ -4,6 +4,7 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 
 from ablation.config import Component, RunConfig
+from ablation.config.adapters import unstack
 from ablation.errors import require
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 
@@ -91,6 +92,16 @@ def check_supported(config: RunConfig) -> None:
         "rollout=vllm needs vLLM, which is not installed. Run `pip install 'grpo-ablation[vllm]'` "
         "(in a checkout: `pip install -c constraints.txt -e '.[vllm]'`), or use rollout=forked.",
     )
+    if config.runtime.is_sharded:
+        require(
+            config.trainer.target == NATIVE_TRAINER,
+            f"trainer={config.trainer.name} cannot run under runtime.sharding=fsdp. Use trainer=native.",
+        )
+        require(
+            not unstack(config.model).adapters,
+            f"model.name={config.model.name} is a LoRA adapter, and merging it would take the whole model on one "
+            "device. Under runtime.sharding=fsdp, merge it first, and name the merged model.",
+        )
     if uses_trl(config):
         refusals = _trl_refusals(config)
         require(

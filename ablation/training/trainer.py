@@ -11,6 +11,7 @@ from ablation.config import OptimizerConfig, RunConfig
 from ablation.errors import UsageError
 from ablation.model.device import now
 from ablation.model.policy import Policy
+from ablation.model.sharding import is_split
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.tasks.levels import of_levels
 from ablation.training.progress import Progress
@@ -92,7 +93,11 @@ def ready_optimizer(weights: object, lr: float, optimizer: torch.optim.Optimizer
 def build_optimizer(config: OptimizerConfig, policy: Policy) -> torch.optim.Optimizer:
     optimizer = config.resolve()
     options = {key: tuple(value) if isinstance(value, list) else value for key, value in config.options.items()}
+    weights: list[Any] = list(policy.trainable().values())
+    if policy.is_sharded:  # one call of a fused optimizer takes only one kind of tensor
+        kinds = [[weight for weight in weights if is_split(weight) == kind] for kind in (True, False)]
+        weights = [{"params": kind} for kind in kinds if kind]
     try:
-        return optimizer(list(policy.trainable().values()), lr=config.lr, **options)
+        return optimizer(weights, lr=config.lr, **options)
     except (TypeError, ValueError) as error:
         raise UsageError(f"The keys of optimizer={config.name} do not fit {config.target}: {error}") from error

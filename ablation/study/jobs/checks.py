@@ -4,6 +4,7 @@ import inspect
 import time
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from ablation.errors import UsageError, require
 from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import digest, write_json
 from ablation.model.device import pick_device, prepare_process
-from ablation.model.policy import Policy, check_adapter, load_policy
+from ablation.model.policy import Policy, check_adapter
 from ablation.own_objective import build_objective
 from ablation.records import Split
 from ablation.rewards.grader import Grader
@@ -25,15 +26,17 @@ from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, Ti
 from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
+from ablation.training.ranks import Ranks
+from ablation.training.run import load_run_policy
 from ablation.training.support import FORKED_ROLLOUT, uses_trl
 from ablation.training.trainer import build_optimizer
 from ablation.training.update import build_update
 
 
 def base_job(study: Study, job: Job, launched: float) -> None:
-    config = _on_one_device(job.arm.config)
+    config = _as_checked(job.arm.config)
     prepare_process(config.runtime)
-    policy = load_policy(config.model, config.runtime, config.seed)
+    policy = load_run_policy(config)
     startup_seconds = time.monotonic() - launched
     build_components(study, policy)
     evaluate_base(study, config, policy, startup_seconds, job.split)
@@ -42,11 +45,11 @@ def base_job(study: Study, job: Job, launched: float) -> None:
 def gate_job(study: Study, job: Job, launched: float) -> None:
     from ablation.gate.run import check_option
 
-    config, folder = _on_one_device(job.arm.config), study.job_folder(job)
+    config, folder = _as_checked(job.arm.config), study.job_folder(job)
     prepare_process(config.runtime)
     folder.mkdir(parents=True, exist_ok=True)
     group, others = job.option.partition("=")[0], [each for arm in study.plan.arms for each in arm.configs]
-    write_json(folder / RESULT, check_option(group, config, study.folder / SPLITS, folder, others))
+    write_on_main(folder / RESULT, check_option(group, config, study.folder / SPLITS, folder, others))
 
 
 def timing_job(study: Study, job: Job, launched: float) -> None:
@@ -55,11 +58,11 @@ def timing_job(study: Study, job: Job, launched: float) -> None:
 
     config = job.arm.config
     prepare_process(config.runtime)
-    configs = {arm.name: _on_one_device(arm.config) for arm in study.reread().contenders}
+    configs = {arm.name: _as_checked(arm.config) for arm in study.reread().contenders}
     goal = HeadGoal(study.plan.looks_at(job.arm)[0].confidence, head_timing_cap(config))
     arms, heads = time_arms(configs, study.folder / SPLITS, config.study.timing_repeats, goal)
     result = TimingResult(arms=arms, heads=heads, hardware=describe_hardware(config))
-    write_json(study.job_folder(job) / RESULT, result)
+    write_on_main(study.job_folder(job) / RESULT, result)
 
 
 def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float, split: Split) -> BaseResult:
@@ -76,7 +79,7 @@ def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_secon
         start = time.monotonic()
         evaluate_mark(config, policy, data, split, 0)
         base = replace(base, mark_seconds=time.monotonic() - start)
-    write_json(study.folder / (BASE_DEV if split == "dev" else BASE), base)
+    write_on_main(study.folder / (BASE_DEV if split == "dev" else BASE), base)
     return base
 
 
@@ -108,6 +111,11 @@ def build_components(study: Study, policy: Policy) -> None:
     require(not refusals, "\n".join(dict.fromkeys(refusals)))
 
 
+def write_on_main(path: Path, record: object) -> None:
+    """Every rank can read it afterwards."""
+    Ranks.current().on_main(lambda: write_json(path, record))
+
+
 def describe_hardware(config: RunConfig) -> dict[str, Any]:
     found, device = machine.hardware(), pick_device(config.runtime)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else found["cpu"]
@@ -137,5 +145,8 @@ def _bind(component: Component, *arguments: Any) -> None:
     component.build(*arguments)  # explains the misfit
 
 
-def _on_one_device(config: RunConfig) -> RunConfig:
+def _as_checked(config: RunConfig) -> RunConfig:
+    """On one device, unless the model is sharded."""
+    if config.runtime.is_sharded:
+        return config
     return replace(config, runtime=replace(config.runtime, devices=1, nodes=1))

@@ -1,6 +1,7 @@
 """Evaluates a run at the curve's marks, each on the weights of the last step that had finished by then.
 
 Whether a step ends before a mark is known only afterwards, so the weights are copied before one that may not.
+Every rank has a recorder, and follows the main rank's clock.
 """
 
 import math
@@ -13,9 +14,11 @@ from torch import Tensor
 
 from ablation.files import write_json
 from ablation.model.policy import Policy
+from ablation.model.sharding import own_part
 from ablation.records import CURVE_MARKS, StepRecord
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.record.results import CURVE, Curve, CurvePoint, read_record
+from ablation.training.ranks import Ranks
 
 _SLOWER_STEP = 1.5  # times the slowest recent step: how near a mark must be for a copy
 
@@ -37,18 +40,19 @@ class CurveRecorder:
         self._copy: list[Tensor] = []
         self._has_copy = self._has_moved = False  # of the weights that the present step started from
         self._accounted = 0.0
+        self._ranks = Ranks.current()
 
     def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
         self.restore(step)
         optimizer.register_step_pre_hook(self._before_weights_move)
 
     def restore(self, step: int) -> None:
-        stored = read_record(Curve, self._path) or Curve(())
+        stored = self._ranks.on_main(lambda: read_record(Curve, self._path)) or Curve(())
         # Points past the checkpoint belong to steps that are about to be taken again.
         for point, mark in zip(stored.points, self._marks, strict=False):
             if point.step <= step and mark <= self._position(step):
                 self._points.append(point)
-        write_json(self._path, Curve(tuple(self._points)))
+        self._write()
 
     def before_step(self, step: int, expected_seconds: float) -> None:
         self._record(self._position(step), step)
@@ -67,7 +71,7 @@ class CurveRecorder:
         return Curve(tuple(self._points))
 
     def _position(self, step: int) -> float:
-        return step if self._counts_steps else self._clock.spent()
+        return step if self._counts_steps else self._ranks.on_main(self._clock.spent)
 
     def _next_mark(self) -> float:
         return (*self._marks, math.inf)[len(self._points)]
@@ -83,7 +87,11 @@ class CurveRecorder:
     def _add(self, share: float, step: int, scores: Sequence[float]) -> None:
         seconds, self._accounted = self._clock.paused_seconds - self._accounted, self._clock.paused_seconds
         self._points.append(CurvePoint(share=share, step=step, scores=tuple(scores), device_seconds=seconds))
-        write_json(self._path, Curve(tuple(self._points)))
+        self._write()
+
+    def _write(self) -> None:
+        if self._ranks.is_main:
+            write_json(self._path, Curve(tuple(self._points)))
 
     def _before_weights_move(self, *_: object) -> None:
         """A step that stalled may have passed a mark which seemed far off."""
@@ -93,10 +101,12 @@ class CurveRecorder:
 
     def _copy_if_within(self, device_seconds: float) -> None:
         mark = self._next_mark()
-        if self._counts_steps or mark == math.inf or mark - self._clock.spent() > device_seconds:
+        if self._counts_steps or mark == math.inf:
+            return
+        if self._ranks.on_main(lambda: mark - self._clock.spent() > device_seconds):
             return
         with self._clock.paused():
-            weights = [weight.detach() for weight in self._policy.trainable().values()]
+            weights = list(map(own_part, self._policy.trainable().values()))
             self._copy = self._copy or [torch.empty_like(weight, device="cpu") for weight in weights]
             for copy, weight in zip(self._copy, weights, strict=True):
                 copy.copy_(weight)
@@ -104,14 +114,16 @@ class CurveRecorder:
 
     @contextmanager
     def _copied_weights(self) -> Iterator[None]:
-        """On a GPU they take the room of the gradient. The weights in training are never written to."""
-        weights = list(self._policy.trainable().values())
-        present = [weight.data for weight in weights]
+        self._swap()
         try:
-            with self._clock.paused():
-                for weight, copy in zip(weights, self._copy, strict=True):
-                    weight.data = copy.to(weight.device)
             yield
         finally:
-            for weight, data in zip(weights, present, strict=True):
-                weight.data = data
+            self._swap()
+
+    def _swap(self) -> None:
+        """In place, since shards and captured graphs keep the weights' addresses."""
+        with self._clock.paused():
+            for index, weight in enumerate(map(own_part, self._policy.trainable().values())):
+                copy, self._copy[index] = self._copy[index], weight.to("cpu", copy=True)
+                weight.copy_(copy)
+        self._policy.version += 1

@@ -14,12 +14,12 @@ from ablation.errors import Diverged, UsageError
 from ablation.evaluate import evaluate, evaluate_mark
 from ablation.files import write_json
 from ablation.model.device import peak_memory_mb, prepare_process
-from ablation.model.policy import Policy, load_policy
+from ablation.model.policy import Policy
 from ablation.records import CHECKPOINT, Evaluation, graded
 from ablation.schema import to_plain
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.budget.settlement import settle
-from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base
+from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base, write_on_main
 from ablation.study.jobs.curve import CurveRecorder
 from ablation.study.jobs.device_watch import DeviceWatch
 from ablation.study.record.ledger import Ending, Reservation
@@ -39,27 +39,27 @@ from ablation.study.record.runs import summarise_steps
 from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_dev, read_train
-from ablation.training.checkpoint import load_trained, save_trained
+from ablation.training.checkpoint import load_trained, remove_checkpoint, save_trained
 from ablation.training.progress import Expected
 from ablation.training.ranks import Ranks
-from ablation.training.run import save_model, train
+from ablation.training.run import load_run_policy, save_model, train
 
 
 def run_job(study: Study, job: Job, reservation: Reservation, launched: float, watch: DeviceWatch) -> Ending:
     config, folder, data = study.config_of(job), study.job_folder(job), study.folder / SPLITS
     prepare_process(config.runtime)
     ranks, rule = Ranks.current(), scoring_rule(study.folder, config.verifier)
-    policy = load_policy(config.model, config.runtime, config.seed)
+    policy = load_run_policy(config)
     folder.mkdir(parents=True, exist_ok=True)
     allowance, counted_from = reservation.allowance, launched
     if not allowance:
         before = time.monotonic()
-        allowance = ranks.from_main(_settle_alone(study, job, policy, before - launched) if ranks.is_main else 0.0)
+        allowance = _settle_alone(study, job, policy, before - launched)
         counted_from += time.monotonic() - before
     clock = AllowanceClock(allowance, reservation.kept, reservation.devices, counted_from)
     clock.catch_stop_signals()
     recorder = None
-    if config.study.metric == "curve" and ranks.is_main:
+    if config.study.metric == "curve":
         at_mark = partial(evaluate_mark, config, policy, data, job.split)
         recorder = CurveRecorder(policy, folder, clock, config.budget.steps, at_mark)
     outcome: dict[str, Any] = {"status": "completed"}
@@ -75,12 +75,11 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
             device_use = partial(watch.since_last, policy.device)
             steps = train(config, policy, read_train(data), folder, clock, dev_success, expected, recorder, device_use)
             used = clock.spent()
-        if ranks.is_main:
-            start = time.monotonic()
-            if steps and not trained:  # a kill from here on costs only the evaluation
-                with suppress(OSError):  # a disk without room for them is no reason to lose the result
-                    save_trained(folder / CHECKPOINT, policy, steps, used)
-            outcome |= _evaluate(study, job, config, policy, recorder, steps, start)
+        start = time.monotonic()
+        if steps and not trained:  # a kill from here on costs only the evaluation
+            with suppress(OSError):  # a disk without room for them is no reason to lose the result
+                save_trained(folder / CHECKPOINT, policy, steps, used)
+        outcome |= _evaluate(study, job, config, policy, recorder, steps, start)
     except Diverged as error:
         used = min(clock.spent(), allowance)
         outcome = {"status": "failed", "diverged": True, "cause": f"It diverged: {error}"}
@@ -88,6 +87,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
             ("sampled", "greedy", config.study.metric)[not config.eval.samples :], 0.0
         )
         outcome |= {"traceback": traceback.format_exc()} | _success_fields(job, config, nothing)
+    peak = max(ranks.gather(peak_memory_mb(policy.device)))
     if not ranks.is_main:
         return Ending(status="completed")
     study = study.reread_job(job)
@@ -102,7 +102,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
         device_seconds=earlier + (time.monotonic() - launched) * reservation.devices,
         allowance=allowance,
         allowance_used=used,
-        peak_memory_mb=peak_memory_mb(policy.device),
+        peak_memory_mb=peak,
         model_revision=policy.revision,
         hardware=describe_hardware(config),
         library_versions=machine.library_versions(),
@@ -120,17 +120,18 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
             base_held_out_greedy=base.success("greedy"),
         )
     write_json(folder / RESULT, result)
-    (folder / CHECKPOINT).unlink(missing_ok=True)
+    remove_checkpoint(folder / CHECKPOINT)
     return Ending(status="failed" if result.diverged else "completed", cause=result.cause, traceback=result.traceback)
 
 
 def _settle_alone(study: Study, job: Job, policy: Policy, startup_seconds: float) -> float:
     """A single run evaluates the base model itself, which saves a start-up. Returns its allowance."""
     build_components(study, policy)
-    settlement = settle(study, evaluate_base(study, study.config_of(job), policy, startup_seconds, job.split))
+    ranks, base = Ranks.current(), evaluate_base(study, study.config_of(job), policy, startup_seconds, job.split)
+    settlement = ranks.on_main(lambda: settle(study, base))
     if settlement.refusal:
         raise UsageError(settlement.refusal)
-    write_json(study.folder / SETTLEMENT, settlement)
+    write_on_main(study.folder / SETTLEMENT, settlement)
     return settlement.allowance
 
 
@@ -157,7 +158,7 @@ def _evaluate(
     if config.runtime.save_model:  # first, so that an evaluation that fails does not cost the weights
         save_model(policy, folder / MODEL)
     evaluation = evaluate(config, policy, study.folder / SPLITS, job.split)
-    write_json(folder / (DEV if job.split == "dev" else HELD_OUT), evaluation)
+    write_on_main(folder / (DEV if job.split == "dev" else HELD_OUT), evaluation)
     successes = _successes(evaluation)
     seconds = (time.monotonic() - start) * config.runtime.world_size
     if recorder:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.errors import require
 from ablation.files import digest
+from ablation.gate.results import SHARDING
 from ablation.study.record.waves import Arm
 from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, uses_trl, uses_vllm
 
@@ -35,10 +36,18 @@ def identity(arm: Arm) -> str:
 def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
     """Name the options that each stage-1 arm uses. Arms that share an option share its gate job."""
     variants: dict[str, list[object]] = {}
+    engines = {digest(arm.config.rollout) for arm in arms if arm.config.runtime.is_sharded and uses_vllm(arm.config)}
+    require(
+        len(engines) < 2,
+        "Under runtime.sharding=fsdp the arms are timed in one process for each device, which has room for one vLLM "
+        "engine. Compare vLLM's settings in separate studies.",
+    )
 
     def option(config: RunConfig, group: str) -> str:
-        part = getattr(config, group)
-        seen = variants.setdefault(label := f"{group}={part.name}", [])
+        # Of all options, only an update and an engine run the sharded layers.
+        part = (config.update, config.rollout) if group == SHARDING else getattr(config, group)
+        name = config.runtime.sharding if group == SHARDING else getattr(config, group).name
+        seen = variants.setdefault(label := f"{group}={name}", [])
         if part not in seen:
             seen.append(part)
         index = seen.index(part)
@@ -54,4 +63,5 @@ def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
 def _gated_groups(config: RunConfig) -> tuple[str, ...]:
     if uses_trl(config):  # it has its own kernel and update
         return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
-    return ("kernel", "update", "rollout") + (() if config.trainer.target == NATIVE_TRAINER else ("trainer",))
+    own_trainer = () if config.trainer.target == NATIVE_TRAINER else ("trainer",)
+    return ("kernel", "update", "rollout", *own_trainer, *((SHARDING,) if config.runtime.is_sharded else ()))

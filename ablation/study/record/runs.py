@@ -70,6 +70,7 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
     sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
     means = {key: fmean(line[key] for line in lines) for key in _AVERAGED}
     scores = graded(score for line in lines for score in line.get("graded_scores", ()))
+    sums["checkpoint_seconds"] = sum(line.get("checkpoint_seconds", 0.0) for line in lines)
     return {"steps": len(lines), "graded_scores": scores} | sums | means | _device_use(lines)
 
 

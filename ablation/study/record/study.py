@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.config import RunConfig
-from ablation.errors import require
+from ablation.errors import OUT_OF_MEMORY, require
 from ablation.gate.results import GateResult
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
 from ablation.study.record.matching import Usual
@@ -141,8 +141,8 @@ class Study:
         return self.settlement.winner if self.settlement else None
 
     def passed(self, arm: Arm) -> bool | None:
-        """Whether all of an arm's options passed the gate; None while that is open."""
-        if self._gate_failure(arm):
+        """Whether all of an arm's options passed the gate; None while that is open, or if memory ran out."""
+        if (failure := self._gate_failure(arm)) and OUT_OF_MEMORY not in failure:
             return False
         return True if all(option in self.gates for option in arm.gates) else None
 

@@ -1,0 +1,1 @@
+"""`runtime.sharding=fsdp`: a model whose decoder layers are split over a run's ranks."""

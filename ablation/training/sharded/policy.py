@@ -1,0 +1,147 @@
+"""A policy whose decoder layers are under FSDP2. The embedding and the head stay whole, for the kernels' sake."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ablation.errors import require
+from ablation.model.policy import Policy
+from ablation.model.sharding import is_split, whole
+from ablation.training.sharded.lockstep import Lockstep
+from ablation.training.sharded.saving import save_sharded
+
+Weights = Callable[[str], Tensor]  # from a parameter's name to all of its values
+
+
+class ShardedPolicy(Policy):
+    """Every rank must build it, copy it and save it together, and run it inside `together` unless all run it alike."""
+
+    def __init__(
+        self,
+        model: Any,
+        weights: Weights,
+        device: torch.device,
+        tokenizer: Any,
+        precision: torch.dtype,
+        revision: str | None,
+    ) -> None:
+        """`model` gives the structure, and `weights` fills it, one layer at a time."""
+        super().__init__(model, tokenizer, precision, revision)
+        self._device = device
+        stack, layers = _decoder_layers(self.causal_lm)
+        names = {weight: name for name, weight in model.named_parameters()}
+        in_layers = set(layers.parameters())
+        replicated = [weight for weight in names if weight not in in_layers]
+
+        def fill(weight: nn.Parameter) -> None:
+            weight.data = weights(names[weight]).to(device, torch.float32, copy=True)
+
+        for weight in replicated:
+            fill(weight)
+        for module in model.modules():
+            module._buffers.update({name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)})
+        self._twin = _hollow_copy(model, shared=replicated)
+        for layer in layers:
+            for weight in (filled := list(layer.parameters())):
+                fill(weight)
+            sharded: Any = fully_shard(layer, mesh=_mesh(device.type), reshard_after_forward=True)
+            # Each rank's loss already has the whole step's denominators, so gradients add.
+            sharded.set_gradient_divide_factor(1.0)
+            sharded.set_force_sum_reduction_for_comms(True)
+            for weight in filled:  # FSDP has replaced them
+                weight.data = weight.new_empty(0)
+        fully_shard(stack, mesh=_mesh(device.type), ignored_params=set(replicated))
+        self._lockstep = Lockstep(layers[0], self._idle_pass)
+        with torch.no_grad():  # FSDP makes its buffers in the first pass, which must not be one in inference mode
+            self._idle_pass()
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.model is not self._twin
+
+    def frozen_copy(self) -> "ShardedPolicy":
+        own, model = dict(self.model.named_parameters()), _hollow_copy(self._twin).requires_grad_(False)
+        return ShardedPolicy(
+            model, lambda name: whole(own[name].detach()), self.device, self.tokenizer, self.precision, self.revision
+        )
+
+    def save(self, folder: Path) -> None:
+        save_sharded(self, folder)
+
+    def together(self) -> AbstractContextManager:
+        return self._lockstep.together()
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Gathering every layer for every token is slow. So in bf16 each rank decodes on a whole copy of its own."""
+        if self.precision == torch.float32:
+            with self.together():
+                yield
+            return
+        own = self.model, self.causal_lm
+        pairs = zip(self._twin.parameters(), self.model.parameters(), strict=True)
+        copies = {hollow: weight.detach() for hollow, weight in pairs if is_split(weight)}
+        try:
+            for hollow, weight in copies.items():
+                # Autocast would round the matrices just so, and leave the vectors alone.
+                hollow.requires_grad_(False).data = whole(weight.to(self.precision) if weight.ndim > 1 else weight)
+            self.model = self._twin
+            self.causal_lm = self._twin.get_base_model() if self.has_adapter else self._twin
+            yield
+        finally:
+            self.model, self.causal_lm = own
+            for hollow in copies:
+                hollow.data = hollow.new_empty(0)
+
+    def autocast(self) -> AbstractContextManager:
+        """Its cache of rounded weights would hold all the layers that FSDP has just let go."""
+        enabled = self.precision.itemsize < 4
+        return torch.autocast(self.device.type, self.precision, enabled, cache_enabled=not self.is_sharded)
+
+    def _idle_pass(self) -> Tensor:
+        with self.autocast():
+            return self.hidden(torch.zeros(1, 1, dtype=torch.long, device=self.device))
+
+
+@cache
+def _mesh(device_type: str) -> DeviceMesh:
+    return DeviceMesh.from_group(distributed.distributed_c10d._get_default_group(), device_type)
+
+
+def _decoder_layers(causal_lm: Any) -> tuple[nn.Module, nn.ModuleList]:
+    """The module that runs the layers, and their list."""
+    found = [
+        (module, child)
+        for module in causal_lm.get_decoder().modules()
+        for child in module.children()
+        if isinstance(child, nn.ModuleList) and child and all(isinstance(x, GradientCheckpointingLayer) for x in child)
+    ]
+    require(
+        len(found) == 1,
+        f"This {causal_lm.config.model_type} model has no single stack of layers to shard. Use runtime.sharding=none.",
+    )
+    return found[0]
+
+
+def _hollow_copy(model: nn.Module, shared: list[nn.Parameter] | None = None) -> Any:
+    """Its parameters are empty, but for those `shared`. It shares the configs too, since they choose the attention."""
+    memo: dict[int, Any] = {
+        id(weight): nn.Parameter(torch.empty(0, device=weight.device), weight.requires_grad)
+        for weight in model.parameters()
+    }
+    configs = [module.config for module in model.modules() if hasattr(module, "config")]
+    return copy.deepcopy(model, memo | {id(each): each for each in (*(shared or ()), *configs, *model.buffers())})
