@@ -14,6 +14,7 @@ from ablation.cli.views import say, show_problems, show_single_result, under_hea
 from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
+from ablation.study.launch.forking import fork_server
 from ablation.study.launch.reserving import BUDGET_SPENT
 from ablation.study.record.code import changed_code
 from ablation.study.record.joint import home_of
@@ -93,10 +94,11 @@ def move_on_slurm(study: Study) -> bool:
 
 
 def _through_every_wave(study: Study, drive: Drive) -> Iterator[Study]:
-    while True:
-        yield from drive(study := study.reread())
-        if not _grow(study):
-            return
+    with fork_server(study):
+        while True:
+            yield from drive(study := study.reread())
+            if not _grow(study):
+                return
 
 
 def _grow(study: Study) -> bool:

@@ -56,6 +56,7 @@ class StudyConfig:
     timing_repeats: int = 5
     head_timing_share: float = 0.02  # of the budget: the most that is spent on timing kernels by themselves
     workers: int | None = None  # jobs at once on this machine; null chooses by GPUs, or by cores and memory
+    fork_server: bool = True  # fork this machine's jobs from one process that has imported the libraries
     device_memory_gb: float | None = None  # of each GPU, in GiB; null asks the machine or the cluster
     measured: str | None = None  # the file that `ablate doctor` wrote, to price from in place of estimates
     wait: bool = True  # on Slurm, follow the study after submitting it

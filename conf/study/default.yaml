@@ -11,6 +11,7 @@ prior: null
 timing_repeats: 5
 head_timing_share: 0.02
 workers: null
+fork_server: true
 device_memory_gb: null
 measured: null
 wait: true

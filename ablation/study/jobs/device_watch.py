@@ -1,5 +1,6 @@
 """Measures what a run really gets of its device. It starts before torch loads, since start-up is paid for too."""
 
+import os
 import signal
 import subprocess
 import threading
@@ -88,8 +89,9 @@ def other_processes(gpu: str) -> int | None:
     query = ["nvidia-smi", f"--id={gpu}", "--query-compute-apps=pid", "--format=csv,noheader"]
     try:
         listed = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.split()
-        family = psutil.Process().parent() or psutil.Process()  # which holds the other ranks
-        own = {str(process.pid) for process in family.children(recursive=True)}
+        me = psutil.Process()
+        family = (me.parent() if int(os.environ.get("WORLD_SIZE", 1)) > 1 else None) or me  # with the other ranks
+        own = {str(process.pid) for process in (me, *family.children(recursive=True))}
     except (OSError, subprocess.SubprocessError, psutil.Error):
         return None
     return max(0, len(listed) - max(1, len(own.intersection(listed))))

@@ -1,4 +1,4 @@
-"""The process that does one job, from the frozen plan. Its supervisor starts it."""
+"""The process that does one job, from the frozen plan. Its supervisor starts it, or has it forked."""
 
 import errno
 import gc
@@ -65,12 +65,19 @@ def _hold_lifeline(attempt: Attempt) -> None:
     """Exit when the supervisor is gone, and turn its request to stop into a signal."""
     asked = False
     while True:
-        if select.select([0], [], [], 0.2)[0] and not os.read(0, 1024):
+        if _input_has_closed(0.2):
             kill_descendants()
             os._exit(1)
         if not asked and attempt.stop_file.exists():
             asked = True
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _input_has_closed(seconds: float) -> bool:
+    try:
+        return bool(select.select([0], [], [], seconds)[0]) and not os.read(0, 1024)
+    except ConnectionError:  # a forked worker's input is a socket
+        return True
 
 
 def main(folder: Path, name: str) -> None:

@@ -1,10 +1,12 @@
 """Drives a study on this machine: as many jobs at once as the plan has workers."""
 
+import os
 import subprocess
 import time
 from collections.abc import Iterator
 
 from ablation import machine
+from ablation.study.launch.forking import DOOR, ForkServer, fork_server
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance, close, is_alive
 from ablation.study.record.ledger import Attempt, Ending
@@ -16,6 +18,11 @@ _POLL_SECONDS = 0.1
 
 def drive(study: Study) -> Iterator[Study]:
     """Yields pictures of the study until nothing is running or due. It adopts attempts that are still alive."""
+    with fork_server(study) as server:
+        yield from _drive(study, server)
+
+
+def _drive(study: Study, server: ForkServer) -> Iterator[Study]:
     children: list[tuple[Attempt, subprocess.Popen[bytes]]] = []
     while True:
         study, due = advance(study.reread())
@@ -23,7 +30,7 @@ def drive(study: Study) -> Iterator[Study]:
         running = len(study.open_attempts)
         if due and running < _capacity(study):
             gpus = _free_gpus(study)[: study.plan.devices(due[0])]
-            children += [(attempt, spawn(study, attempt)) for attempt in reserve_jobs(study, due[:1], gpus)]
+            children += [(attempt, spawn(study, attempt, server)) for attempt in reserve_jobs(study, due[:1], gpus)]
             continue
         if not running:
             for _, child in children:
@@ -49,11 +56,20 @@ def stop(study: Study) -> Iterator[Study]:
         yield study
 
 
-def spawn(study: Study, attempt: Attempt) -> subprocess.Popen[bytes]:
+def spawn(study: Study, attempt: Attempt, server: ForkServer | None = None) -> subprocess.Popen[bytes]:
     """In a session of its own, a job outlives a driver that is killed, and `resume` adopts it."""
     command = python_command("ablation.study.supervisor", study.folder, attempt.folder.name)
+    door = server.door(attempt) if server else None
     with attempt.log.open("ab") as log:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)
+        return subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=None if door is None else os.environ | {DOOR: str(door)},
+            pass_fds=() if door is None else (door,),
+            start_new_session=True,
+        )
 
 
 def _has_exited(study: Study, attempt: Attempt, child: subprocess.Popen[bytes]) -> bool:

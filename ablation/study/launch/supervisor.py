@@ -7,12 +7,15 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 
 from ablation.records import STEPS
 from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.launch import slurm
+from ablation.study.launch.forking import DOOR, ForkedWorker
 from ablation.study.launch.schedule import close
 from ablation.study.launch.worker_command import worker_command, worker_environment
 from ablation.study.record.ledger import LEDGER, Attempt, Charge, Ending, read_attempt
@@ -30,6 +33,8 @@ from ablation.study.record.study import Study
 
 _POLL_SECONDS = 0.2
 _STOP_GRACE_SECONDS = 600.0  # to finish a step and write a checkpoint
+_SERVER_PATIENCE_SECONDS = 300.0
+_STOPPED = Ending(status="interrupted", cause="It was asked to stop.")
 
 
 class Supervisor:
@@ -38,6 +43,8 @@ class Supervisor:
         self._job = study.plan.jobs[attempt.reservation.job]
         self._process = Process.current()
         self._started = time.monotonic() - own_age()
+        self._charged_at = 0.0
+        self._excused = 0.0  # seconds of waiting for the fork server, which are not part of a run's allowance
         self._stop_asked_at: float | None = None
         self._next_budget_check = attempt.reservation.reserved
         self._steps_written, self._stepped_at = 0, 0.0
@@ -48,12 +55,45 @@ class Supervisor:
             signal.signal(number, lambda number, _: self.signals.append(number))
         try:
             self._charge()
-            ending = self._run_worker()
+            ending = self._run_forked_worker() or self._run_worker()
             self._charge()
         except OSError as error:
             ending = Ending(status="interrupted", cause=f"The study's folder cannot be used: {error}", needs_user=True)
         close(self._study, self._attempt, ending)
         return ending
+
+    def _run_forked_worker(self) -> Ending | None:
+        """None if there is no fork server, or it gives no worker."""
+        if (door := os.environ.pop(DOOR, None)) is None:
+            return None
+        with closing(ForkedWorker(int(door))) as worker:
+            asked_at = self._age()
+            verdict = self._watch(lambda seconds: worker.has_answer(seconds) or self._has_waited_enough())
+            if verdict or self._stop_asked_at is not None:
+                return verdict or _STOPPED
+            self._excuse(self._age() - asked_at)
+            if not worker.process:
+                return None
+            try:
+                worker.begin(self._study, self._attempt, self._worker_environment())
+                verdict = self._watch(worker.has_exited)
+            finally:
+                if worker.process.is_alive():
+                    kill_descendants(worker.process.pid)
+                _kill_group(worker.process.pid)
+                while not worker.has_exited(_POLL_SECONDS):
+                    self._charge()
+        return verdict or self._explain_exit(worker.returncode or 0)
+
+    def _has_waited_enough(self) -> bool:
+        return self._stop_asked_at is not None or self._age() > _SERVER_PATIENCE_SECONDS
+
+    def _excuse(self, waited: float) -> None:
+        """The server's start serves the whole study, so the run that happened to wait for it trains as long as any."""
+        if self._job.kind == "run" and waited > _POLL_SECONDS:
+            study = self._study.reread()
+            self._excused = min(waited, max(0.0, study.uncommitted) / (len(study.open_attempts) or 1))
+            self._stepped_at += self._excused
 
     def _run_worker(self) -> Ending:
         working_dir = Path(self._study.plan.working_dir)
@@ -69,27 +109,23 @@ class Supervisor:
                 process_group=0,
             )
         try:
-            verdict = self._watch(worker)
+            verdict = self._watch(partial(_has_exited, worker))
         finally:
             kill_descendants()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(worker.pid, signal.SIGKILL)
+            _kill_group(worker.pid)
             worker.wait()
         return verdict or self._explain_exit(worker.returncode)
 
-    def _watch(self, worker: subprocess.Popen[bytes]) -> Ending | None:
-        """Returns when the worker exits, or with the reason to end it."""
-        charged_at = 0.0
-        while True:
-            with suppress(subprocess.TimeoutExpired):
-                worker.wait(_POLL_SECONDS)
-                return None
+    def _watch(self, is_over: Callable[[float], bool]) -> Ending | None:
+        """Returns None once `is_over`, which may wait for so many seconds, or else the reason to end the attempt."""
+        while not is_over(_POLL_SECONDS):
             # A kill goes uncharged from the last line on: keep that under 0.5% of the attempt, or one poll.
-            if self._age() - charged_at >= min(15.0, self._age() / 200):
+            if self._age() - self._charged_at >= min(15.0, self._age() / 200):
                 self._charge()
-                charged_at = self._age()
+                self._charged_at = self._age()
             if ending := self._check_stop() or self._check_overrun() or self._check_stall():
                 return ending
+        return None
 
     def _check_stop(self) -> Ending | None:
         if self._study.has_moved:
@@ -105,7 +141,7 @@ class Supervisor:
 
     def _check_overrun(self) -> Ending | None:
         reservation, spent = self._attempt.reservation, self._device_seconds()
-        if spent >= reservation.limit:
+        if spent >= reservation.limit + self._excused:
             return _watchdog(f"it had used {spent:.0f} device-seconds, of {reservation.reserved:.0f} reserved")
         if spent >= self._next_budget_check:
             study = self._study.reread()
@@ -138,7 +174,7 @@ class Supervisor:
         if code == os.EX_IOERR:
             return Ending(status="interrupted", cause="It could not write. Is the disk full?", needs_user=True)
         if self._stop_asked_at is not None or self.signals or -code in STOP_SIGNALS:
-            return Ending(status="interrupted", cause="It was asked to stop.")
+            return _STOPPED
         if code == -signal.SIGKILL or rank_killed:
             return Ending(status="interrupted", cause="It was killed (SIGKILL), by someone or for lack of memory.")
         how = f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
@@ -148,9 +184,9 @@ class Supervisor:
         return worker_command(self._study, self._attempt)
 
     def _worker_environment(self) -> dict[str, str]:
-        started = {STARTED_AT: repr(time.time() - self._age())}
+        started = {STARTED_AT: repr(time.time() - self._age() + self._excused)}
         if self._study.plan.config.runtime.nodes == 1:
-            started[STARTED_AT_MONOTONIC] = repr(self._started)
+            started[STARTED_AT_MONOTONIC] = repr(self._started + self._excused)
         return worker_environment(self._study.plan, self._attempt.reservation.gpus) | started
 
     def _charge(self) -> None:
@@ -161,6 +197,17 @@ class Supervisor:
 
     def _device_seconds(self) -> float:
         return self._age() * self._attempt.reservation.devices
+
+
+def _has_exited(worker: subprocess.Popen[bytes], seconds: float) -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        worker.wait(seconds)
+    return worker.returncode is not None
+
+
+def _kill_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
 
 
 def _watchdog(why: str) -> Ending:

@@ -14,6 +14,7 @@ import psutil
 STARTED_AT = "ABLATION_ATTEMPT_STARTED_AT"  # tells a worker when the charging began
 STARTED_AT_MONOTONIC = "ABLATION_ATTEMPT_STARTED_AT_MONOTONIC"  # the same, for a worker on its supervisor's node
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
+MESSAGE_BYTES = 2**17  # the longest between a supervisor and the fork server
 
 _BIRTH_SLACK = 2.0  # seconds
 _START_FIELD = 19
@@ -59,15 +60,20 @@ def _since_boot(pid: int) -> float | None:
     """When a process started, on Linux. Elsewhere the system keeps the time of day, and never revises it."""
     if sys.platform != "linux":
         return None
-    fields_after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    return int(fields_after_name[_START_FIELD]) / os.sysconf("SC_CLK_TCK")
+    return int(stat_fields(pid)[_START_FIELD]) / os.sysconf("SC_CLK_TCK")
 
 
-def kill_descendants() -> None:
-    """Kill all that this process started, the ranks of a distributed run included."""
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+def stat_fields(pid: int) -> list[bytes]:
+    """What Linux says of a process, after its name."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+
+
+def kill_descendants(pid: int | None = None) -> None:
+    """Kill all that a process started, the ranks of a distributed run included. The default is this process."""
+    with suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
 
 
 def python_command(module: str, *arguments: object) -> list[str]:

@@ -1,0 +1,131 @@
+"""python -m ablation.study.jobs.fork_server STUDY. Imports the libraries once, and forks a worker for each request.
+
+Its input is a socket without a name, which only the driver and its supervisors hold. A request is another socket, the
+line to one supervisor. On that line the new worker names itself and is told its job, and the server later gives its
+exit status. The line is also the worker's input, so it ends with its supervisor as a fresh worker does.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import socket
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from ablation.schema import to_plain
+from ablation.study.jobs import worker
+from ablation.study.jobs.preload import leaving_cuda_alone, preloads, reseed
+from ablation.study.record.plan import read_plan
+from ablation.study.record.processes import MESSAGE_BYTES, Process, python_command, stat_fields
+
+_POLL_SECONDS = 0.02
+_CUDA_NOT_INITIALIZED = 3  # from cuda.h
+_ARGUMENTS_FIELDS = slice(45, 47)
+
+
+def main(folder: Path) -> NoReturn:
+    door = socket.socket(fileno=0)
+    gc.disable()
+    with leaving_cuda_alone():
+        for load in preloads(read_plan(folder)):
+            if _is_deserted(door):
+                os._exit(0)
+            with suppress(Exception):
+                load()
+    gc.freeze()  # or each worker's first sweep would copy every page that it shares with the server
+    gc.enable()
+    if obstacle := obstacle_to_forking():
+        print(f"Each job starts in a fresh process, since {obstacle}.", file=sys.stderr, flush=True)
+        os._exit(1)
+    _serve(door)
+    os._exit(0)
+
+
+def obstacle_to_forking() -> str | None:
+    with suppress(OSError):
+        cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD | os.RTLD_LAZY)
+        if cuda.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) != _CUDA_NOT_INITIALIZED:
+            return "a library started CUDA as it loaded"
+    # A library that is prepared for forks, such as OpenBLAS, ends its threads at the first one.
+    if not (trial := os.fork()):
+        os._exit(0)
+    os.waitpid(trial, 0)
+    # Arrow's allocator keeps a thread, and is prepared too.
+    names = [(task / "comm").read_text().strip() for task in Path("/proc/self/task").iterdir()]
+    if sum(name != "jemalloc_bg_thd" for name in names) > 1:
+        return "a library started a thread as it loaded"
+    return None
+
+
+def _is_deserted(door: socket.socket) -> bool:
+    """Whether nobody waits for a worker, and nobody is left who could ask for one."""
+    return bool(select.select([door], [], [], 0)[0]) and not door.recv(1, socket.MSG_PEEK)
+
+
+def _serve(door: socket.socket) -> None:
+    lines: dict[int, socket.socket] = {}  # by the id of each worker that is alive
+    doors = [door]
+    while doors or lines:
+        if select.select(doors, [], [], _POLL_SECONDS if lines else None)[0]:
+            message, received, _, _ = socket.recv_fds(door, 1, 1)
+            doors = doors if message else []
+            for line in (socket.socket(fileno=number) for number in received):
+                if not (pid := os.fork()):
+                    _become_worker(line, others=[door, *lines.values()])
+                lines[pid] = line
+        while lines and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            if ended[0] in lines:
+                with suppress(OSError), lines.pop(ended[0]) as line:
+                    line.send(json.dumps(os.waitstatus_to_exitcode(ended[1])).encode())
+
+
+def _become_worker(line: socket.socket, others: Sequence[socket.socket]) -> NoReturn:
+    try:
+        os.setsid()
+        for other in others:
+            other.close()
+        os.dup2(line.fileno(), 0)
+        with line:
+            line.send(json.dumps(to_plain(Process.current())).encode())
+            order = json.loads(line.recv(MESSAGE_BYTES))
+    except (OSError, ValueError):  # its supervisor has stopped waiting
+        os._exit(1)
+    try:
+        with Path(order["log"]).open("ab") as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+        os.environ.update(order["environment"])
+        with suppress(OSError):
+            os.chdir(order["working_dir"])
+        _show_command(python_command("ablation.study.worker", order["study"], order["attempt"]))
+        importlib.invalidate_caches()
+        reseed()
+        worker.main(Path(order["study"]), order["attempt"])
+    except SystemExit as request:  # the rest is what Python does at the top of a program
+        if isinstance(request.code, int | None):
+            os._exit(request.code or 0)
+        print(request.code, file=sys.stderr)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _show_command(words: Sequence[str]) -> None:
+    """Have `ps` show which job this is. The server's own command is padded to make room."""
+    start, end = map(int, stat_fields(os.getpid())[_ARGUMENTS_FIELDS])
+    text = os.fsencode(" ".join(words)) + b"\0"
+    if len(text) < end - start:  # Linux stops at the first zero byte, if the last byte is none
+        ctypes.memmove(start, text.ljust(end - start), end - start)
+    sys.argv = list(words[3:])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
