@@ -28,8 +28,10 @@ GRADIENTS = {
     "dense, recomputed": "update=dense update.checkpointing=true objective.beta=0.1 objective.iterations=2",
     "lora": "model.lora.rank=3 objective.beta=0.1 update.checkpointing=true",
 }
-# More groups than ranks; a rank with zero advantages alone; ranks with no rows; no contrast at all.
-REWARDS = [(1, 0), (0, 1), (1, 0), (0, 1), (1, 0)], [(1, 0), (1, 1)], [(0, 1)], [(1, 1)]
+# More groups than ranks; a rank with zero advantages alone; ranks with no rows.
+REWARDS = [(1, 0), (0, 1), (1, 0), (0, 1), (1, 0)], [(1, 0), (1, 1)], [(0, 1)]
+# No rank has work. Under a KL term the gradient would be made of small differences between rounded log-probs.
+NO_CONTRAST = [(1, 1)]
 RUN = "verifier=random decoding.max_tokens=5 optimizer.lr=0.01 budget.steps=3 sampling.prompts_per_step=3"
 RUNS = {"whole": "objective.beta=0.1", "adapter": "model.lora.rank=3 rollout=transformers runtime.precision=bf16"}
 
@@ -57,7 +59,8 @@ def world(request, tiny_config, bf16_model, make_groups, tmp_path_factory):
     tasks = {}
     for name, words in GRADIENTS.items():
         own = config(f"{STEADY} {words}")
-        tasks[name] = "gradients", own, PROBLEMS, [make_groups(each * own.objective.minibatches) for each in REWARDS]
+        rewards = REWARDS if own.objective.beta else (*REWARDS, NO_CONTRAST)
+        tasks[name] = "gradients", own, PROBLEMS, [make_groups(each * own.objective.minibatches) for each in rewards]
     tasks |= {name: ("resumed", config(f"{RUN} {words}"), PROBLEMS, name) for name, words in RUNS.items()}
     tasks |= {
         "damaged": ("damaged", *tasks["whole"][1:]),
