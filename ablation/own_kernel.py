@@ -15,6 +15,7 @@ from torch import Tensor
 from ablation.errors import UsageError, require
 from ablation.objective import LossBatch, Objective
 from ablation_kernels import FusedKernel, Head, HeadOutput, Kernel
+from ablation_kernels.transfers import on_host
 
 HEAD_ARGUMENTS = ("bias", "temperature", "logit_scale", "softcap")
 LOSS_ARGUMENTS = (
@@ -115,7 +116,7 @@ class WholeLossKernel(OwnKernel):
         self, objective: Objective, batch: LossBatch, hidden: Tensor, head: Head, tokens: Tensor, states: Tensor | None
     ) -> HeadOutput:
         bias = None if head.bias is None else head.bias.to(hidden.dtype)
-        logits = torch.nn.functional.linear(_padded(hidden, states, batch.mask), head.weight.to(hidden.dtype), bias)
+        logits = torch.nn.functional.linear(_padded(hidden, states, batch), head.weight.to(hidden.dtype), bias)
         # The function applies the temperature if it takes one.
         before = replace(head, temperature=1.0) if "temperature" in self.takes else head
         if (before.temperature, before.logit_scale, before.softcap) != (1, 1, None):
@@ -127,7 +128,7 @@ class WholeLossKernel(OwnKernel):
                 for row, ids in zip(logits, tokens, strict=True)
             ]
         loss = self.loss_from_logits(objective, batch, logits, tokens, head.temperature)
-        return HeadOutput(loss, torch.stack(picked)[..., 0][batch.mask])
+        return HeadOutput(loss, torch.stack(picked)[..., 0][batch.cells])
 
     def loss_from_logits(
         self, objective: Objective, batch: LossBatch, logits: Tensor, tokens: Tensor, temperature: float
@@ -143,7 +144,7 @@ class WholeLossKernel(OwnKernel):
             "Add it, or set objective.iterations=1 and objective.minibatches=1.",
         )
         own_weights = objective.token_weights(batch.mask.to(batch.weights.dtype), batch.max_tokens)
-        share = batch.weights.sum() / own_weights.sum() if batch.mask.any() else 1.0
+        share = batch.weights.sum() / own_weights.sum() if on_host(batch.mask).any() else 1.0
         require(
             torch.allclose(own_weights * share, batch.weights, rtol=1e-4, atol=0),
             f"kernel={self.name} reduces its own loss, and this objective's token weights do not split into "
@@ -165,8 +166,8 @@ class HeadLossKernel(WholeLossKernel):
         self, objective: Objective, batch: LossBatch, hidden: Tensor, head: Head, tokens: Tensor, states: Tensor | None
     ) -> HeadOutput:
         with torch.no_grad():
-            logprobs = self.logprobs(hidden, head, tokens[batch.mask], states)
-        return HeadOutput(self._loss(objective, batch, _padded(hidden, states, batch.mask), head, tokens), logprobs)
+            logprobs = self.logprobs(hidden, head, batch.targets(tokens), states)
+        return HeadOutput(self._loss(objective, batch, _padded(hidden, states, batch), head, tokens), logprobs)
 
     def loss_from_logits(
         self, objective: Objective, batch: LossBatch, logits: Tensor, tokens: Tensor, temperature: float
@@ -216,9 +217,9 @@ def adapt(name: str, function: Any, options: dict[str, Any]) -> OwnKernel:
     return kernel
 
 
-def _padded(hidden: Tensor, states: Tensor | None, mask: Tensor) -> Tensor:
+def _padded(hidden: Tensor, states: Tensor | None, batch: LossBatch) -> Tensor:
     rows = hidden if states is None else hidden.index_select(0, states)
-    return rows.new_zeros(*mask.shape, rows.shape[1]).index_put((mask,), rows)
+    return rows.new_zeros(*batch.mask.shape, rows.shape[1]).index_put(batch.cells, rows)
 
 
 def _signature(function: Callable) -> inspect.Signature:

@@ -1,7 +1,7 @@
 """The fast engine. It samples the same distribution as `generate`.
 
 Prompts are prefilled as one tree, so a shared template is computed once. A CPU then decodes each distinct prefix once
-(`branches`), and a GPU replays one captured step (`lockstep`). From the same logits, both draw the same tokens.
+(`branches`), and a GPU replays one captured step (`fixed_loop`). From the same logits, both draw the same tokens.
 """
 
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from ablation.model.tree_attention import cached_values, shares_prefixes
 from ablation.records import Completion, Tokens
 from ablation.rollout.branches import Branching
 from ablation.rollout.engine import Rollout
-from ablation.rollout.lockstep import Lockstep, cache_length
+from ablation.rollout.fixed_loop import FixedLoop, cache_length
 
 _CPU_CACHE_GB = 2.0
 
@@ -48,7 +48,7 @@ class ForkedRollout(Rollout):
         )
         parts = policy, policy.head(decoding.temperature), decoding, self.stop_tokens
         is_fixed = policy.device.type == "cuda" if fixed_step is None else fixed_step
-        self._loop = Lockstep(*parts, capture) if is_fixed else Branching(*parts)
+        self._loop = FixedLoop(*parts, capture) if is_fixed else Branching(*parts)
         self._max_rows, self._cache_gb = max_rows, cache_gb
 
     def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:

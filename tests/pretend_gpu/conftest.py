@@ -17,3 +17,9 @@ def pretend_device(tiny_model):
 def gpu(pretend_device):
     pretend_device.reset()
     return pretend_device
+
+
+@pytest.fixture(autouse=True)
+def no_cases_that_need_a_real_gpus_memory_or_speed(monkeypatch):
+    monkeypatch.setattr("ablation.gate.kernel._MANY_CHUNKS", 4)
+    monkeypatch.setattr("ablation.gate.kernel.huge_cases", tuple)

@@ -2,7 +2,7 @@
 
 It raises where CUDA would for a host tensor in a device operation, for `.numpy()` and for a host generator, and it
 counts the places where the host would wait. It changes its whole process, and needs g++ and private parts of torch.
-It says nothing of speed, memory, streams, CUDA's numerics, `torch.Generator("cuda")`, NCCL or vLLM.
+It says nothing of speed, memory, streams, CUDA's numerics, NCCL or vLLM.
 """
 
 import ctypes
@@ -10,17 +10,19 @@ import hashlib
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections import Counter
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import torch
 from filelock import FileLock
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .graphs import Graph, Trace
+from .graphs import Graph, Trace, leaves, mapped
 
 aten, CUDA, CPU = torch.ops.aten, torch.device("cuda", 0), torch.device("cpu")
 INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -48,7 +50,8 @@ class OnGpu(torch.Tensor):
         return self.detach().cpu().tolist()
 
     def storage(self):  # for safetensors
-        return self.host.storage()
+        with warnings.catch_warnings(action="ignore"):  # that typed storages are deprecated
+            return self.host.storage()
 
     def data_ptr(self):
         return self.host.data_ptr()
@@ -115,19 +118,19 @@ class Gpu(TorchDispatchMode):
         self.waits[kind, f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else "?"] += 1
 
     def run(self, func, args, kwargs):
-        leaves = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        given = leaves((*args, *kwargs.values()))
+        tensors = [leaf for leaf in given if isinstance(leaf, torch.Tensor)]
         on_gpu, wanted = any(isinstance(tensor, OnGpu) for tensor in tensors), kwargs.get("device")
         to_gpu = on_gpu if wanted is None else wanted.type == "cuda"
-        names_gpu = any(isinstance(leaf, torch.device) and leaf.type == "cuda" for leaf in leaves)
-        if (on_gpu or names_gpu) and func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE):
+        names_gpu = any(isinstance(leaf, torch.device) and leaf.type == "cuda" for leaf in given)
+        if (on_gpu or names_gpu) and _is_composite(func):
             with self:  # under inference_mode, composite operations arrive whole
                 return func._op_dk(COMPOSITE, *args, **kwargs)
         if not (on_gpu or to_gpu):
             return func(*args, **kwargs)
         self.launches += not func.is_view
         self._check(func, args, kwargs, tensors, to_gpu)
-        hosts, host_kwargs = tree_map_only(OnGpu, lambda tensor: tensor.host, (args, kwargs))
+        hosts, host_kwargs = mapped(OnGpu, lambda tensor: tensor.host, (args, kwargs))
         if wanted is not None:
             host_kwargs["device"] = CPU
         result = (
@@ -137,7 +140,8 @@ class Gpu(TorchDispatchMode):
             return args[0]
         if not to_gpu or result is None:
             return result
-        return return_and_correct_aliasing(func, args, kwargs, tree_map_only(torch.Tensor, OnGpu, result))
+        result = mapped(torch.Tensor, OnGpu, result)
+        return return_and_correct_aliasing(func, args, kwargs, result) if _aliases(func) else result
 
     def _check(self, func, args, kwargs, tensors, to_gpu):
         op = func.overloadpacket
@@ -151,7 +155,7 @@ class Gpu(TorchDispatchMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu in {func}")
         if op in READS or op in SHAPE_FROM_DATA or func is aten.repeat_interleave.Tensor:
             self.wait(op.__name__)
-        if kwargs.get("generator") is not None:
+        if (generator := kwargs.get("generator")) is not None and generator._cdata not in _Generator.on_gpu:
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
 
     def _check_copy(self, source, to_gpu, non_blocking):
@@ -170,6 +174,16 @@ class Gpu(TorchDispatchMode):
 
 
 GPU = Gpu()
+
+
+@cache
+def _is_composite(func):
+    return func.namespace == "aten" and func.has_kernel_for_dispatch_key(COMPOSITE)
+
+
+@cache
+def _aliases(func):
+    return any(argument.alias_info for argument in func._schema.arguments)
 
 
 def compute(func, args, kwargs):
@@ -210,6 +224,18 @@ def _answer(value):
     return lambda *_, **__: value
 
 
+class _Generator(torch.Generator):
+    """A host generator that remembers having been asked for on the device."""
+
+    on_gpu: ClassVar = {}
+
+    def __new__(cls, device="cpu"):
+        self = super().__new__(cls)
+        if torch.device(device).type == "cuda":
+            cls.on_gpu[self._cdata] = self
+        return self
+
+
 class _Graph(Graph):
     def replay(self):
         GPU.launches += 1
@@ -247,6 +273,7 @@ def emulated():
     with (
         mock.patch.multiple(torch.cuda, **answers),
         mock.patch.object(torch.Tensor, "pin_memory", _pinned),
+        mock.patch.object(torch, "Generator", _Generator),
         torch.autograd.set_multithreading_enabled(False),
         GPU,
     ):
@@ -273,7 +300,7 @@ def triton_launches():
 
     def both(program, products, head, **arguments):
         launch(program, products, head, **arguments)
-        products, arguments = tree_map_only(OnGpu, lambda tensor: tensor.host, (products, arguments))
+        products, arguments = mapped(OnGpu, lambda tensor: tensor.host, (products, arguments))
         launch(program, products, head, **arguments)
 
     with (

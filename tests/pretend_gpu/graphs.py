@@ -5,7 +5,21 @@ from dataclasses import dataclass, field
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def leaves(tree):
+    """This and `mapped` run for every operation, where torch's general versions would take most of the time."""
+    if isinstance(tree, dict):
+        return leaves([*tree.values()])
+    return [leaf for part in tree for leaf in leaves(part)] if isinstance(tree, list | tuple) else [tree]
+
+
+def mapped(kind, function, tree):
+    if isinstance(tree, dict):
+        return {key: mapped(kind, function, part) for key, part in tree.items()}
+    if isinstance(tree, list | tuple):
+        return (list if isinstance(tree, list) else tuple)(mapped(kind, function, part) for part in tree)
+    return function(tree) if isinstance(tree, kind) else tree
 
 
 @dataclass(frozen=True)
@@ -37,7 +51,7 @@ class Trace:
             for storage in (leaf.untyped_storage() for leaf in _tensors(result)):
                 if id(storage) not in given:
                     self._made[id(storage)] = len(self._made), storage
-            self.operations.append((func, *tree_map_only(torch.Tensor, self._buffer, (args, kwargs, result))))
+            self.operations.append((func, *mapped(torch.Tensor, self._buffer, (args, kwargs, result))))
         return result
 
     def _buffer(self, tensor):
@@ -68,11 +82,11 @@ class Graph(Trace):
     def replay(self, compute):
         with _disable_current_modes(), torch.inference_mode():
             for func, *buffers in self.operations:
-                args, kwargs, results = tree_map_only(Buffer, Buffer.tensor, buffers)
+                args, kwargs, results = mapped(Buffer, Buffer.tensor, buffers)
                 for result, computed in zip(_tensors(results), _tensors(compute(func, args, kwargs)), strict=True):
                     if result.data_ptr() != computed.data_ptr():
                         result.copy_(computed)
 
 
 def _tensors(tree):
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]

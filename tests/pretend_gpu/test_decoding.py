@@ -64,7 +64,7 @@ def test_every_token_runs_the_same_operations_on_the_same_buffers(
 
 @pytest.mark.parametrize("lora", [0, 2])
 def test_replays_sample_what_the_plain_step_does_as_weights_and_windows_change(gpu, load_tiny, monkeypatch, lora):
-    monkeypatch.setattr("ablation.rollout.lockstep._SMALLEST_WINDOW", 32)
+    monkeypatch.setattr("ablation.rollout.fixed_loop._SMALLEST_WINDOW", 32)
     config, policy = load_tiny("decoding.max_tokens=18", "decoding.stop=[a,b]", f"model.lora.rank={lora}")
     engine, plain = build_rollout(config, policy), config.rollout.resolve()(policy, config.decoding, 0, capture=False)
     before = sampled(engine)

@@ -118,7 +118,7 @@ def test_forked_draws_do_not_depend_on_scheduling(load_tiny):
 
 
 def test_the_fixed_step_draws_what_branching_draws_through_every_window(load_tiny, monkeypatch):
-    monkeypatch.setattr("ablation.rollout.lockstep._SMALLEST_WINDOW", 32)
+    monkeypatch.setattr("ablation.rollout.fixed_loop._SMALLEST_WINDOW", 32)
     windows, step = set(), FixedStep.__call__
     monkeypatch.setattr(FixedStep, "__call__", lambda self, window: windows.add(window) or step(self, window))
     settings = "decoding.max_tokens=70", "decoding.top_p=0.95", "rollout.max_rows=18"

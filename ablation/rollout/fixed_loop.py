@@ -52,7 +52,7 @@ class _Sample:
 _Seats = list[_Sample | None]  # by row
 
 
-class Lockstep:
+class FixedLoop:
     def __init__(
         self, policy: Policy, head: Head, decoding: DecodingConfig, stop_tokens: frozenset[int], capture: bool
     ) -> None:

@@ -1,0 +1,73 @@
+"""The rollouts of `make gpu-check`: the gate, graphs against the plain step, and decoding against `generate`."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+from statistics import median
+
+import torch
+
+from ablation.bench.gpu_setup import random_prompts
+from ablation.bench.measure import interleaved_seconds, paired_ratio
+from ablation.config import DecodingConfig, RunConfig
+from ablation.gate.case import precision_name
+from ablation.gate.results import Check, GateResult
+from ablation.gate.rollout import RolloutGate
+from ablation.model.policy import Policy
+from ablation.records import Tokens
+from ablation.rollout.forked import ForkedRollout
+from ablation.rollout.graphs import capture_failure
+
+SPEED_TARGET = 4.0
+_GROUPS, _GROUP_SIZE = 8, 8
+_GENERATE, _FORKED = "transformers' generate", "rollout=forked"
+
+
+def check_rollouts(config: RunConfig, policy: Policy, prompt_tokens: int) -> GateResult:
+    """`config` must choose the fixed step."""
+    short = replace(config.decoding, max_tokens=config.gate.completion_tokens)
+    gate = RolloutGate(policy, short, config.gate, config.seed)
+    gate.check(config.rollout, random_prompts(policy, 3, config.gate.prompt_tokens))
+    if policy.device.type != "cuda":
+        return GateResult("rollout", "forked", tuple(gate.checks), notes=("Graphs are captured only on a GPU.",))
+    prompts = random_prompts(policy, 2 * _GROUPS, prompt_tokens)
+    checks = *gate.checks, *_graphs_against_plain(policy, config.decoding, prompts)
+    return GateResult("rollout", "forked", checks)
+
+
+def _graphs_against_plain(policy: Policy, decoding: DecodingConfig, prompts: Sequence[Tokens]) -> Iterator[Check]:
+    """They run the same kernels on the same shapes, so they must agree exactly. Half of the prompts have to wait."""
+    precision, rows = precision_name(policy.precision), _GROUPS * _GROUP_SIZE
+    cut = replace(decoding, temperature=0.7, top_k=50, top_p=0.9)
+    for case, settings in ("whole distribution", decoding), ("top-k and top-p", cut):
+        engines = (ForkedRollout(policy, settings, 0, rows, capture=capture) for capture in (True, False))
+        replayed, plain = (chain(*engine.sample_with_greedy(prompts, _GROUP_SIZE - 1, 0)) for engine in engines)
+        differing = sum(ours != theirs for ours, theirs in zip(replayed, plain, strict=True))
+        yield Check.measured(case, "completions unlike the plain step's", precision, differing, 0.0)
+    failure = capture_failure(policy)
+    yield Check.measured("capture", "fallbacks", precision, float(bool(failure)), 0.0, failure or "")
+
+
+def decoding_speed(policy: Policy, prompt_tokens: int, new_tokens: int, repeats: int) -> Iterator[str]:
+    """Whole calls, so ours pays for its prefill, its casts of the weights and its captures. Nothing stops early."""
+    prompts, decoding = random_prompts(policy, _GROUPS, prompt_tokens), DecodingConfig(max_tokens=new_tokens)
+    work = {_GENERATE: _stock_generate(policy, prompts, new_tokens)}
+    for name, capture in (_FORKED, True), ("with rollout.capture=false", False):
+        engine = ForkedRollout(policy, decoding, 0, fixed_step=True, capture=capture)
+        work[name] = partial(engine.sample, prompts, _GROUP_SIZE, 0)
+    seconds = interleaved_seconds(work, repeats, policy.device)
+    yield f"Decoding {_GROUPS * _GROUP_SIZE} rows, prompts of {prompt_tokens} tokens, completions of {new_tokens}"
+    yield from (f"  {name}: {1000 * median(times) / new_tokens:.2f} ms a token" for name, times in seconds.items())
+    speed = paired_ratio(seconds[_FORKED], seconds[_GENERATE])
+    verdict = "met" if speed.median >= SPEED_TARGET else "MISSED"
+    yield f"{_FORKED}, speed / generate: {speed}, target {SPEED_TARGET}: {verdict}"
+
+
+def _stock_generate(policy: Policy, prompts: Sequence[Tokens], new_tokens: int) -> Callable[[], object]:
+    """On weights that are already in the run's precision, as one would load a model only to sample from it."""
+    model = copy.deepcopy(policy.model).to(policy.precision)
+    rows = torch.tensor(prompts, device=policy.device).repeat_interleave(_GROUP_SIZE, 0)
+    settings = {"do_sample": True, "top_k": 0, "max_new_tokens": new_tokens, "pad_token_id": 0}
+    return partial(model.generate, rows, attention_mask=torch.ones_like(rows), **settings)
