@@ -46,7 +46,7 @@ test-install: install
 test-simulation: install
 	$(BIN)/pytest -n 2 -m simulation -rP
 
-# Starts a one-node cluster of its own, as root. SLOW=1 adds the cases that wait for a real time limit.
+# Starts two small clusters of its own, as root. SLOW=1 adds the cases that wait for a real time limit.
 test-slurm: install
 	$(BIN)/pytest -m 'slurm$(if $(SLOW),, and not slow)'
 

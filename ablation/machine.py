@@ -65,6 +65,16 @@ def visible_gpus() -> dict[str, str]:
     return visible
 
 
+def gpu_memory_bytes() -> float | None:
+    """Of the smallest visible GPU. None if that cannot be told, as for a MIG instance."""
+    visible = visible_gpus()
+    if not visible or any(wanted.startswith("MIG-") for wanted in visible):
+        return None
+    rows = _ask_about_gpus("index,uuid,memory.total")
+    sizes = [size.split()[0] for index, uuid, size in rows if any(_selects(each, index, uuid) for each in visible)]
+    return min(map(int, sizes)) * 2**20 if sizes and all(map(str.isdigit, sizes)) else None
+
+
 def core_count() -> int:
     """The cores that this process may use, a container's quota included."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -90,7 +100,11 @@ def _selects(wanted: str, index: str, uuid: str) -> bool:
 def _installed_gpus() -> list[tuple[str, str, str]]:
     if library_versions().get("torch", "").endswith("+cpu"):
         return []
-    query = ["nvidia-smi", "--query-gpu=index,uuid,name", "--format=csv,noheader"]
+    return _ask_about_gpus("index,uuid,name")
+
+
+def _ask_about_gpus(three_fields: str) -> list[tuple[str, str, str]]:
+    query = ["nvidia-smi", f"--query-gpu={three_fields}", "--format=csv,noheader"]
     try:
         lines = subprocess.run(query, capture_output=True, text=True, check=True, timeout=60).stdout.splitlines()
     except (OSError, subprocess.SubprocessError):

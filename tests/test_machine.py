@@ -20,3 +20,14 @@ def test_visible_gpus_follow_cudas_rules(monkeypatch, chosen, expected):
     if chosen is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
     assert machine.visible_gpus() == expected
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"), [("0,1", 40960 * 2**20), ("0", 81559 * 2**20), ("2", None), ("MIG-a", None)]
+)
+def test_a_gpus_memory_is_that_of_the_smallest_one_visible(monkeypatch, chosen, expected):
+    rows = [("0", "GPU-aa", "81559 MiB"), ("1", "GPU-bb", "40960 MiB"), ("2", "GPU-cc", "[N/A]")]
+    monkeypatch.setattr(machine, "_installed_gpus", lambda: rows)
+    monkeypatch.setattr(machine, "_ask_about_gpus", lambda _: rows)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", chosen)
+    assert machine.gpu_memory_bytes() == expected

@@ -27,6 +27,7 @@ from ablation.cli.compose import (
 from ablation.cli.driving import finish
 from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.main import COMMANDS, complain
+from ablation.cli.plan import memory_line
 from ablation.cli.sweeper import register_sweeper
 from ablation.cli.views import say
 from ablation.config import RunConfig
@@ -103,6 +104,7 @@ def _run(composed: DictConfig, own: HydraConf) -> float | None:
             split="dev" if optimised else "held_out",
         )
         study = create_study(request, Path(own.runtime.output_dir))
+    say(memory_line(study.plan))
     status, result = finish(study), study.reread().runs[0].result
     if optimised and result.is_final:  # a setting that diverges scores 0, and the search goes on
         return result.dev_success

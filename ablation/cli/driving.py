@@ -85,9 +85,9 @@ def account_for_runs(studies: Sequence[Study], home: Path) -> int:
     return int(bool(unpaid or (studies[0].plan.single and lost)))
 
 
-def move_on_slurm(study: Study) -> bool:
+def move_on_slurm(study: Study, *, is_step: bool = False) -> bool:
     """Submit what is due, deciding on the next wave if need be. Returns whether any job is still to run."""
-    while not slurm.move_on(study := study.reread()):
+    while not slurm.move_on(study := study.reread(), is_step=is_step):
         if not _grow(study):
             return False
     return True
@@ -132,8 +132,7 @@ def tell_report(studies: Sequence[Study], report: "Report") -> None:
 
 
 def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
-    queued = [move_on_slurm(study) for study in studies.values()]
-    if any(queued):
+    if _submit(studies, home):
         say("Submitted. The study goes on to its report without this terminal.")
         if not wait:
             say(f"Follow it with: {_command_for('status', home)}")
@@ -141,7 +140,7 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
         try:
             with _signals_as_interrupts():
                 for study in under_headings(studies):
-                    watch(slurm.follow(study))
+                    watch(slurm.follow(study, list(studies.values())))
         except KeyboardInterrupt:
             jobs = sorted(job for study in studies.values() for job in slurm.own_queue(study))
             say(f"Still queued or running on Slurm: {', '.join(jobs) or 'nothing'}.")
@@ -149,7 +148,31 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
             raise SystemExit(_INTERRUPTED) from None
     for study in studies.values():
         reconcile(study)
+    if refusal := next(filter(None, map(slurm.last_refusal, studies.values())), None):
+        raise _refused(refusal, home)
     return True
+
+
+def _submit(studies: Mapping[str, Study], home: Path) -> bool:
+    """Returns whether work is left. A setting that finds the queue full is seen to by the step jobs of the others."""
+    has_work, full = False, None
+    for study in studies.values():
+        try:
+            has_work |= move_on_slurm(study)
+        except slurm.QueueFull as error:
+            has_work, full = True, error
+        except UsageError as error:
+            raise _refused(str(error), home) from error
+    if full and not slurm.has_step(studies.values()):
+        raise _refused(str(full), home)
+    return has_work
+
+
+def _refused(refusal: str, home: Path) -> UsageError:
+    return UsageError(
+        f"{refusal}\nNo finished work is lost. Go on with `{_command_for('resume', home)}`, which also takes other "
+        "keys for the launcher, such as hydra.launcher.qos=NAME."
+    )
 
 
 def _command_for(name: str, folder: Path) -> str:

@@ -11,6 +11,8 @@ from ablation.cli.settings import read_requests
 from ablation.cli.views import columns, in_hours, say, under_headings
 from ablation.stats import POWER
 from ablation.study.budget.estimates import Price, price_plan
+from ablation.study.budget.job_memory import needs, ranks_on_a_node
+from ablation.study.budget.memory import GIB
 from ablation.study.planning.draft import draft_plan
 from ablation.study.planning.joint import draft_settings
 from ablation.study.record.plan import Plan
@@ -18,7 +20,7 @@ from ablation.study.record.plan import Plan
 _USAGE = """\
 usage: ablate plan [key=value ...] [--config-dir DIR]
 
-Shows the arms, allowances and total of the study that `ablate -m` would run with the same arguments, and the
+Shows the arms, memory, allowances and total of the study that `ablate -m` would run with the same arguments, and the
 smallest difference that it is likely to detect.
 
   ablate plan study=quick
@@ -45,6 +47,13 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def memory_line(plan: Plan) -> str:
+    """Of a single run."""
+    (need,) = needs(plan)
+    gpu = f"{need.memory.device / GIB:.1f} GiB on each GPU, and " if need.memory.device else ""
+    return f"Estimated memory: {gpu}{need.memory.host * ranks_on_a_node(plan, need.job) / GIB:.1f} GiB on the host."
+
+
 def show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
     """By setting. A study without settings has the name ""."""
     for plan in under_headings(plans):
@@ -63,6 +72,7 @@ def show_plan(plan: Plan, prior: Prior) -> None:
     if suites := config.task.named_suites:
         say(f"Also scored on: {', '.join(suites)}\n")
     _show_arms(plan)
+    _show_memory(plan)
     _show_price(plan, price)
     _show_forecasts(plan, price, prior)
     for warning in plan.warnings:
@@ -82,9 +92,25 @@ def _show_arms(plan: Plan) -> None:
         say(f"Each arm keeps its best on dev of: {'; '.join(' '.join(each.overrides) for each in candidates)}")
 
 
+def _show_memory(plan: Plan) -> None:
+    if not (sizing := plan.sizing):
+        return
+    on_gpu = plan.device == "cuda"
+    rows = [("estimated memory, GiB", "each GPU", "host")]
+    for need in needs(plan):
+        host = need.memory.host * ranks_on_a_node(plan, need.job)
+        rows.append((need.name, f"{need.memory.device / GIB:.1f}", f"{host / GIB:.1f}"))
+    say(f"\n{columns(rows if on_gpu else [row[::2] for row in rows])}")
+    if sizing.device_bytes:
+        say(f"A GPU has {sizing.device_bytes / GIB:.1f} GiB.")
+    elif on_gpu:
+        say("A GPU's memory is not known here. To have it checked, give study.device_memory_gb or study.measured.")
+
+
 def _show_price(plan: Plan, price: Price) -> None:
     budget = plan.config.budget
-    training = max(0.0, price.allowance - plan.config.runtime.world_size * plan.estimate.startup)
+    starting = plan.estimate.startup + plan.estimate.engine_start
+    training = max(0.0, price.allowance - plan.config.runtime.world_size * starting)
     counts = sorted(int(training / step) for step in plan.estimate.steps.values())
     spread = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
     fits = f"at most {budget.steps}" if budget.steps else f"about {spread}"
@@ -100,6 +126,8 @@ def _show_price(plan: Plan, price: Price) -> None:
         rows.append(("left for later looks", in_hours(left), "what no look needs is not spent"))
     rows.append(("total", f"{budget.hours:.3f}", f"device-hours; {fits} steps a run"))
     say(f"\n{columns(rows)}\nThe allowance is settled from measured costs before the first run.")
+    if device := plan.estimate.measured_on:
+        say(f"Times and memory are from what `ablate doctor` measured on {device}, in {plan.config.study.measured}.")
 
 
 def _show_forecasts(plan: Plan, price: Price, prior: Prior) -> None:

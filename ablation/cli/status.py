@@ -21,6 +21,9 @@ def main(argv: list[str]) -> int:
     say(f"{next(iter(studies.values())).plan.command}\n")
     for study in under_headings(studies):
         show_status(study, queue)
+        if refusal := slurm.last_refusal(study):
+            waits = queue is not None and slurm.has_step(studies.values())
+            say(f"{refusal}\n{'A step job will try again.' if waits else '`ablate resume` tries again.'}")
     if "" not in studies:
         spent = sum(study.spent_hours for study in studies.values())
         hours = sum(study.plan.budget_hours for study in studies.values())

@@ -8,11 +8,27 @@ from pathlib import Path
 
 from ablation.cli.driving import conclude, move_on_slurm
 from ablation.errors import UsageError
+from ablation.study.launch import slurm
+from ablation.study.record.joint import home_of, read_studies
 from ablation.study.record.study import read_study
 
+
+def main(folder: Path) -> int:
+    """It also sees to the other settings of its sweep that Slurm had no room for."""
+    own = read_study(folder)
+    settings = read_studies(home_of(own)).values()
+    waiting = [each for each in settings if each.folder != own.folder and slurm.last_refusal(each)]
+    status, is_full = 0, False
+    for study in own, *waiting:
+        try:
+            status |= 0 if move_on_slurm(study, is_step=True) else conclude(study.reread())
+        except UsageError as error:
+            print(error, file=sys.stderr, flush=True)
+            status, is_full = 1, is_full or isinstance(error, slurm.QueueFull)
+    if is_full and not slurm.has_step(settings):
+        slurm.requeue_self()  # which keeps its place in the queue, and tries again in a few minutes
+    return status
+
+
 if __name__ == "__main__":
-    study = read_study(Path(sys.argv[1]))
-    try:
-        sys.exit(0 if move_on_slurm(study) else conclude(study.reread()))
-    except UsageError as error:
-        sys.exit(str(error))
+    sys.exit(main(Path(sys.argv[1])))

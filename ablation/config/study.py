@@ -57,7 +57,7 @@ class StudyConfig:
     head_timing_share: float = 0.02  # of the budget: the most that is spent on timing kernels by themselves
     workers: int | None = None  # jobs at once on this machine; null chooses by GPUs, or by cores and memory
     fork_server: bool = True  # fork this machine's jobs from one process that has imported the libraries
-    device_memory_gb: float | None = None  # of each GPU, in GiB; null asks the machine or the cluster
+    device_memory_gb: float | None = None  # of each GPU, in GiB; null asks this machine, or `measured`
     measured: str | None = None  # the file that `ablate doctor` wrote, to price from in place of estimates
     wait: bool = True  # on Slurm, follow the study after submitting it
     step_sbatch: dict[str, Any] = field(default_factory=dict)  # sbatch options of the job that moves a study on

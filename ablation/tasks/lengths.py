@@ -3,8 +3,10 @@
 import json
 from collections.abc import Sequence
 from functools import cached_property
+from heapq import nlargest
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from ablation.config import DecodingConfig, ModelConfig
 from ablation.config.adapters import unstack
@@ -14,6 +16,14 @@ from ablation.tasks.prompts import as_dicts
 
 _ADDED_TOKENS = 4  # a BOS and a leading space, with room to spare
 _BATCH = 4096
+_SAMPLED_PROMPTS = 32
+CHARACTERS_A_TOKEN = 3
+
+
+class PromptLengths(NamedTuple):
+    usual: int
+    longest: int
+    shared: int  # the start that all prompts have in common
 
 
 class PromptRuler:
@@ -45,6 +55,17 @@ class PromptRuler:
                     place = problems[index].source or problems[index].id
                     faults[index] = f"{place}: the prompt has {count:,} tokens, and {reason}"
         return faults
+
+    def lengths(self, problems: Sequence[Problem]) -> PromptLengths:
+        """In tokens, from a sample and from the prompts with the most characters."""
+        usual = [self._text(problem) for problem in problems[:: max(1, len(problems) // _SAMPLED_PROMPTS)]]
+        longest = nlargest(_SAMPLED_PROMPTS, problems, key=lambda problem: len(str(problem.prompt)))
+        texts = [_common_start(min(usual), max(usual)), *usual, *map(self._text, longest)]
+        if self._file("tokenizer.json"):
+            shared, *counts = self._count(texts)
+        else:  # converting an older tokenizer would import torch
+            shared, *counts = (len(text) // CHARACTERS_A_TOKEN + 1 for text in texts)
+        return PromptLengths(round(fmean(counts[: len(usual)])), max(counts), min(shared, *counts))
 
     @cached_property
     def _limit(self) -> tuple[int, str]:
@@ -146,3 +167,7 @@ class PromptRuler:
                 f"Cannot find the model '{repository}': it is not a folder, and the hub gave no {name} for it "
                 f"({type(error).__name__}). Check model.name, your network and, for a gated model, your login."
             ) from error
+
+
+def _common_start(first: str, last: str) -> str:
+    return first[: next((at for at, pair in enumerate(zip(first, last, strict=False)) if len(set(pair)) > 1), None)]

@@ -12,3 +12,5 @@ task:
   drop_overlap: true
 decoding:
   max_tokens: 1024
+eval:
+  items: 128

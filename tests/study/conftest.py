@@ -34,11 +34,13 @@ class Ablate:
         self.tiny = [f"model.name={model}", "eval.items=8", "verifier=random", "sampling=scripted"]
         self.tiny += ["optimizer.lr=1e-3", "runtime.threads=1", "--config-dir", OWN_OPTIONS]
         self.folder, self.started = folder, []
+        self.under = []  # a command that puts it on a cluster's login node
 
     def start(self, *arguments):
         log = self.folder / f"command{len(self.started)}.log"
         with log.open("w") as output:
-            command = [sys.executable, "-P", "-m", "ablation.cli.main", *map(str, arguments)]
+            command = [*self.under, *(["env", f"--chdir={self.folder}"] if self.under else [])]
+            command += [sys.executable, "-P", "-m", "ablation.cli.main", *map(str, arguments)]
             process = subprocess.Popen(command, stdout=output, stderr=output, cwd=self.folder)
         process.output = log.read_text
         self.started.append(process)

@@ -4,6 +4,7 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.errors import UsageError
+from ablation.study.launch.slurm_cluster import Node
 from ablation.study.launch.slurm_options import job_options, offers_gpus
 
 
@@ -12,7 +13,8 @@ def launcher(*keys):
     return read_request(overrides, None).slurm
 
 
-def test_each_job_asks_for_its_own_number_of_gpus_in_the_users_form(rehearse):
+def test_each_job_asks_for_its_own_number_of_gpus_in_the_users_form(rehearse, monkeypatch):
+    monkeypatch.setattr("ablation.study.launch.slurm_cluster.largest_node", lambda _: Node())
     plan, stock = rehearse().study.plan, launcher()
     for keys, expected in [
         ({}, "--gres=gpu:{}"),

@@ -16,7 +16,6 @@ from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, use
 
 USEFUL_STEPS = 3
 
-_CPU_WORKER_BYTES = 0.5e9
 _SHORT_COMPLETION = 16  # tokens, when a stop string ends it
 _ROLLOUT_SHARE = 0.3  # of the work on a token
 _PLAIN_COST = 2.0  # of a row that is computed whole: padded, and never skipped
@@ -24,6 +23,9 @@ _TRL_CPU_COST = 1.8  # of its update over the dense one, since its head covers t
 _CURVE_COPYING = 1e-8  # seconds a parameter, for the handful of copies of the weights that a curve takes
 _KEEPING = 1e-8  # seconds a parameter, to store the trained weights before they are evaluated
 _HEAD_TIMING_STEPS = 4  # what timing a kernel by itself usually costs, in whole steps
+_DECODED_ROWS = 256  # that an evaluation decodes at once
+_VLLM_START = 90.0  # seconds to load, compile and capture its graphs
+_EAGER_VLLM_START = 40.0
 
 
 @dataclass(frozen=True)
@@ -65,27 +67,34 @@ def estimate_costs(
 ) -> Estimate:
     config = arms[0].config
     speed, sampling = _SPEEDS[device], config.sampling
-    length, evaluated_length = _usual_length(config.for_training().decoding), _usual_length(config.decoding)
+    length, evaluated_length = usual_length(config.for_training().decoding), usual_length(config.decoding)
     # Threads help less than their number.
     token = speed.train * parameters / (math.sqrt(config.runtime.threads or 1) if device == "cpu" else 1)
     shared = sampling.prompts_per_step * (prompt_tokens + sampling.group_size * length)
     plain = _PLAIN_COST * sampling.prompts_per_step * sampling.group_size * (prompt_tokens + length)
-    steps = {
-        arm.name: token * _step_tokens(arm.config, device, shared, plain) + speed.decode * length
-        for arm in arms
-        if arm.stage == arms[0].stage and not arm.interpreted
-    }
+    trainable = [arm for arm in arms if arm.stage == arms[0].stage and not arm.interpreted]
+    runtime = config.runtime
+
+    def steps(ranks: int) -> dict[str, float]:
+        """Every device is charged for the work of the busiest, and for the wait between tokens."""
+        waiting = ranks * speed.decode * length
+        return {arm.name: token * _step_tokens(arm.config, device, shared, plain, ranks) + waiting for arm in trainable}
 
     def evaluation(samples: int, items: int, sets: int = 1) -> float:
-        work = token / 3 * items * (prompt_tokens + samples * evaluated_length)
-        return work + 2 * sets * speed.decode * evaluated_length
+        """On the devices of the base model's evaluation. Only a single run's first arm is of stage 2."""
+        own = items / (runtime.world_size if runtime.is_sharded or arms[0].stage == 2 else 1)
+        rounds = 2 * sets + (own * samples // _DECODED_ROWS if device == "cuda" else 0)
+        return token / 3 * own * (prompt_tokens + samples * evaluated_length) + rounds * speed.decode * evaluated_length
 
     startup, has_curve = speed.imports + speed.load * parameters, config.study.metric == "curve"
     trains_weights = any(not each.model.lora.rank for arm in arms for each in arm.configs)
     return Estimate(
         startup=startup,
-        steps=steps,
-        evaluation=evaluation(config.eval.samples + 1, items + suite_items, 1 + len(config.task.named_suites)),
+        steps=steps(runtime.world_size),
+        timed_steps=steps(1) if runtime.world_size > 1 and not runtime.is_sharded else {},
+        engine_start=max(_engine_start(arm.config) for arm in trainable),
+        evaluation=evaluation(config.eval.samples + 1, items + suite_items, 1 + len(config.task.named_suites))
+        + _VLLM_START * (config.eval.engine == "vllm"),
         gate=startup + 1 + (4000 if config.gate.run_sizes else 2000) * token,
         saving=(_KEEPING * trains_weights + 2e-8 * bool(config.runtime.save_model)) * parameters,
         items=items,
@@ -95,11 +104,22 @@ def estimate_costs(
     )
 
 
-def _usual_length(decoding: DecodingConfig) -> float:
+def usual_length(decoding: DecodingConfig) -> float:
     return min(decoding.max_tokens, _SHORT_COMPLETION if decoding.stop else _SHORT_COMPLETION + decoding.max_tokens / 2)
 
 
-def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) -> float:
+def _engine_start(config: RunConfig) -> float:
+    if not uses_vllm(config):
+        return 0.0
+    return _EAGER_VLLM_START if config.rollout.options.get("eager") else _VLLM_START
+
+
+def _charged_share(groups: int, ranks: int) -> float:
+    """What the ranks are charged for some groups, over the work that they do."""
+    return ranks * math.ceil(groups / ranks) / groups
+
+
+def _step_tokens(config: RunConfig, device: str, shared: float, plain: float, ranks: int) -> float:
     """A step's work, from that of one which computes each prompt once, and of one which computes every row whole."""
     if uses_trl(config):
         rollout, update = shared if uses_vllm(config) else plain, plain * (_TRL_CPU_COST if device == "cpu" else 1)
@@ -108,14 +128,10 @@ def _step_tokens(config: RunConfig, device: str, shared: float, plain: float) ->
         update = plain if config.update.target == DENSE_UPDATE else shared
     # Every minibatch but the first is scored once more, at a third of an update's cost.
     update *= config.objective.iterations + (1 - 1 / config.objective.minibatches) / 3
+    prompts = config.sampling.prompts_per_step
+    rollout *= _charged_share(prompts, ranks)
+    update *= _charged_share(math.ceil(prompts / config.objective.minibatches), ranks)
     return _ROLLOUT_SHARE * rollout + (1 - _ROLLOUT_SHARE) * update
-
-
-def worker_bytes(config: RunConfig, parameters: int) -> float:
-    """Weights, with gradients and Adam's two moments unless only adapters train, and a reference model for KL."""
-    for_curve = config.study.metric == "curve" and not config.budget.steps
-    copies = (1.5 if config.model.lora.rank else 4.1 + for_curve) + bool(config.objective.beta)
-    return _CPU_WORKER_BYTES + 4 * copies * parameters
 
 
 def head_timing_cap(config: RunConfig) -> float:
@@ -124,14 +140,20 @@ def head_timing_cap(config: RunConfig) -> float:
 
 
 def check_cost(plan: Plan, job: Job) -> float:
-    estimate = plan.estimate
+    """In device-seconds."""
+    estimate, devices = plan.estimate, plan.devices(job)
     if job.kind == "timing":
-        step = sum(estimate.steps.values())
-        kernels = {digest(plan.arm(1, name).config.kernel) for name in estimate.steps}
+        step = sum((estimate.timed_steps or estimate.steps).values())
+        configs = [plan.arm(1, name).config for name in estimate.steps]
+        kernels = {digest(config.kernel) for config in configs}
+        engines = {(uses_trl(config), digest(config.rollout)) for config in configs if uses_vllm(config)}
         heads = min(head_timing_cap(plan.config), _HEAD_TIMING_STEPS * step) if len(kernels) > 1 else 0.0
-        steps = (plan.config.study.timing_repeats + 1) * step
-        return estimate.startup + steps + heads if len(estimate.steps) > 1 else 0.0
-    return estimate.gate if job.kind == "gate" else estimate.startup + estimate.evaluation + estimate.mark
+        starts = devices * (estimate.startup + len(engines) * estimate.engine_start)
+        return starts + (plan.config.study.timing_repeats + 1) * step + heads if len(configs) > 1 else 0.0
+    if job.kind != "gate":
+        return devices * (estimate.startup + estimate.evaluation + estimate.mark)
+    starts_engine = job.option.startswith("rollout=") and uses_vllm(job.arm.config)
+    return devices * (estimate.gate + starts_engine * (1 + plan.config.gate.run_sizes) * estimate.engine_start)
 
 
 def price_plan(plan: Plan) -> Price:
@@ -153,7 +175,7 @@ def divide_budget(config: RunConfig, costs: Estimate, checks: float, runs: int) 
         allowance = min(3600 * budget.run_hours, allowance + contingency / runs)
 
     def run_hours_for(steps: int) -> float:
-        return (devices * costs.startup + steps * max(costs.steps.values())) / 3600
+        return (devices * (costs.startup + costs.engine_start) + steps * max(costs.steps.values())) / 3600
 
     def hours_for(run_hours: float) -> float:
         return (checks / 3600 + runs * (run_hours + reserve / 3600)) / (1 - budget.contingency)

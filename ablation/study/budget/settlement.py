@@ -39,7 +39,7 @@ def settle(study: Study, base: BaseResult) -> Settlement:
         reason=reason,
         allowance=max(0.0, price.allowance),
         evaluation_reserve=price.evaluation_reserve,
-        restart_reserve=devices * base.startup_seconds,
+        restart_reserve=devices * (base.startup_seconds + plan.estimate.engine_start),
         refusal=reason if not (winner or plan.single) else shortfall(plan.config, price) if hopeless else None,
     )
 

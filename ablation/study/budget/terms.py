@@ -24,8 +24,10 @@ def check_amounts(study: Study, job: Job, pool: float) -> dict[str, float]:
     plan = study.plan
     if job.kind == "run":  # it has no checks before it, and settles its own allowance
         return {"reserved": pool, "limit": pool + OVERDRAFT * plan.budget_seconds}
-    cost = max(check_cost(plan, job), plan.estimate.startup)
-    limit = min(max(_CHECK_OVERRUN * cost, plan.config.budget.watchdog_seconds), plan.budget_seconds / 2)
+    cost = max(check_cost(plan, job), plan.devices(job) * plan.estimate.startup)
+    limit = min(
+        max(_CHECK_OVERRUN * cost, plan.devices(job) * plan.config.budget.watchdog_seconds), plan.budget_seconds / 2
+    )
     return {"reserved": min(cost, pool), "limit": limit}
 
 

@@ -14,6 +14,13 @@ from ablation.study.record.study import Study
 BUDGET_SPENT = "The budget ran out before it could start."
 
 
+def amounts_of(study: Study, jobs: Sequence[Job]) -> list[dict[str, float]]:
+    """What each job would be granted, if it were the next to launch."""
+    terms = RunTerms(study, study.settlement) if study.settlement else None
+    pool = study.uncommitted
+    return [_amounts(study, terms, job, pool) for job in jobs]
+
+
 def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) -> list[Attempt]:
     """Claim an attempt at each job. One that another process claimed first, or that cannot be paid, is left out."""
     pool = study.uncommitted
@@ -21,7 +28,7 @@ def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) ->
     attempts = []
     for job in jobs:
         devices = study.plan.devices(job)
-        amounts = terms.amounts(job) if terms and job.kind == "run" else check_amounts(study, job, pool)
+        amounts = _amounts(study, terms, job, pool)
         affordable = 0 < amounts["reserved"] <= pool + OVERDRAFT * study.plan.budget_seconds / 2
         # A start-up and an evaluation past the budget, which the report states, cost less than a whole run lost.
         affordable |= job.kind == "run" and holds_trained_weights(study.job_folder(job))
@@ -41,3 +48,7 @@ def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) ->
             close(study, attempt, Ending(status="failed", cause=BUDGET_SPENT))
         pool -= reservation.reserved if affordable else 0.0
     return attempts
+
+
+def _amounts(study: Study, terms: RunTerms | None, job: Job, pool: float) -> dict[str, float]:
+    return terms.amounts(job) if terms and job.kind == "run" else check_amounts(study, job, pool)

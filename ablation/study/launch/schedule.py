@@ -76,12 +76,12 @@ def close(study: Study, attempt: Attempt, ending: Ending) -> None:
             write_json(study.job_folder(job) / RESULT, replace(result, **described))
 
 
-def close_unstarted(study: Study, attempts: list[Attempt], cause: str) -> None:
+def close_unstarted(study: Study, attempts: list[Attempt], cause: str, *, needs_user: bool = True) -> None:
     """Give back the reservations among `attempts` that were never launched."""
     folders = {attempt.folder for attempt in attempts}
     for attempt in study.reread().open_attempts:
         if attempt.folder in folders and not (attempt.last_charge or attempt.slurm_job):
-            close(study, attempt, Ending(status="interrupted", cause=cause, needs_user=True))
+            close(study, attempt, Ending(status="interrupted", cause=cause, needs_user=needs_user))
 
 
 def _awaited_checks(study: Study) -> list[Job]:

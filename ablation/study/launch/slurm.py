@@ -1,61 +1,80 @@
 """Drives a study on Slurm: job arrays from the frozen plan, and after each wave a small job that submits the next.
 
-Nothing here waits, so whoever submitted can log out.
+Nothing here waits, so whoever submitted can log out. A wave goes in as many parts as the cluster's limits call for.
 """
 
 import os
 import shlex
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
 from ablation.errors import UsageError
 from ablation.files import write_text
-from ablation.study.launch.reserving import reserve_jobs
+from ablation.study.launch.launcher_keys import launching_plan
+from ablation.study.launch.reserving import amounts_of, reserve_jobs
 from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive
-from ablation.study.launch.slurm_options import call, job_options, step_options
+from ablation.study.launch.slurm_cluster import call, most_accepted, refusal, will_pass
+from ablation.study.launch.slurm_options import job_options, step_options
 from ablation.study.record.ledger import Attempt, Ending
+from ablation.study.record.plan import Job, Plan
 from ablation.study.record.processes import python_command
 from ablation.study.record.study import Study
 
 _FOLDER = "slurm"
 _STEP_MODULE = "ablation.cli.step"  # it writes the report too, which lies above this layer
-_MAX_ARRAY = 1000  # Slurm's default MaxArraySize
+_REFUSAL = "refusal.txt"
+_RETRY_SECONDS = 120
 
 
-def move_on(study: Study) -> bool:
-    """Submit what is due, and a step job to follow it. Returns whether any job is still to run."""
+class QueueFull(UsageError):
+    """The study has work left, and Slurm takes no job now that would see to it."""
+
+
+def move_on(study: Study, *, is_step: bool = False) -> bool:
+    """Submit as much of what is due as Slurm takes, and a step job to follow it. Returns whether work is left.
+
+    A step job can requeue itself in place of a successor, so it may use the queue's last place for work.
+    """
     study, due = advance(study.reread(), queue())
-    attempts = reserve_jobs(study, due)
+    note = study.folder / _FOLDER / _REFUSAL
     try:
-        # The checks are one array, and each wave's runs another.
-        for _, wave in groupby(attempts, lambda attempt: study.plan.jobs[attempt.reservation.job].wave):
-            same = list(wave)
-            for start in range(0, len(same), _MAX_ARRAY):
-                _submit_array(study, same[start : start + _MAX_ARRAY])
+        has_work = _submit_with_step(study, due, is_step)
     except UsageError as error:
-        close_unstarted(study, attempts, str(error))
-        raise
-    queued = own_queue(study)
-    work = sorted({job.partition("_")[0] for job, kind in queued.items() if kind == "array"})
-    # Jobs that have already ended, as when they fail at once, still need a step to see to them.
-    if attempts or (work and "step" not in queued.values()):
-        after = [f"--dependency=afterany:{':'.join(work)}"] if work else []
-        command = shlex.join(python_command(_STEP_MODULE, study.folder))
-        _submit(study, "step", [*step_options(study.plan), *after], [f"exec {command}"])
+        write_text(note, f"{error}\n")
+        raise QueueFull(str(error)) if will_pass(error) else error from None
+    note.unlink(missing_ok=True)
     # Read in this order, a job that another process is submitting shows in one of the two.
-    return bool(attempts or work or _is_being_submitted(study.reread()) or own_queue(study))
+    return bool(has_work or _is_being_submitted(study.reread()) or own_queue(study))
 
 
-def follow(study: Study) -> Iterator[Study]:
-    """Yield pictures of the study until none of its jobs is in the queue."""
+def last_refusal(study: Study) -> str | None:
+    """What Slurm said against the study's latest submission, if it refused that."""
+    with suppress(FileNotFoundError):
+        return (study.folder / _FOLDER / _REFUSAL).read_text(encoding="utf-8").strip()
+    return None
+
+
+def withdraw_waiting(study: Study) -> None:
+    """Take its jobs that have not started out of the queue."""
+    if jobs := own_queue(study):
+        call("scancel", "--quiet", "--state=PENDING", *jobs)
+
+
+def has_step(studies: Iterable[Study]) -> bool:
+    return any("step" in own_queue(study).values() for study in studies)
+
+
+def follow(study: Study, settings: Sequence[Study] = ()) -> Iterator[Study]:
+    """Yield pictures of the study until none of its jobs is in the queue, or waits behind other `settings`."""
     started = time.monotonic()
     while True:
         study = study.reread()
         with suppress(UsageError):  # a controller that does not answer for a while is no reason to leave
-            if not (_is_being_submitted(study) or own_queue(study)):
+            is_waiting = last_refusal(study) and has_step(settings)
+            if not (is_waiting or _is_being_submitted(study) or own_queue(study)):
                 return
         yield study
         time.sleep(min(30.0, 1 + (time.monotonic() - started) / 60))
@@ -108,25 +127,69 @@ def _own_id() -> str:
     return os.environ.get("SLURM_JOB_ID", "")
 
 
-def _submit_array(study: Study, attempts: list[Attempt]) -> None:
-    launcher, devices = study.plan.slurm or {}, attempts[0].reservation.devices
-    longest = max(attempt.reservation.limit for attempt in attempts) / devices
-    indices = f"--array=0-{len(attempts) - 1}%{launcher['array_parallelism']}"
+def _submit_with_step(study: Study, due: list[Job], is_step: bool) -> bool:
+    """Returns whether any work is queued, or waits for room."""
+    plan, submitted = launching_plan(study), 0
+    # The jobs of an array are of one wave, and hold the same number of devices.
+    for _, alike in groupby(sorted(due, key=plan.devices), lambda job: (job.wave, plan.devices(job))):
+        submitted += _submit_jobs(study, plan, list(alike), may_fill=is_step)
+    queued, is_left = own_queue(study), bool(due and due_jobs(study.reread()))
+    work = sorted({job.partition("_")[0] for job, kind in queued.items() if kind == "array"})
+    # Jobs that have already ended, as when they fail at once, still need a step to see to them.
+    if submitted or ((work or is_left) and "step" not in queued.values()):
+        after = [f"--dependency=afterany:{':'.join(work)}"] if work else []
+        if not (work or submitted):  # it would start at once, and find no more room
+            after = [f"--begin=now+{_RETRY_SECONDS}"]
+        command = shlex.join(python_command(_STEP_MODULE, study.folder))
+        _submit(study, plan, "step", [*step_options(plan), *after], [f"exec {command}"])
+    return bool(submitted or work or is_left)
+
+
+def _submit_jobs(study: Study, plan: Plan, jobs: list[Job], may_fill: bool) -> int:
+    """Returns how many went in. Budget is reserved only for those that Slurm will take."""
+    devices, submitted, count = plan.devices(jobs[0]), 0, len(jobs)
+    longest = max(amounts["limit"] for amounts in amounts_of(study.reread(), jobs)) / devices
+    options = job_options(plan, devices, longest, jobs)
+    while jobs:
+        # This array has one job more, which leaves a place for the step job.
+        count = most_accepted(min(count, len(jobs)), lambda tried: [*options, f"--array=0-{tried}"])
+        if not count and (error := refusal(options)) and not will_pass(error):
+            raise error
+        if not (count := count or int(may_fill and not error and not own_queue(study))):
+            break
+        study = study.reread()
+        still_due = {job.name for job in due_jobs(study)}  # another process may have submitted some
+        attempts = reserve_jobs(study, [job for job in jobs[:count] if job.name in still_due])
+        try:
+            _submit_array(study, plan, attempts, options)
+        except UsageError as refused:
+            close_unstarted(study, attempts, str(refused), needs_user=not will_pass(refused))
+            if not will_pass(refused):
+                raise
+            break
+        jobs, submitted = jobs[count:], submitted + len(attempts)
+    return submitted
+
+
+def _submit_array(study: Study, plan: Plan, attempts: list[Attempt], options: list[str]) -> None:
+    if not attempts:
+        return
+    indices = f"--array=0-{len(attempts) - 1}%{(plan.slurm or {})['array_parallelism']}"
     lines = [
         f"attempts=({shlex.join(attempt.folder.name for attempt in attempts)})",
         f"exec {shlex.join(python_command('ablation.study.supervisor', study.folder))} "
         '"${attempts[$SLURM_ARRAY_TASK_ID]}"',
     ]
-    array = _submit(study, "array", [*job_options(study.plan, devices, longest), indices], lines)
+    array = _submit(study, plan, "array", [*options, indices], lines)
     for index, attempt in enumerate(attempts):
         attempt.note_queued(f"{array}_{index}")
 
 
-def _submit(study: Study, kind: str, options: list[str], lines: list[str]) -> str:
+def _submit(study: Study, plan: Plan, kind: str, options: list[str], lines: list[str]) -> str:
     folder = study.folder / _FOLDER
     script = folder / f"{kind}-{uuid.uuid4().hex[:8]}.sh"
     output = f"--output={str(folder).replace('%', '%%')}/{'%A_%a' if kind == 'array' else '%j'}.log"
-    setup = (study.plan.slurm or {})["setup"] or []
+    setup = (plan.slurm or {})["setup"] or []
     write_text(script, "\n".join(["#!/bin/bash", *setup, *lines, ""]))
     fixed = ["--parsable", f"--chdir={study.folder}", output, "--open-mode=append"]
     job = call("sbatch", *fixed, *options, str(script)).strip().partition(";")[0]

@@ -1,13 +1,16 @@
-"""The `sbatch` options of a job: the keys of Hydra's Slurm launcher, with the time and devices from the plan."""
+"""The `sbatch` options of a job: the keys of Hydra's Slurm launcher, with time, devices and memory from the plan."""
 
 import math
-import os
 import re
-import subprocess
+from collections.abc import Sequence
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.study.record.plan import Plan
+from ablation.study.budget.job_memory import job_memory, needs
+from ablation.study.budget.memory import GIB
+from ablation.study.launch import slurm_cluster
+from ablation.study.launch.slurm_cluster import call as call
+from ablation.study.record.plan import Job, Plan
 
 _PLACEMENT = ("partition", "account", "qos", "comment")
 _RESOURCES = ("constraint", "exclude", "gres", "gpus_per_node", "gpus_per_task", "cpus_per_gpu", "cpus_per_task")
@@ -15,22 +18,11 @@ _MEMORY = ("mem_per_gpu", "mem_per_cpu")
 _GPU_GRES = re.compile(r"(?P<kind>\bgpu(?::(?!\d+(?:,|$))[^:,]+)?)(?::(?P<count>\d+))?")
 _SIGNAL_SLACK_SECONDS = 60  # Slurm may send a signal this much earlier than asked
 _STEP_MINUTES = 15
-
-
-def call(*command: str) -> str:
-    """Run one of Slurm's commands. Inside a job, that job's settings must not pass to the ones it submits."""
-    inherited = ("SLURM_", "SLURMD_", "SRUN_", "CUDA_VISIBLE_DEVICES") if "SLURM_JOB_ID" in os.environ else ()
-    environment = {
-        key: value for key, value in os.environ.items() if not key.startswith(inherited) or key.startswith("SLURM_CONF")
-    }
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300, check=False)
-    except FileNotFoundError as error:
-        raise UsageError(f"{command[0]} is not installed here. Run this on the cluster's login node.") from error
-    except subprocess.TimeoutExpired as error:
-        raise UsageError(f"Slurm did not answer {command[0]} in {error.timeout:.0f} s. Try again later.") from error
-    require(done.returncode == 0, f"Slurm refused {command[0]}: {' '.join(done.stderr.split())}")
-    return done.stdout
+_STEP_MEMORY = "2G"  # it writes the report
+_CPUS_PER_GPU = 4  # the trainer, an engine's threads, and a verifier's worker
+_MEMORY_MARGIN = 1.5  # over the estimate, since Slurm kills a job that takes more than it asked for
+_STOPPING_MARGIN = 2.0  # over the estimate of a step and a checkpoint
+_CHECKPOINT_COPIES = 3  # of the weights, with Adam's moments
 
 
 def offers_gpus(launcher: dict[str, Any], devices: int) -> bool:
@@ -48,20 +40,19 @@ def offers_gpus(launcher: dict[str, Any], devices: int) -> bool:
     )
     if _asks_for_gpus(launcher) or launcher["gpus_per_node"] == 0:
         return _asks_for_gpus(launcher)
-    return any("gpu" in gres for _, gres in _partitions(launcher))
+    return slurm_cluster.has_gpus(launcher)
 
 
-def job_options(plan: Plan, devices: int, wall_seconds: float) -> list[str]:
-    """For jobs that each hold `devices`, and that the watchdog ends after `wall_seconds`."""
+def job_options(plan: Plan, devices: int, wall_seconds: float, jobs: Sequence[Job] = ()) -> list[str]:
+    """For `jobs` that each hold `devices`, and that the watchdog ends after `wall_seconds`.
+
+    Without `jobs`, there is memory for any job of the plan.
+    """
     launcher, nodes = plan.slurm or {}, plan.config.runtime.nodes if devices > 1 else 1
-    delay = launcher["signal_delay_s"]
-    minutes = launcher["timeout_min"] or _capped(launcher, (wall_seconds + delay + _SIGNAL_SLACK_SECONDS) / 60)
     options = {key: launcher[key] for key in (*_PLACEMENT, *_RESOURCES, *_MEMORY)} | {
         "job_name": launcher["name"],
         "nodes": nodes,
         "ntasks_per_node": 1,
-        "time": minutes,
-        "signal": f"B:USR2@{min(delay, minutes * 60 // 4)}",
         "requeue": True,
         "mem": f"{launcher['mem_gb']}G" if launcher["mem_gb"] else None,
     }
@@ -69,27 +60,74 @@ def job_options(plan: Plan, devices: int, wall_seconds: float) -> list[str]:
         options |= _gpu_options(launcher, devices // nodes)
     else:
         options |= {"gpus_per_node": None, "cpus_per_task": (plan.config.runtime.threads or 1) * devices // nodes}
-    return _flags(options | launcher["additional_parameters"])
+    extra = _spelt_alike(launcher["additional_parameters"])
+    options |= _sized(plan, jobs, devices // nodes, {key for key, value in options.items() if value} | set(extra))
+    delay = max(launcher["signal_delay_s"], _stopping_seconds(plan))
+    wanted = math.ceil((wall_seconds + delay + _SIGNAL_SLACK_SECONDS) / 60)
+    # A run that is longer than the cluster allows goes on through requeues.
+    minutes = launcher["timeout_min"] or slurm_cluster.allowed_minutes(launcher, wanted, _flags(options | extra))
+    return _flags(options | {"time": minutes, "signal": f"B:USR2@{min(delay, minutes * 60 // 4)}"} | extra)
 
 
 def step_options(plan: Plan) -> list[str]:
     """For the small job that moves the study on. It holds no device."""
     launcher = plan.slurm or {}
+    own = _spelt_alike(plan.config.study.step_sbatch | launcher.get("step_sbatch", {}))
     options = {key: launcher[key] for key in _PLACEMENT}
-    options |= {"job_name": f"{launcher['name']}-step", "time": _capped(launcher, _STEP_MINUTES), "ntasks": 1}
-    return _flags(options | plan.config.study.step_sbatch)
+    options |= {"job_name": f"{launcher['name']}-step", "ntasks": 1, "requeue": True}
+    placed = {"partition": (options | own)["partition"], "additional_parameters": {}}
+    if slurm_cluster.largest_node(placed).memory_bytes and not any(key.startswith("mem") for key in own):
+        options["mem"] = _STEP_MEMORY
+    minutes = slurm_cluster.allowed_minutes(placed, _STEP_MINUTES, _flags(options | own))
+    return _flags(options | {"time": minutes} | own)
 
 
-def check_accepted(plan: Plan) -> None:
-    """Ask Slurm now, so that a wrong account is not frozen into the plan."""
-    for keys, options in (
-        ("hydra.launcher's keys", job_options(plan, plan.config.runtime.world_size, plan.estimate.startup)),
-        ("study.step_sbatch, for the job without a GPU that moves the study on", step_options(plan)),
+def check_accepted(plan: Plan, *, may_wait: bool = False) -> None:
+    """Ask Slurm now, so that a wrong account is not frozen into the plan. With `may_wait`, a full queue will do."""
+    launcher = plan.slurm or {}
+    run = job_options(plan, plan.config.runtime.world_size, plan.estimate.startup)
+    lack = slurm_cluster.lack_of_gpus(launcher) if plan.device == "cuda" else None
+    for advice, options in (
+        (lack or f"Check hydra.launcher's keys. The job was: sbatch {' '.join(run)}", run),
+        ("Check study.step_sbatch, for the job without a GPU that moves the study on.", step_options(plan)),
+        ("A study needs job arrays, and room in the queue for two jobs.", [*run, "--array=0-1"]),
     ):
-        try:
-            call("sbatch", "--test-only", *options, "--wrap=true")
-        except UsageError as error:
-            raise UsageError(f"{error}. Check {keys}.") from error
+        if error := slurm_cluster.refusal(options):
+            is_full = slurm_cluster.will_pass(error)
+            advice = "A study needs room in the queue for two jobs. Try again later." if is_full else advice
+            if not (is_full and may_wait):
+                raise UsageError(f"{error}. {advice}")
+    if asked := launcher["timeout_min"]:
+        allowed = slurm_cluster.allowed_minutes(launcher, asked, run)
+        require(
+            asked <= allowed,
+            f"hydra.launcher.timeout_min={asked} is over this cluster's limit of {allowed} minutes, so the jobs would "
+            "never start. Lower it: a longer run goes on through requeues.",
+        )
+
+
+def _sized(plan: Plan, jobs: Sequence[Job], ranks: int, given: set[str]) -> dict[str, Any]:
+    """The memory and the CPUs of one node, unless the user has asked for them in any form."""
+    node, sized = slurm_cluster.largest_node(plan.slurm or {}), dict[str, Any]()
+    if node.memory_bytes and plan.sizing and not any(key.startswith("mem") for key in given):
+        kinds = {(job.kind, job.option, job.arm.key): job for job in jobs}
+        memories = [job_memory(plan, job) for job in kinds.values()] or [need.memory for need in needs(plan)]
+        wanted = math.ceil(_MEMORY_MARGIN * ranks * max(memory.host for memory in memories) / GIB) * GIB
+        sized["mem"] = f"{int(min(wanted, node.memory_bytes) / 2**20)}M"
+    if plan.device == "cuda" and not given & {"cpus_per_task", "cpus_per_gpu"}:
+        usual = max(1, min(_CPUS_PER_GPU, node.cpus_per_gpu or _CPUS_PER_GPU))
+        sized["cpus_per_task"] = ranks * (plan.config.runtime.threads or usual)
+    return sized
+
+
+def _stopping_seconds(plan: Plan) -> int:
+    """To finish a step and write a checkpoint."""
+    step = max(plan.estimate.steps.values()) / plan.config.runtime.world_size
+    return math.ceil(_STOPPING_MARGIN * (step + _CHECKPOINT_COPIES * plan.estimate.saving))
+
+
+def _spelt_alike(options: dict[str, Any]) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in options.items()}
 
 
 def _gpu_options(launcher: dict[str, Any], count: int) -> dict[str, Any]:
@@ -106,26 +144,6 @@ def _asks_for_gpus(launcher: dict[str, Any]) -> bool:
     gres = f"{launcher['gres']} {extra.get('gres')}"
     named = any(key.startswith("gpus") for key in extra)
     return bool(launcher["gpus_per_node"] or launcher["gpus_per_task"] or "gpu" in gres or named)
-
-
-def _partitions(launcher: dict[str, Any]) -> list[tuple[str, str]]:
-    """The time limit and the resources of the chosen partitions, or of the default one."""
-    rows = [line.split("|") for line in call("sinfo", "--all", "--noheader", "--format=%P|%l|%G").splitlines()]
-    wanted = launcher["partition"].split(",") if launcher["partition"] else []
-    known = sorted({name.rstrip("*") for name, _, _ in rows})
-    for name in wanted:
-        require(name in known, f"The cluster has no partition '{name}'. Choose from: {', '.join(known)}.")
-    return [(limit, gres) for name, limit, gres in rows if (name.rstrip("*") in wanted if wanted else name[-1] == "*")]
-
-
-def _capped(launcher: dict[str, Any], minutes: float) -> int:
-    """A run longer than its partition allows goes on through requeues."""
-    limits = [math.ceil(minutes)]
-    for limit, _ in _partitions(launcher):
-        if parts := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):\d+", limit):
-            days, hours, rest = (int(part or 0) for part in parts.groups())
-            limits.append((days * 24 + hours) * 60 + rest)
-    return max(1, min(limits))
 
 
 def _flags(options: dict[str, Any]) -> list[str]:

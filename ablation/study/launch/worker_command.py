@@ -25,7 +25,15 @@ def on_ranks(runtime: RuntimeConfig, module: str, *arguments: object) -> list[st
     if runtime.nodes == 1:
         return python_command("torch.distributed.run", "--standalone", *ranks)
     meeting = f"--nnodes={runtime.nodes}", "--rdzv-backend=c10d", f"--rdzv-endpoint={platform.node()}:{_free_port()}"
-    return ["srun", "--ntasks-per-node=1", *python_command("torch.distributed.run", *meeting, *ranks)]
+    # Since Slurm 22.05, srun does not take the job's CPUs over by itself.
+    cpus = [f"--cpus-per-task={count}"] if (count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+    return [
+        "srun",
+        "--ntasks-per-node=1",
+        "--kill-on-bad-exit=1",
+        *cpus,
+        *python_command("torch.distributed.run", *meeting, *ranks),
+    ]
 
 
 def worker_environment(plan: Plan, gpus: Sequence[str] = ()) -> dict[str, str]:
@@ -36,7 +44,8 @@ def worker_environment(plan: Plan, gpus: Sequence[str] = ()) -> dict[str, str]:
         added["CUDA_VISIBLE_DEVICES"] = ""  # or several ranks would meet over NCCL
     elif gpus:
         added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-    return os.environ | added
+    # Planning has fetched the model. Asking the hub again would hang on a node without a network, and be charged.
+    return {"HF_HUB_OFFLINE": "1"} | dict(os.environ) | added
 
 
 def _free_port() -> int:

@@ -1,39 +1,44 @@
 """Validates a study's arms, prices them, and freezes the plan in a new folder."""
 
 import shutil
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from ablation import machine
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.files import write_json
 from ablation.records import STEPS, Split
-from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning, worker_bytes
+from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning
 from ablation.study.budget.settlement import unsupported
 from ablation.study.launch import slurm_options
+from ablation.study.planning import placement
 from ablation.study.planning.arms import check_arm, with_gates
 from ablation.study.planning.effects import with_effects
+from ablation.study.planning.fit import check_fit
 from ablation.study.planning.frozen import split_files_hash
-from ablation.study.planning.model_files import FoundModel, find_model, fingerprint, read_architecture
+from ablation.study.planning.measured import with_measurements
+from ablation.study.planning.model_files import FoundModel, find_model, fingerprint, read_architecture, read_shape
 from ablation.study.planning.own_code import freeze_code
+from ablation.study.planning.placement import changed
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
 from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
 from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.results import MODEL, RESULT
+from ablation.study.record.sizing import Sizing
 from ablation.study.record.study import Study, read_study
 from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
+from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
 from ablation.tasks.prepare import Splits, prepare_splits, write_splits
 from ablation.training.support import check_supported
 
-_CHARACTERS_A_TOKEN = 3
 _FEW_DEV_ITEMS = 32
+_CPU_PARAMETERS = 5e8  # few would train a larger model without a GPU
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,16 +67,36 @@ class Draft:
 
 def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
     """Raises UsageError for all that can be seen without torch. Writes nothing."""
-    draft = unpriced_draft(request)
+    draft = fitting_draft(request)
     if refusal := shortfall(draft.plan.config, price_plan(draft.plan)):
-        raise UsageError(refusal)
+        raise too_large(draft.plan, refusal)
     return with_hours(draft, draft.plan.config.budget.hours, fetch_weights=fetch_weights)
+
+
+def fitting_draft(request: Request) -> Draft:
+    """A draft that has taken in `study.measured`, and that fits in memory."""
+    draft = unpriced_draft(request)
+    plan = with_measurements(draft.plan)
+    try:
+        warnings = check_fit(plan, placement.host_bytes(plan))
+    except UsageError as error:
+        raise too_large(plan, str(error)) from error
+    if plan.slurm is not None and (lack := placement.missing_gpus(plan)):
+        warnings.append(lack)
+    return replace(draft, plan=replace(plan, warnings=(*plan.warnings, *warnings)))
+
+
+def too_large(plan: Plan, refusal: str) -> UsageError:
+    """What is too large for a CPU was often meant for a GPU, so a missing one is named first."""
+    is_for_gpu = plan.slurm is not None or plan.parameters > _CPU_PARAMETERS
+    lack = placement.missing_gpus(plan) if is_for_gpu else None
+    return UsageError(f"{lack} {refusal}" if lack else refusal)
 
 
 def with_hours(draft: Draft, hours: float, *, fetch_weights: bool) -> Draft:
     """Completes a draft whose budget has been found to be enough."""
     budget = replace(draft.plan.config.budget, hours=hours)
-    arms = [_changed(arm, lambda config: replace(config, budget=budget)) for arm in draft.plan.arms]
+    arms = [changed(arm, lambda config: replace(config, budget=budget)) for arm in draft.plan.arms]
     plan = replace(draft.plan, arms=tuple(arms), arm_hashes=hash_arms(arms))
     if warning := steps_warning(plan.config, price_plan(plan)):
         share = "" if plan.settings == 1 or budget.run_hours else " Those hours are this setting's share."
@@ -82,34 +107,39 @@ def with_hours(draft: Draft, hours: float, *, fetch_weights: bool) -> Draft:
 
 
 def unpriced_draft(request: Request) -> Draft:
+    """It has its estimates, and is not refused for them."""
     first = request.arms[0].config
     problems = [*request.problems, *unknown_keys(request.arms)]
     try:
         _check_arms(request)
-        device = _device(first, request.slurm)
+        device = placement.choose_device(first, request.slurm)
         model = find_model(first.model, fetch_weights=False)
     except UsageError as error:
         raise UsageError("\n".join([*problems, str(error)])) from error
     problems += refused_fast_paths(request.arms, read_architecture(model.folder))
     require(not problems, "\n".join(problems))
-    workers, threads = _workers(request, device, model.parameters)
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model
-    runtime = replace(first.runtime, threads=threads, save_model=save_model)
+    runtime = replace(first.runtime, save_model=save_model)
+    if device == "cuda":  # so that a job which cannot use its GPU fails, and does not train on the CPU at a GPU's price
+        runtime = replace(runtime, device="cuda")
 
     def pinned(config: RunConfig) -> RunConfig:
         return replace(config, model=replace(model.config, lora=config.model.lora), runtime=runtime)
 
-    arms, idle_keys = with_effects([_changed(arm, pinned) for arm in request.arms])
+    arms, idle_keys = with_effects([changed(arm, pinned) for arm in request.arms])
     if request.single:
         waves: tuple[Wave, ...] = (single_wave(arms[0], request.seeds[0], request.split),)
     else:
         arms = with_gates(arms, device)
         _require_trainable(arms)
         waves = planned_waves(arms, request.seeds, request.settings)
-    config = arms[0].config
-    splits = prepare_splits(config)
+    splits = prepare_splits(arms[0].config)
     check_training_data(arms, splits.train)
-    prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / _CHARACTERS_A_TOKEN
+    sizing = _sizing(arms[0].config, model, splits, placement.device_bytes(first, device, request.slurm))
+    workers, threads = placement.count_workers(arms, request.single, request.slurm, device, sizing)
+    arms = [changed(arm, lambda config: replace(config, runtime=replace(runtime, threads=threads))) for arm in arms]
+    config = arms[0].config
+    prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / CHARACTERS_A_TOKEN
     dev_items = len(splits.dev[: config.eval.dev_items])
     if request.split == "dev":  # what is not stored cannot be read
         splits = replace(splits, held_out=[], suites={})
@@ -140,6 +170,7 @@ def unpriced_draft(request: Request) -> Draft:
         hashes=group_hashes(config),
         sources=splits.sources,
         settings=request.settings,
+        sizing=sizing,
     )
     return Draft(plan, splits, model)
 
@@ -204,41 +235,15 @@ def _require_trainable(arms: list[Arm]) -> None:
     require(not all(reasons), str(reasons[0]))
 
 
-def _changed(arm: Arm, change: Callable[[RunConfig], RunConfig]) -> Arm:
-    candidates = tuple(replace(each, config=change(each.config)) for each in arm.candidates)
-    return replace(arm, config=change(arm.config), candidates=candidates)
-
-
-def _device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:
-    runtime = config.runtime
-    if slurm is not None:
-        offered = slurm_options.offers_gpus(slurm, runtime.devices)
-        return ("cuda" if offered else "cpu") if runtime.device == "auto" else runtime.device
-    gpus = machine.gpu_count()
-    if runtime.device == "cpu" or (runtime.device == "auto" and not gpus):
-        return "cpu"
-    require(
-        gpus >= runtime.devices,
-        f"A run needs {runtime.devices} GPU(s), and this machine has {gpus}. "
-        "Change runtime.device or runtime.devices, or send it to a cluster with -m hydra/launcher=submitit_slurm.",
+def _sizing(config: RunConfig, model: FoundModel, splits: Splits, device_bytes: float | None) -> Sizing:
+    prompts = PromptRuler(config.model, config.decoding).lengths(splits.train)
+    return Sizing(
+        shape=read_shape(model),
+        usual_prompt=prompts.usual,
+        longest_prompt=prompts.longest,
+        shared_prompt=prompts.shared,
+        device_bytes=device_bytes,
     )
-    return "cuda"
-
-
-def _workers(request: Request, device: str, parameters: int) -> tuple[int, int | None]:
-    """How many jobs run at once on this machine, and the threads of each process."""
-    runtime, asked = request.arms[0].config.runtime, request.arms[0].config.study.workers
-    if request.slurm is not None:
-        return 1, runtime.threads or (request.slurm["cpus_per_task"] or 1 if device == "cpu" else None)
-    cores = machine.core_count()
-    if device == "cuda":
-        fitting = machine.gpu_count() // runtime.devices
-        asked = min(asked or fitting, fitting)
-    else:
-        hungriest = max(worker_bytes(config, parameters) for arm in request.arms for config in arm.configs)
-        fitting = int(min(cores / (runtime.threads or 1), 0.85 * machine.memory_bytes() / hungriest) / runtime.devices)
-    workers = 1 if request.single else asked or max(1, fitting)
-    return workers, runtime.threads or max(1, cores // (workers * runtime.devices))
 
 
 def _warnings(request: Request, config: RunConfig, splits: Splits, dev_items: int) -> list[str]:
@@ -264,4 +269,4 @@ def _warnings(request: Request, config: RunConfig, splits: Splits, dev_items: in
             bool(config.study.tune) and dev_items < _FEW_DEV_ITEMS
         ),
     }
-    return [warning for warning, applies in found.items() if applies]
+    return [warning for warning, applies in found.items() if applies] + placement.idle_ranks(request.arms)

@@ -7,11 +7,14 @@ from ablation.errors import UsageError, require
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.settlement import cannot_train
 from ablation.study.budget.terms import RunTerms
+from ablation.study.launch.launcher_keys import launching_plan
 from ablation.study.launch.schedule import is_alive
 from ablation.study.planning.arms import check_arm, identity, with_gates
 from ablation.study.planning.effects import with_effects
+from ablation.study.planning.fit import check_fit
 from ablation.study.planning.model_files import find_model, read_architecture
 from ablation.study.planning.own_code import freeze_code
+from ablation.study.planning.placement import host_bytes
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
 from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.plan import SPLITS, append, hash_arms
@@ -68,7 +71,10 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
         after_results=True,
     )
     tuning_seeds = next((wave.seeds for wave in plan.waves if wave.purpose == "tuning"), ())
-    return Addition(waves=(*tuning_waves(added, tuning_seeds), look), arms=tuple(added), arm_hashes=hash_arms(added))
+    waves = *tuning_waves(added, tuning_seeds), look
+    addition = Addition(waves=waves, arms=tuple(added), arm_hashes=hash_arms(added))
+    check_fit(grown := launching_plan(study).grown(addition), host_bytes(grown))
+    return addition
 
 
 def extend(additions: Sequence[tuple[Study, RunTerms, Addition]], hours: float) -> list[Study]:

@@ -10,7 +10,15 @@ from ablation.errors import UsageError, require
 from ablation.files import digest, write_json
 from ablation.study.budget.estimates import price_plan, rounded_up, shortfall
 from ablation.study.launch import slurm_options
-from ablation.study.planning.draft import Draft, Request, require_unused, store_draft, unpriced_draft, with_hours
+from ablation.study.planning.draft import (
+    Draft,
+    Request,
+    fitting_draft,
+    require_unused,
+    store_draft,
+    too_large,
+    with_hours,
+)
 from ablation.study.record.joint import JOINT_PLAN, JointPlan, JointStudy, read_joint
 from ablation.study.record.plan import SETTINGS
 from ablation.study.record.waves import MAX_RUNS
@@ -23,7 +31,7 @@ def draft_settings(requests: Mapping[str, Request], *, fetch_weights: bool) -> d
     drafts, seen = {}, dict[str, str]()
     for name, request in requests.items():
         with naming(name):
-            drafts[name] = unpriced_draft(request)
+            drafts[name] = fitting_draft(request)
         twin = seen.setdefault(digest([arm.config for arm in drafts[name].plan.arms]), name)
         require(twin == name, f"The settings {twin} and {name} are the same here. Another override may undo them.")
     runs = sum(len(draft.plan.jobs_of("run")) for draft in drafts.values())
@@ -31,12 +39,13 @@ def draft_settings(requests: Mapping[str, Request], *, fetch_weights: bool) -> d
     prices = {name: price_plan(draft.plan) for name, draft in drafts.items()}
     budget = next(iter(drafts.values())).plan.config.budget
     smallest = sum(price.smallest_hours for price in prices.values())
-    require(
-        budget.hours >= smallest,
-        f"budget.hours={budget.hours:g} is too small: the {len(drafts)} settings share it, and it does not buy each of "
-        f"their {runs} runs a useful number of steps. The smallest that would do is "
-        f"budget.hours={rounded_up(smallest):g}. Give that or more, or plan fewer settings, arms or seeds.",
-    )
+    if budget.hours < smallest:
+        raise too_large(
+            max((draft.plan for draft in drafts.values()), key=lambda plan: plan.parameters),
+            f"budget.hours={budget.hours:g} is too small: the {len(drafts)} settings share it, and it does not buy "
+            f"each of their {runs} runs a useful number of steps. The smallest that would do is "
+            f"budget.hours={rounded_up(smallest):g}. Give that or more, or plan fewer settings, arms or seeds.",
+        )
     # What is left over the least goes first to finishing `budget.steps`.
     wanted = {name: max(price.smallest_hours, price.hours_for_all_steps) for name, price in prices.items()}
     reach = min(1.0, (budget.hours - smallest) / max(sum(wanted.values()) - smallest, 1e-12))

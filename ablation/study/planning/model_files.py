@@ -10,10 +10,13 @@ from ablation.config import ModelConfig
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.files import digest, digest_file, safetensors_header
+from ablation.study.record.sizing import ModelShape
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _ADAPTER_WEIGHTS = "adapter_model.*"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,10 @@ def read_architecture(folder: Path) -> dict[str, Any]:
         raise _not_a_model(folder, error) from error
 
 
+def read_shape(model: FoundModel) -> ModelShape:
+    return replace(_shape_by_config(model.folder), parameters=model.parameters)
+
+
 def fingerprint(model: FoundModel) -> str:
     """A hub model's commit, or a hash of a folder's weights, config and tokenizer."""
     if model.adapters:
@@ -93,7 +100,7 @@ def _snapshot(config: ModelConfig, fetch_weights: bool) -> Path:
     )
     try:
         cached = try_to_load_from_cache(config.name, "config.json", revision=config.revision)
-        if isinstance(cached, str) and (not fetch_weights or _has_all_weights(Path(cached).parent)):
+        if isinstance(cached, str) and (not fetch_weights or _is_complete(Path(cached).parent)):
             return Path(cached).parent
         require(not constants.HF_HUB_OFFLINE, "HF_HUB_OFFLINE is set")
         with disable_progress_bars():
@@ -115,6 +122,12 @@ def _weight_files(folder: Path) -> list[Path]:
     return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
 
 
+def _is_complete(folder: Path) -> bool:
+    """Another program may have cached the weights alone, and a job cannot fetch the rest."""
+    has_index = len(_weight_files(folder)) == 1 or any(folder.glob("*.index.json"))
+    return _has_all_weights(folder) and has_index and any((folder / name).is_file() for name in _VOCABULARIES)
+
+
 def _has_all_weights(folder: Path) -> bool:
     """A download that was cut short leaves some shards, named like `model-00001-of-00004.safetensors`."""
     files = _weight_files(folder)
@@ -123,16 +136,41 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _count_parameters(folder: Path) -> int:
-    if headers := [safetensors_header(path) for path in folder.glob("*.safetensors")]:
+    headers = [safetensors_header(path) for path in folder.glob("*.safetensors")]
+    if headers and _has_all_weights(folder):
         return sum(math.prod(entry["shape"]) for header in headers for entry in header.values() if "shape" in entry)
-    shape = read_architecture(folder)
-    try:
-        width = shape.get("hidden_size") or shape.get("n_embd") or shape["d_model"]
-        layers = shape.get("num_hidden_layers") or shape.get("n_layer") or shape["n_layers"]
-        inner = shape.get("intermediate_size") or 3 * width
-        return int(width * (shape["vocab_size"] + layers * 3 * (width + inner)))
-    except (ValueError, KeyError, TypeError) as error:
-        raise _not_a_model(folder, error) from error
+    return _shape_by_config(folder).parameters
+
+
+def _shape_by_config(folder: Path) -> ModelShape:
+    """Families name the same sizes differently."""
+    architecture = read_architecture(folder)
+
+    def size(*keys: str, default: int = 0) -> int:
+        return next((architecture[key] for key in keys if type(architecture.get(key)) is int), 0) or default
+
+    width, vocabulary = size("hidden_size", "n_embd", "n_embed", "d_model"), size("vocab_size")
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    if not (width and vocabulary and layers):
+        raise _not_a_model(folder, KeyError("its width, its vocabulary or its number of layers"))
+    heads = size("num_attention_heads", "n_head", "n_heads", "num_heads", default=1)
+    head_width = size("head_dim", default=width // heads)
+    query_width, key_width = heads * head_width, size("num_key_value_heads", default=heads) * head_width
+    inner = size("intermediate_size", "n_inner", "ffn_dim", default=3 * width)
+    expert, experts = size("moe_intermediate_size", default=inner), size(*_EXPERTS)
+    layer = width * (2 * (query_width + key_width) + 3 * (experts * expert or inner))
+    is_tied = bool(architecture.get("tie_word_embeddings", True))
+    return ModelShape(
+        parameters=layers * layer + vocabulary * width * (1 if is_tied else 2),
+        layers=layers,
+        width=width,
+        inner=size("num_experts_per_tok", default=1) * expert if experts else inner,
+        query_width=query_width,
+        key_width=key_width,
+        vocabulary=vocabulary,
+        is_tied=is_tied,
+        stored_bytes=2 if "16" in str(architecture.get("dtype") or architecture.get("torch_dtype")) else 4,
+    )
 
 
 def _not_a_model(folder: Path, error: Exception) -> UsageError:

@@ -15,6 +15,7 @@ from ablation.files import claim, digest, read_versioned
 from ablation.gate.results import SHARDING
 from ablation.records import Split
 from ablation.schema import OWN_KEYS, from_plain, to_plain
+from ablation.study.record.sizing import Sizing
 from ablation.study.record.waves import Addition, Arm, Choice, Wave, planned_waves, single_wave
 
 PLAN = "plan.json"
@@ -25,10 +26,10 @@ SETTINGS = "settings"  # holds the studies of a sweep over a frozen key
 
 @dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """Wall seconds on one worker, guessed from the model's size before anything runs."""
+    """Wall seconds, guessed from the model's size before anything runs, or taken from `study.measured`."""
 
     startup: float
-    steps: dict[str, float]  # by the name of each stage-1 arm that can train, or of a single run's arm
+    steps: dict[str, float]  # device-seconds, by the name of each stage-1 arm that can train, or of a single run's arm
     evaluation: float
     gate: float
     saving: float
@@ -36,6 +37,9 @@ class Estimate:
     mark: float = 0.0  # the evaluation at one of the curve's marks
     copying: float = 0.0  # the weights, for all of those marks
     dev_excess: float = 1.0  # tuning's evaluations over the others, if they have more items
+    engine_start: float = 0.0  # of vLLM, after `startup`, if any arm trains with it
+    timed_steps: dict[str, float] = field(default_factory=dict)  # `steps` on one device, if a run has several
+    measured_on: str | None = None  # the device's name, under `study.measured`
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Plan:
     arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each data file that was read, by its path
     settings: int = 1  # the studies of its sweep over a frozen key, itself included
+    sizing: Sizing | None = None  # plans before format 4 have none
     additions: tuple[Addition, ...] = ()  # stored apart; `arms`, `waves` and `arm_hashes` include theirs
 
     @property

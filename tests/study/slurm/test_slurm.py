@@ -48,11 +48,11 @@ def test_a_study_finishes_without_its_submitter_through_a_cancel_and_a_requeue(a
 
 def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wait_for, tmp_path):
     folder, name = tmp_path / "study", "stage2-baseline-seed0"
-    steps = ("sampling.pause=0.5", "budget.steps=30")
+    steps = ("sampling.pause=0.5", "budget.steps=30", "runtime.device=cpu")
     submitter = ablate.start(*ON_SLURM, *steps, "hydra.launcher.comment='two words'", *ablate.tiny)
     job = wait_for(lambda: training(folder, name)).slurm_job
     described = slurm("scontrol", "show", "job", job)
-    assert "gres:gpu:1" in described and "Comment=two words" in described and "TimeLimit=00:" in described
+    assert "Comment=two words" in described and "TimeLimit=00:" in described
 
     submitter.send_signal(signal.SIGINT)
     assert submitter.wait(60) == 130
@@ -72,6 +72,7 @@ def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wai
 def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
     folder = tmp_path / "study"
     arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.008", "budget.contingency=0")
+    arms += ("runtime.device=cpu",)
     # Less than four allowances, so however quick the checks are, it buys no second look.
     ablate.run(*ON_SLURM, *arms, "budget.hours=0.031", "sampling.pause=0.2", "gate.capture=false", *ablate.tiny)
     finished = stored(folder / "runs")
@@ -96,6 +97,15 @@ def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, 
 def test_what_slurm_would_refuse_is_refused_before_the_plan_is_frozen(ablate, slurm, tmp_path, key, message):
     assert message in ablate.run(*ON_SLURM, key, *ablate.tiny, status=2)
     assert not (tmp_path / "study").exists()
+
+
+def test_a_planned_gpu_that_torch_cannot_use_fails_at_once(ablate, slurm, tmp_path):
+    """The cluster's GPUs are empty device files."""
+    ablate.run(*ON_SLURM, *ablate.tiny, "runtime.threads=null", "gate.run_sizes=false", status=2)
+    study = read_study(tmp_path / "study")
+    assert "GPU" in study.refusal and not study.base and not any(run.attempts for run in study.runs)
+    described = slurm("scontrol", "show", "job", study.attempts[0].slurm_job)
+    assert "gres:gpu:1" in described and "CPUs/Task=1" in described  # its two GPUs share two CPUs
 
 
 @pytest.mark.slow

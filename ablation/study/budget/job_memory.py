@@ -1,0 +1,92 @@
+"""The memory of each job of a plan, corrected by what `ablate doctor` measured."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ablation.config import RunConfig
+from ablation.files import digest
+from ablation.gate.results import SHARDING
+from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_memory
+from ablation.study.record.doctor import implementation_key
+from ablation.study.record.plan import Job, Plan, with_implementation
+from ablation.study.record.sizing import Correction, Sizing
+from ablation.study.record.waves import Arm
+from ablation.training.support import uses_trl, uses_vllm
+
+
+@dataclass(frozen=True)
+class Need:
+    """Of one kind of job."""
+
+    name: str
+    job: Job
+    memory: Memory
+
+
+def needs(plan: Plan, *, longest: bool = True) -> list[Need]:
+    """The checks, and a run of each arm."""
+    jobs = {(job.kind, job.option, job.arm.key): job for job in plan.jobs.values() if not _is_left_out(job)}
+    names = {"base": "base evaluation", "timing": "timing"}
+    found = []
+    for job in jobs.values():
+        run = "the run" if plan.single else f"stage {job.arm.stage}, {job.arm.name}"
+        name = run if job.kind == "run" else names.get(job.kind, f"gate of {job.option}")
+        found.append(Need(name, job, job_memory(plan, job, longest=longest)))
+    return found
+
+
+def job_memory(plan: Plan, job: Job, *, longest: bool = True) -> Memory:
+    """Nothing, if the plan is from a release that kept no sizes."""
+    if not (sizing := plan.sizing):
+        return Memory(0.0, 0.0)
+    config, group = job.arm.config, job.option.partition("=")[0]
+    if job.kind == "base":
+        return Footprint(config, sizing, plan.device, longest).base()
+    if job.kind == "gate" and group != SHARDING:
+        return Footprint(config, sizing, plan.device, longest).gate(group)
+    if job.kind == "timing":
+        return _timing(plan, sizing, longest)
+    runs = [_corrected(each, sizing, plan.device, longest) for each in run_configs(plan.arms, job.arm)]
+    if job.arm.stage == 2 and not longest:  # the winner is not known yet, and may be the leanest
+        return min(runs, key=lambda memory: memory.peak_mb)
+    return largest(runs)
+
+
+def run_configs(arms: Sequence[Arm], arm: Arm) -> Iterator[RunConfig]:
+    """All that an arm's runs may train with, whichever arm wins stage 1."""
+    winners = [each.config for each in arms if each.stage == 1 and not each.interpreted and arm.stage == 2]
+    for config in arm.configs:
+        yield from [with_implementation(config, winner) for winner in winners] or [config]
+
+
+def largest(memories: Iterable[Memory]) -> Memory:
+    devices, hosts = zip(*((memory.device, memory.host) for memory in memories), strict=True)
+    return Memory(max(devices), max(hosts))
+
+
+def ranks_on_a_node(plan: Plan, job: Job) -> int:
+    return min(plan.devices(job), plan.config.runtime.devices)
+
+
+def _timing(plan: Plan, sizing: Sizing, longest: bool) -> Memory:
+    """The arms take turns on one model. Unless that is sharded, they hold one device, and engines live apart."""
+    configs = [arm.config for arm in plan.stage(1) if not (arm.interpreted or arm.added)]
+    if plan.config.runtime.is_sharded:
+        return largest(_corrected(config, sizing, plan.device, longest) for config in configs)
+    configs = list(map(on_one_device, configs))
+    engines = {(uses_trl(config), digest(config.rollout)): config for config in configs if uses_vllm(config)}
+    parts = [Footprint(config, sizing, plan.device, longest).timed_engine() for config in engines.values()]
+    parts.append(largest(_corrected(config, sizing, plan.device, longest) for config in configs))
+    return Memory(sum(part.device for part in parts), sum(part.host for part in parts))
+
+
+def _corrected(config: RunConfig, sizing: Sizing, device: str, longest: bool) -> Memory:
+    memory = run_memory(config, sizing, device, longest=longest)
+    correction = (
+        sizing.corrections.get(implementation_key(config), Correction()) if sizing.corrections else Correction()
+    )
+    return Memory(memory.device * correction.device, memory.host * correction.host)
+
+
+def _is_left_out(job: Job) -> bool:
+    return job.kind == "run" and job.arm.interpreted

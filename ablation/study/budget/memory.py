@@ -1,0 +1,262 @@
+"""The memory that one process needs, in bytes, estimated without torch from the model's shape and the settings.
+
+A peak is what stays, such as the weights, and the largest of the phases that come and go.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+from ablation.config import RunConfig
+from ablation.rollout.vllm_limits import VllmOptions
+from ablation.study.budget.estimates import usual_length
+from ablation.study.record.sizing import Sizing
+from ablation.training.support import FORKED_ROLLOUT, PACKED_UPDATE, uses_trl, uses_vllm
+
+GIB = 2**30
+
+_FP32 = 4
+_PROCESS = {"cpu": 0.45 * GIB, "cuda": 3 * GIB}  # of host memory: Python, torch and its libraries
+_VLLM_PROCESS = 2 * GIB
+_VLLM_WORKSPACE = 2 * GIB  # its activations and graphs
+_VLLM_CPU_CACHE = 4 * GIB
+# The defaults of modules that import torch. A test holds them equal.
+TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
+TRL_TOKEN_BUDGETS = {"cpu": 1400, "cuda": 8192}
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+CPU_CACHE_GB = 2.0
+_MAX_ROWS = 256
+_TRL_TILE = 4096, 32768  # tokens and vocabulary
+_CHUNKED_KERNELS = ("ablation_kernels.FusedKernel", "ablation_kernels.TritonKernel")
+_TILED_KERNEL = "ablation.trl_kernel.TrlKernel"
+_WHOLE_LOGITS = 3  # fp32 copies at the peak of a plain head's backward pass
+_DRAWING_LOGITS = 4
+_CUT_LAYERS = 2  # of the model that a gate falls back to
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Of one rank."""
+
+    device: float  # tensors on its GPU; 0 without one
+    host: float
+
+    @property
+    def peak_mb(self) -> float:
+        """What a run records as `peak_memory_mb`."""
+        return (self.device or self.host) / 2**20
+
+
+def run_memory(config: RunConfig, sizing: Sizing, device: str, *, longest: bool = True) -> Memory:
+    """Without `longest`, rows have their usual length, and whatever can shrink to fit has shrunk."""
+    return Footprint(config, sizing, device, longest).run()
+
+
+def on_one_device(config: RunConfig) -> RunConfig:
+    return replace(config, runtime=replace(config.runtime, devices=1, nodes=1))
+
+
+class Footprint:
+    """Of the jobs that use one config."""
+
+    def __init__(self, config: RunConfig, sizing: Sizing, device: str, longest: bool) -> None:
+        self._config, self._sizing, self._device, self._longest = config, sizing, device, longest
+        self._shape = shape = sizing.shape
+        precision, rank = config.runtime.precision, config.model.lora.rank
+        self._itemsize = 2 if precision == "bf16" or (precision == "auto" and device == "cuda") else _FP32
+        self._shards = config.runtime.world_size if config.runtime.is_sharded else 1
+        self._prompt = sizing.longest_prompt if longest else sizing.usual_prompt
+        self._prompts = math.ceil(config.sampling.prompts_per_step / config.runtime.world_size)  # on this rank
+        adapter = rank * shape.layers * (7 * shape.width + 2 * (shape.query_width + shape.key_width) + 3 * shape.inner)
+        self._weights = _FP32 * (shape.parameters - shape.in_layers + (shape.in_layers + adapter) / self._shards)
+        self._trained = _FP32 * adapter / self._shards if rank else self._weights
+
+    def run(self) -> Memory:
+        config = self._config
+        has_reference = config.objective.beta > 0 and not config.model.lora.rank
+        staying = self._weights * (1 + has_reference) + self._moments() * self._trained
+        awake = self._vllm() if uses_vllm(config) and not VllmOptions.read(config.rollout.options).sleep else 0.0
+        # The curve evaluates earlier weights, which it keeps on the host and puts beside the present ones.
+        earlier = self._trained if config.study.metric == "curve" and not config.budget.steps else 0.0
+        on_gpu = self._device == "cuda"
+        evaluation = self._evaluation() + (0.0 if config.eval.engine == "vllm" else awake) + earlier * on_gpu
+        peak = staying + max(self._update() + awake, self._rollout(), evaluation)
+        return self._placed(peak, earlier + self._checkpoint() * on_gpu)
+
+    def base(self) -> Memory:
+        return self._placed(self._weights + self._evaluation())
+
+    def gate(self, group: str) -> Memory:
+        """On one device, and on the model's first layers if it is sharded."""
+        config, shape = self._config, self._shape
+        if config.runtime.world_size > 1:
+            cut = shape.in_layers * (1 - min(1, _CUT_LAYERS / shape.layers)) if config.runtime.is_sharded else 0
+            layers = min(_CUT_LAYERS, shape.layers) if cut else shape.layers
+            sizing = replace(self._sizing, shape=replace(shape, parameters=int(shape.parameters - cut), layers=layers))
+            return Footprint(on_one_device(config), sizing, self._device, self._longest).gate(group)
+        if group == "kernel":  # the head and its gradient, in float64 and in the run's precision, for two kernels
+            logits = min(TOKEN_BUDGETS[self._device] * shape.vocabulary, 2 * CHUNK_LOGITS[self._device])
+            heads = 10 * _FP32 * shape.head + 2 * _FP32 * _WHOLE_LOGITS * logits
+            return self._placed(max(heads, self._weights + self._decoding(8, 1)))
+        if group == "rollout":
+            engine = self._vllm() if uses_vllm(config) else self._decoding(8, 1)
+            return self._placed(self._weights + engine + self._casts(), self._trained)
+        activations = self._casts() + 2 * min(self._prompt + 8, 264) * shape.layers * self._layer_bytes()
+        if group == "update":  # the update's gradient, the stock one, and under bf16 a rounded one
+            gradients = (2 + (self._itemsize < _FP32)) * self._trained
+            return self._placed(self._weights + gradients + activations, self._trained)
+        has_reference = config.objective.beta > 0 and not config.model.lora.rank
+        return self._placed(self._weights * (1 + has_reference) + self._trained + activations, 5 * self._trained)
+
+    def timed_engine(self) -> Memory:
+        """What a vLLM engine adds to the timing job: a process, whose model stays on a GPU only where there is room."""
+        on_gpu = self._weights if 2 * self._weights <= (self._sizing.device_bytes or 0.0) / 4 else 0.0
+        return Memory(on_gpu, self._placed(self._weights + self._vllm()).host)
+
+    def least_for_vllm(self) -> float:
+        """Its weights, its workspace, and the cache of one row of the greatest length that it is started for."""
+        decoding = self._config.for_training().decoding
+        cache = self._cache_bytes() * (decoding.max_prompt_tokens + decoding.max_tokens)
+        return self._itemsize * self._shape.parameters + _VLLM_WORKSPACE + cache
+
+    def _placed(self, working: float, on_host: float = 0.0) -> Memory:
+        has_vllm = uses_vllm(self._config) or self._config.eval.engine == "vllm"
+        process = _PROCESS[self._device] + _VLLM_PROCESS * has_vllm
+        mapped = self._shape.stored_bytes * self._shape.parameters  # the files, while they are read
+        if self._device == "cpu":
+            return Memory(0.0, process + max(self._weights + mapped, working + on_host))
+        return Memory(working, process + max(self._weights, on_host))
+
+    def _moments(self) -> int:
+        """Copies of the trained weights that the optimizer keeps. One that is not known is taken to be like Adam."""
+        optimizer = self._config.optimizer
+        if optimizer.target.endswith(".SGD"):
+            return int(bool(optimizer.options.get("momentum")))
+        is_known = optimizer.target.endswith((".Adam", ".AdamW"))
+        return 2 if is_known or self._longest else 0
+
+    def _checkpoint(self) -> float:
+        """What passes through the host from a GPU."""
+        if self._shards > 1:
+            return 2 * max(GIB, _FP32 * self._shape.head)
+        return (1 + self._moments()) * self._trained
+
+    def _update(self) -> float:
+        config, shape = self._config, self._shape
+        tokens, predicted = self._micro_batch()
+        layer = self._layer_bytes()
+        activations = shape.layers * layer
+        if config.update.checkpointing:  # each layer's input, and one layer with its gradients
+            activations = shape.layers * _FP32 * shape.width + 2 * layer
+        return self._trained + self._casts() + self._gathered() + tokens * activations + self._head(predicted)
+
+    def _micro_batch(self) -> tuple[float, float]:
+        """Its tokens, and those of them that the head scores."""
+        config, sizing = self._config, self._sizing
+        length, size = self._length(config.for_training()), config.sampling.group_size
+        prompts = math.ceil(self._prompts / config.objective.minibatches)
+        budget = config.update.token_budget or (TRL_TOKEN_BUDGETS if uses_trl(config) else TOKEN_BUDGETS)[self._device]
+        row = self._prompt + length
+        if config.update.target == PACKED_UPDATE and not uses_trl(config):
+            own = sizing.usual_prompt - sizing.shared_prompt + size * length
+            tokens = max(row, min(budget, sizing.shared_prompt + prompts * own))
+            return tokens, tokens * size * length / (own + sizing.shared_prompt / prompts)
+        rows = max(1, min(prompts * size, int(budget / row)))
+        if uses_trl(config):  # its micro-batches are equal, and its head scores the prompts too
+            dividing = max(count for count in range(1, rows + 1) if prompts * size % count == 0)
+            rows = config.trainer.options.get("micro_batch") or dividing
+            return rows * row, rows * row
+        return rows * row, rows * length
+
+    def _layer_bytes(self) -> float:
+        """What a layer keeps of a token for the backward pass."""
+        shape = self._shape
+        # Two norms, which stay in fp32. Under autocast, each of five projections keeps its own cast of their output.
+        norms = shape.width * (6 * _FP32 if self._itemsize == _FP32 else 4 * _FP32 + 5 * self._itemsize)
+        return norms + self._itemsize * (2 * (shape.query_width + shape.key_width) + 4 * shape.inner)
+
+    def _casts(self) -> float:
+        """The layers' weights in bf16, which autocast keeps for the backward pass."""
+        config = self._config
+        if self._itemsize == _FP32:
+            return 0.0
+        is_brief = config.update.checkpointing and (config.model.lora.rank or self._shards > 1)
+        return self._itemsize * self._shape.in_layers / (self._shape.layers if is_brief else 1)
+
+    def _gathered(self) -> float:
+        """Under sharding: the layer that runs, the next one, and a whole gradient on its way to the shards."""
+        return 3 * _FP32 * self._shape.in_layers / self._shape.layers if self._shards > 1 else 0.0
+
+    def _head(self, tokens: float) -> float:
+        config, shape = self._config, self._shape
+        own = _FP32 * shape.head * (not config.model.lora.rank)  # its gradient, before it is added to the step's
+        own += self._itemsize * shape.head * (self._itemsize < _FP32)
+        if uses_trl(config) or config.kernel.target == _TILED_KERNEL:
+            return own + 2 * _FP32 * min(tokens, _TRL_TILE[0]) * min(shape.vocabulary, _TRL_TILE[1])
+        is_whole = config.kernel.target == "ablation_kernels.ReferenceKernel"
+        if is_whole or (self._longest and config.kernel.target not in _CHUNKED_KERNELS):
+            return own + _WHOLE_LOGITS * _FP32 * tokens * shape.vocabulary
+        rows = config.kernel.options.get("chunk_rows")
+        rows = rows if type(rows) is int else CHUNK_LOGITS[self._device] / shape.vocabulary
+        return own + self._itemsize * min(tokens, rows) * shape.vocabulary
+
+    def _rollout(self) -> float:
+        config = self._config.for_training()
+        if uses_vllm(config):
+            return self._vllm() + self._gathered()
+        size = config.sampling.group_size
+        rows: float = self._prompts * size
+        if not uses_trl(config):
+            rows = min(rows, self._number("max_rows") or _MAX_ROWS)
+        if config.rollout.target == FORKED_ROLLOUT and not uses_trl(config):
+            rows = self._fitting(rows, size, config, self._number("cache_gb"))
+            return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / size))
+        return self._decoding(rows, self._length(config), rows)
+
+    def _evaluation(self) -> float:
+        config = self._config
+        if config.eval.engine == "vllm":
+            return self._vllm() + self._gathered()
+        samples = config.eval.samples + 1
+        items = math.ceil((config.eval.items or _MAX_ROWS * self._shards) / self._shards)
+        rows = self._fitting(min(_MAX_ROWS, items * samples), samples, config)
+        return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / samples))
+
+    def _fitting(self, rows: float, least: int, config: RunConfig, cache_gb: float | None = None) -> float:
+        """The rows that the forked engine decodes at once. By default its cache takes at most half of a GPU's room."""
+        row = self._cache_bytes() * (self._sizing.longest_prompt + config.decoding.max_tokens)
+        if cache_gb or self._device == "cpu":
+            return max(least, min(rows, (cache_gb or CPU_CACHE_GB) * GIB // row))
+        if not self._longest:
+            return least
+        room = (self._sizing.device_bytes or math.inf) - self._weights - self._moments() * self._trained
+        return max(least, min(rows, room / 2 / row))
+
+    def _decoding(self, rows: float, length: float, prefilled: float = 1) -> float:
+        """The weights in the form that decoding reads, the cache, and a prefill or a draw."""
+        shape, sizing = self._shape, self._sizing
+        if self._itemsize < _FP32:
+            copies: float = self._itemsize * (shape.in_layers + shape.head)
+        else:  # a CPU repacks the weights that train, in the room of their gradient
+            copies = self._trained * (self._device == "cpu") + self._gathered()
+        prefill = prefilled * sizing.usual_prompt * self._itemsize * (4 * shape.width + 3 * shape.inner)
+        draw = rows * _DRAWING_LOGITS * _FP32 * shape.vocabulary
+        return copies + rows * (sizing.longest_prompt + length) * self._cache_bytes() + max(prefill, draw)
+
+    def _vllm(self) -> float:
+        """It takes its share of a GPU, whatever it needs."""
+        if self._device == "cpu":
+            return self._itemsize * self._shape.parameters + _VLLM_CPU_CACHE
+        options = VllmOptions.read(self._config.rollout.options if uses_vllm(self._config) else {})
+        return max(self.least_for_vllm(), options.memory_fraction * (self._sizing.device_bytes or 0.0))
+
+    def _cache_bytes(self) -> int:
+        """Of one token."""
+        return 2 * self._shape.layers * self._shape.key_width * self._itemsize
+
+    def _length(self, config: RunConfig) -> float:
+        return config.decoding.max_tokens if self._longest else usual_length(config.decoding)
+
+    def _number(self, key: str) -> float | None:
+        """A key of the rollout engine, which checks it itself."""
+        value = self._config.rollout.options.get(key)
+        return value if type(value) in (int, float) and value and value > 0 else None

@@ -1,0 +1,1 @@
+name: Qwen/Qwen2.5-Math-7B

@@ -1,0 +1,195 @@
+import json
+import re
+import shlex
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from ablation.cli.arms import read_request
+from ablation.cli.main import dispatch
+from ablation.errors import UsageError
+from ablation.files import write_json
+from ablation.study.budget import memory
+from ablation.study.budget.estimates import price_plan
+from ablation.study.budget.job_memory import job_memory, needs
+from ablation.study.budget.memory import GIB
+from ablation.study.launch.slurm_cluster import Node
+from ablation.study.launch.slurm_options import job_options
+from ablation.study.launch.worker_command import on_ranks, worker_environment
+from ablation.study.planning.draft import draft_plan
+from ablation.study.record.doctor import Examination, Finding, Measured, implementation_key, setup_of
+
+KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+QWEN = {"1.5B": ((1536, 8960, 28, 12, 2), 151_936, True), "7B": ((3584, 18944, 28, 28, 4), 152_064, False)}
+
+
+@pytest.fixture
+def overrides(tiny_model, tmp_path, monkeypatch):
+    """For a machine with eight GPUs and vLLM, a model that has Qwen2.5's config and no weights, and a small task."""
+    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr("ablation.machine.visible_gpus", lambda: {str(index): "H100" for index in range(8)})
+    monkeypatch.setattr("ablation.machine.gpu_memory_bytes", lambda: 79.6 * GIB)
+    monkeypatch.setattr("ablation.machine.memory_bytes", lambda: 512 * GIB)
+    for size, (sizes, vocabulary, is_tied) in QWEN.items():
+        folder = shutil.copytree(tiny_model, tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors"))
+        shape = dict(zip(KEYS, sizes, strict=True)) | {"vocab_size": vocabulary, "tie_word_embeddings": is_tied}
+        (folder / "config.json").write_text(json.dumps(shape | {"model_type": "qwen2", "dtype": "bfloat16"}))
+        (folder / "pytorch_model.bin").touch()
+    rows = "".join(f"{n} + 1,{n + 1}\n" for n in range(200))
+    (tmp_path / "rows.csv").write_text(f"problem,answer\n{rows}")
+    shared = f"task.train={tmp_path}/rows.csv task.suites=null verifier=exact"
+    return lambda line, size="1.5B": shlex.split(f"model.name={tmp_path / size} {shared} {line}")
+
+
+@pytest.fixture
+def plan(overrides):
+    def draft(line, size="1.5B"):
+        return draft_plan(replace(read_request(overrides(line, size), None), slurm=None), fetch_weights=False).plan
+
+    return draft
+
+
+def run_of(plan):
+    return job_memory(plan, plan.jobs_of("run")[0])
+
+
+def test_the_defaults_that_the_estimate_repeats_are_the_real_ones():
+    from ablation.rollout import forked
+    from ablation.training import trl_settings, update
+    from ablation_kernels import chunked
+
+    assert (update._TOKEN_BUDGETS, trl_settings.MICRO_BATCH_TOKENS) == (memory.TOKEN_BUDGETS, memory.TRL_TOKEN_BUDGETS)
+    assert {"cpu": chunked._CPU_CHUNK_LOGITS, "cuda": chunked._GPU_CHUNK_LOGITS} == memory.CHUNK_LOGITS
+    assert forked._CPU_CACHE_GB == memory.CPU_CACHE_GB
+
+
+@pytest.mark.parametrize(
+    ("preset", "size", "parameters"),
+    [
+        ("gpu", "1.5B", 1.544e9),
+        ("cluster", "1.5B", 1.544e9),
+        ("dr_grpo_paper", "1.5B", 1.544e9),
+        ("dr_grpo_7b", "7B", 7.616e9),
+    ],
+)
+def test_each_gpu_preset_fits_80_gb_and_pins_its_gpu(plan, preset, size, parameters):
+    found = plan(f"study={preset}", size)
+    assert found.parameters == pytest.approx(parameters, rel=1e-3)
+    assert not [warning for warning in found.warnings if "emory" in warning or "idle" in warning]
+    assert {config.runtime.device for arm in found.arms for config in arm.configs} == {"cuda"}
+
+
+@pytest.mark.parametrize(
+    ("line", "size", "named"),
+    [
+        ("study=gpu study.device_memory_gb=40", "1.5B", ["update.checkpointing"]),
+        ("study=gpu study.device_memory_gb=24", "1.5B", ["runtime.sharding", "model.lora.rank"]),
+        ("study=gpu rollout.memory_fraction=0.05", "1.5B", ["rollout.memory_fraction"]),
+        ("study=dr_grpo_paper", "7B", ["runtime.sharding", "model.lora.rank"]),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_keys_that_do(plan, line, size, named):
+    with pytest.raises(UsageError, match="cannot fit in memory") as refusal:
+        plan(line, size)
+    advice = re.search(r"It would fit with (.*)\. If you", str(refusal.value))[1].split(", or with ")
+    for keys, expected in zip(advice, named, strict=True):
+        assert expected in keys
+        assert not [warning for warning in plan(f"{line} {keys}", size).warnings if "Memory is tight" in warning]
+
+
+def test_a_close_fit_is_a_warning_and_a_small_host_a_refusal(plan, monkeypatch):
+    needed = max(need.memory.device for need in needs(plan("study=gpu")) if need.job.kind == "run") / GIB
+    assert any("Memory is tight" in each for each in plan(f"study=gpu study.device_memory_gb={needed + 2}").warnings)
+    monkeypatch.setattr("ablation.machine.memory_bytes", lambda: 12 * GIB)
+    with pytest.raises(UsageError, match=r"host memory of this machine is 12\.0 GiB"):
+        plan("study=gpu")
+
+
+def test_each_setting_moves_the_estimate_by_what_it_holds(plan):
+    def device(line):
+        return run_of(plan(f"study=dr_grpo_paper {line}")).device
+
+    usual, weights = device(""), 4 * 1.544e9
+    assert device("objective.beta=0.1") - usual == pytest.approx(weights, rel=1e-3)
+    assert device("rollout.sleep=false") - usual == pytest.approx(0.3 * 79.6 * GIB)
+    assert device("model.lora.rank=8 objective.beta=0.1") == device("model.lora.rank=8") < usual - 1.9 * weights
+    assert device("kernel=reference") > usual + 2 * 4 * 3000 * 151_936
+
+
+def test_slurm_is_asked_for_each_jobs_memory_and_cpus_unless_the_user_has(plan, monkeypatch):
+    monkeypatch.setattr("ablation.study.launch.slurm_cluster.largest_node", lambda _: Node(500 * GIB, 16))
+    stock = read_request(["hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=60"], None).slurm
+    monkeypatch.setattr("ablation.machine.core_count", lambda: 32)  # four threads a GPU
+    found = plan("study=cluster runtime.devices=2")
+
+    def asked(name, **keys):
+        job = found.jobs[name]
+        options = job_options(replace(found, slurm=stock | keys), found.devices(job), 10, [job])
+        return dict(option[2:].split("=") for option in options if option.startswith(("--mem", "--cpus")))
+
+    run, gate = asked("stage1-fused-seed0"), asked("gate-trainer-trl")
+    assert (run["cpus-per-task"], gate["cpus-per-task"]) == ("8", "4")
+    # Each rank may hold a checkpoint's 12 bytes a parameter, and that gate holds 20.
+    assert int(run["mem"][:-1]) * 2**20 > 2 * 12 * 1.544e9 and int(gate["mem"][:-1]) * 2**20 > 20 * 1.544e9
+    assert int(asked("base")["mem"][:-1]) < int(gate["mem"][:-1]) / 2
+    assert asked("base", mem_per_gpu="9G", cpus_per_gpu=3) == {"mem-per-gpu": "9G", "cpus-per-gpu": "3"}
+    assert asked("base", additional_parameters={"mem": None, "cpus-per-task": 2}) == {"cpus-per-task": "2"}
+
+
+def test_workers_stay_off_the_network_and_keep_their_cpus_on_several_nodes(plan, monkeypatch):
+    found = plan("study=gpu")
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "32")
+    assert worker_environment(found)["HF_HUB_OFFLINE"] == "1"
+    assert "--cpus-per-task=32" in on_ranks(replace(found.config.runtime, nodes=2), "module")
+
+
+def test_idle_ranks_and_the_engines_start_are_priced(plan):
+    four, eight = (
+        plan(f"study=gpu budget.hours=99 sampling.prompts_per_step=4 runtime.devices={count}") for count in (4, 8)
+    )
+    assert eight.estimate.steps["fused"] == pytest.approx(2 * four.estimate.steps["fused"])
+    assert [any("idle for 50%" in warning for warning in each.warnings) for each in (four, eight)] == [False, True]
+    forked, vllm = (price_plan(plan(f"study=gpu rollout={name}")) for name in ("forked", "vllm"))
+    assert 3600 * (vllm.smallest_run_hours - forked.smallest_run_hours) == pytest.approx(90)
+
+
+def test_a_model_for_a_gpu_is_refused_for_the_lack_of_one(plan, monkeypatch):
+    monkeypatch.setattr("ablation.machine.visible_gpus", dict)
+    with pytest.raises(UsageError, match=r"^This machine has no GPU"):
+        plan("study=gpu")
+
+
+def test_a_plan_is_priced_and_sized_from_the_doctors_result(plan, overrides, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ablation.machine.gpu_memory_bytes", lambda: None)
+    guessed = plan("study=gpu")
+    timing = {"startup_seconds": 200.0, "step_seconds": 7.0, "longest_step_seconds": 20.0}
+    fused = Measured(name="fused", **timing, peak_memory_mb=30 * 2**10, peak_host_memory_mb=9000.0)
+    found = Examination(
+        setup=setup_of(guessed.config),
+        findings=(Finding("triton", False, "It raised."),),
+        device="A100",
+        device_type="cuda",
+        device_memory_mb=40 * 2**10,
+        evaluation_seconds=50.0,
+        implementations={implementation_key(guessed.config): fused},
+    )
+    write_json(tmp_path / "doctor.json", found)
+    line = f"study=gpu study.measured={tmp_path}"
+    with pytest.raises(UsageError, match=r"a run of .* needs about .* a GPU has 40\.0 GiB"):
+        plan(line)
+    priced = plan(f"{line} kernel=fused")
+    assert max(need.memory.device for need in needs(priced) if need.job.kind == "run") == pytest.approx(30 * GIB)
+    estimate = priced.estimate
+    assert (estimate.steps, estimate.evaluation) == ({"baseline": 7.0}, 50.0)
+    assert estimate.startup + estimate.engine_start == pytest.approx(200)
+
+    assert dispatch(["plan", *overrides(f"{line} study.device_memory_gb=80")]) == 0
+    shown = " ".join(capsys.readouterr().out.split())
+    for words in "doctor` measured on A100", "no step of triton", "failures (triton)", "has H100", "GPU has 80.0 GiB":
+        assert words in shown
+    with pytest.raises(UsageError, match=r"another set-up: sampling\.prompts_per_step was 8, and is 16\."):
+        plan(f"{line} sampling.prompts_per_step=16")
+    with pytest.raises(UsageError, match="holds no step of baseline"):
+        plan(f"{line} kernel=triton")
