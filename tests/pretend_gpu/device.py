@@ -193,6 +193,8 @@ def compute(func, args, kwargs):
         total, left, right, dtype = args
         assert left.dtype == right.dtype and total.dtype in (dtype, left.dtype) and dtype in (left.dtype, torch.float32)
         return torch.addmm(total.to(dtype), left.to(dtype), right.to(dtype), **kwargs)
+    if op is aten.histc:  # of integers
+        return func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
     if op in (aten._softmax, aten._log_softmax) and args[2]:  # half_to_float
         return func(args[0].float(), args[1], False)
     if op in (aten._softmax_backward_data, aten._log_softmax_backward_data):
