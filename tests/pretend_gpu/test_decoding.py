@@ -27,6 +27,7 @@ def test_a_token_costs_the_host_one_replay_and_less_than_one_wait(gpu, load_tiny
         return gpu.waits.total(), gpu.launches
 
     (short_waits, short_launches), (waits, launches) = costs(STRETCH), costs(5 * STRETCH)
+    print(f"{STRETCH} tokens wait {short_waits} times, and {5 * STRETCH} wait {waits} times.")
     assert short_waits <= STRETCH, "the capture and its check are among these"
     assert waits - short_waits == 4, gpu.waits
     assert launches - short_launches < 3 * 4 * STRETCH
