@@ -10,6 +10,7 @@ from ablation.printable import printable
 
 COMMANDS = (
     "plan",
+    "doctor",
     "check",
     "bench",
     "contrast",
@@ -38,6 +39,7 @@ Train
 
 Look before you spend
   ablate plan study=quick                             arms, price and what it can detect; runs nothing
+  ablate doctor study=gpu                             try its steps, memory and checkpoints on the real device
   ablate check kernel=triton                          the equivalence gate alone; exit 1 when it fails
   ablate bench kernel                                 kernels, updates, rollouts and whole steps, side by side
   ablate contrast                                     predicted and measured reward contrast for each group size

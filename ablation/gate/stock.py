@@ -38,11 +38,9 @@ def stock_distributions(
     return (picked.double() / temperature).log_softmax(-1).float()
 
 
-@contextmanager
-def restored_weights(policy: Policy) -> Iterator[Callable[[float], None]]:
-    """Yield a function that adds noise to every trainable weight, relative to its size. It is undone on exit."""
+def shaker(policy: Policy) -> Callable[[float], None]:
+    """A function that adds noise to every trainable weight, relative to its size."""
     parameters = [parameter.detach() for parameter in policy.trainable().values()]
-    originals = [own_part(parameter).to("cpu", copy=True) for parameter in parameters]
     generator = torch.Generator().manual_seed(0)
 
     def shake(size: float) -> None:
@@ -56,9 +54,17 @@ def restored_weights(policy: Policy) -> Iterator[Callable[[float], None]]:
                 set_whole(parameter, values)
         policy.version += 1
 
+    return shake
+
+
+@contextmanager
+def restored_weights(policy: Policy) -> Iterator[Callable[[float], None]]:
+    """Yield a `shaker`, whose work is undone on exit."""
+    parts = list(map(own_part, policy.trainable().values()))
+    originals = [part.to("cpu", copy=True) for part in parts]
     try:
-        yield shake
+        yield shaker(policy)
     finally:
-        for parameter, original in zip(parameters, originals, strict=True):
-            own_part(parameter).copy_(original)
+        for part, original in zip(parts, originals, strict=True):
+            part.copy_(original)
         policy.version += 1

@@ -106,3 +106,30 @@ def test_timing_a_head_stops_at_its_cap(time_kernels):
 def test_a_head_without_work_makes_no_claim(time_kernels):
     head, claim, _ = time_kernels(lambda _: 1.0, 20, "verifier=random", "verifier.random_reward=0")
     assert claim is None and "No timed batch had reward contrast" in head.error
+
+
+def test_no_arm_copies_the_model_for_its_reference(tiny_config, data, monkeypatch):
+    monkeypatch.setattr("ablation.model.policy.Policy.frozen_copy", lambda _: 1 / 0)
+    arms = {name: tiny_config(*SMALL, f"update={name}", "objective.beta=0.1") for name in ("dense", "packed")}
+    assert [timing.error for timing in time_arms(arms, data, 2, NO_HEADS)[0].values()] == [None, None]
+
+
+@pytest.mark.parametrize(("has_room", "most_at_once"), [(True, 2), (False, 1)])
+def test_engines_that_need_a_copy_of_the_model_run_one_by_one_if_there_is_no_room(
+    tiny_config, data, monkeypatch, has_room, most_at_once
+):
+    alive, counts = set(), []
+
+    def apart(factory, *arguments):
+        alive.add(contender := factory(*arguments))
+        counts.append(len(alive))
+        contender.close = lambda: alive.remove(contender)
+        return contender
+
+    monkeypatch.setattr("ablation.bench.arms.Apart", apart)
+    monkeypatch.setattr("ablation.bench.arms.uses_vllm", lambda config: "max_rows" in config.rollout.options)
+    monkeypatch.setattr("ablation.bench.arms._has_room", lambda *_: has_room)
+    arms = {name: tiny_config(*SMALL, f"rollout={name}") for name in ("forked", "transformers")}
+    timings, _ = time_arms(arms, data, 2, NO_HEADS)
+    assert [len(timing.step_seconds) for timing in timings.values()] == [2, 2]
+    assert max(counts) == most_at_once and not alive

@@ -101,6 +101,11 @@ def test_the_trl_arm_follows_minibatches_and_the_entropy_bonus_over_several_micr
     assert [check.passed for check in checks.values()] == [True, True]
 
 
+def test_the_bound_allows_for_the_models_own_rounding_and_no_more(tiny_config):
+    for check in gate(tiny_config, "gate.model_floor=1e-9").values():
+        assert check.passed and check.error > 1e-9 and check.bound < 1e-5
+
+
 def test_two_zero_gradients_are_no_agreement(tiny_config):
     checks = gate(tiny_config, groups=[replace(group, rewards=(0.0,) * 4) for group in fixed_groups()])
     assert [check.passed for check in checks.values()] == [False, False]

@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import random
+import signal
 import subprocess
 import threading
 import time
@@ -180,3 +181,27 @@ def test_a_run_on_two_devices_is_charged_for_both_and_outlives_a_killed_rank(abl
     assert [step.step for step in run.steps] == list(range(1, 9))
     last = run.attempts[-1]
     assert last.device_seconds == pytest.approx(2 * (last.last_charge.at - last.reservation.at), rel=0.1)
+
+
+def test_a_sharded_study_is_gated_timed_and_evaluated_on_all_ranks_and_resumes(ablate, wait_for, tmp_path):
+    folder, sharded = tmp_path / "study", ("runtime.sharding=fsdp", "runtime.devices=2", "runtime.device=cpu")
+    small = "gate.run_sizes=false", "gate.precisions=[fp32]", "study.timing_repeats=2", "decoding.max_tokens=4"
+    watched = "study.metric=curve", "eval.dev_points=2", "eval.dev_items=3", "runtime.save_model=true"
+    settings = *sharded, *small, *watched, "budget.steps=8", "sampling.pause=0.2", "objective.beta=0.1"
+    driver = ablate.start("-m", "kernel=reference,fused", *settings, "hydra.sweep.dir=study", *ablate.tiny)
+    wait_for(lambda: any(map(read_lines, folder.glob("runs/*/steps.jsonl"))), 900)
+    driver.send_signal(signal.SIGINT)
+    assert driver.wait(120) == 130 and any(folder.glob("runs/*/checkpoint.shards/*/*.safetensors"))
+    ablate.run("resume", folder)
+
+    study = assert_complete_report(folder)
+    assert "sharding=fsdp" in study.gates and all(gate.passed and gate.notes for gate in study.gates.values())
+    held = {attempt.reservation.job for attempt in study.attempts if attempt.reservation.devices == 1}
+    assert held == {f"gate-{name}" for name in ("kernel-reference", "kernel-fused", "update-packed", "rollout-forked")}
+    assert all(len(timing.step_seconds) == 2 for timing in study.timings.values()) and study.head_timings
+    assert not any(folder.glob("runs/*/checkpoint*"))
+    for run in study.runs:
+        assert [step.step for step in run.steps if step.dev_success is not None] == [4, 8]
+        assert [point.step for point in run.curve.points] == [2, 4, 6, 8]
+        assert [item.id for item in run.evaluation.items] == [item.id for item in study.base.evaluation.items]
+        assert (run.folder / "model" / "model.safetensors.index.json").is_file()

@@ -171,3 +171,11 @@ def test_a_live_attempt_is_adopted_and_a_dead_one_is_charged_to_its_last_sign_of
     attempt.charge(Charge(at=time.time() - silence, device_seconds=7.0, process=replace(Process.current(), **change)))
     assert ("base" not in play.due()) == alive == bool(play.study.open_attempts)
     assert play.study.spent_hours * 3600 == pytest.approx(7)
+
+
+@pytest.mark.parametrize(("cause", "passed"), [("Out of memory; try less.", None), ("Its process crashed.", False)])
+def test_running_out_of_memory_is_not_failing_the_gate(rehearse, cause, passed):
+    play = rehearse("kernel=reference,fused")
+    play.end(*play.launch("gate-kernel-fused"), 10.0, "failed", cause=cause)
+    arm = play.study.plan.stage(1)[1]
+    assert play.study.passed(arm) is passed and cause in play.study.exclusion(arm)

@@ -14,6 +14,8 @@ from ablation.gate.run import check_option
 from ablation.model.sharding import is_split, own_part, whole
 from ablation.records import CHECKPOINT
 from ablation.rollout.drift import rounding_error
+from ablation.study.budget.clock import AllowanceClock
+from ablation.study.jobs.curve import CurveRecorder
 from ablation.training.native import NativeTrainer
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy, save_model, train
@@ -99,6 +101,27 @@ def diverging(config, problems):
         trainer.roll_out(problems[:2])
     except Diverged as error:
         return str(error)
+
+
+def curve(config, problems):
+    """On a clock that only the main rank's steps move, each by 3 of 10 seconds."""
+    policy, clock, seen, ticks = load_run_policy(config), AllowanceClock(10, 0, 1, 0), [], []
+    clock.spent = lambda: sum(ticks) * ranks.is_main
+    clock.wall_seconds_left = lambda: 10 - clock.spent()
+
+    def total(*_):
+        return [float(sum(weight.double().sum() for weight in weights(policy).values()))]
+
+    class Recorder(CurveRecorder):
+        def start(self, step, optimizer):
+            optimizer.register_step_pre_hook(lambda *_: ticks.append(3.0))
+            super().start(step, optimizer)
+            seen.append(total())
+            optimizer.register_step_post_hook(lambda *_: seen.append(total()))
+
+    recorder = Recorder(policy, folder / "curve", clock, None, total)
+    steps = train(config, policy, problems, folder / "curve", clock, observer=recorder)
+    return [(point.step, list(point.scores)) for point in recorder.finish(steps, total()).points], seen
 
 
 def rounding(config):

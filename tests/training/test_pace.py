@@ -2,6 +2,7 @@ import pytest
 
 from ablation.files import read_lines
 from ablation.records import STEPS, Completion, DeviceUse, Group, Problem
+from ablation.study.record.runs import summarise_steps
 from ablation.training.progress import Expected, Progress, StepWork
 
 
@@ -60,3 +61,21 @@ def test_a_pass_is_what_the_verifier_calls_right(play, tmp_path):
     (line,) = read_lines(tmp_path / STEPS)
     assert (line["all_fail_rate"], line["all_pass_rate"], line["contrast_rate"]) == (0.5, 0.25, 0.5)
     assert (consoled.passes, mixed.passes, line["graded_scores"]) == (0, 0, [0.1, 0.6])
+
+
+@pytest.mark.parametrize(("interval", "checkpoints"), [(600, 3), (599, 13)])
+def test_slow_checkpoints_take_a_small_share_unless_the_interval_was_chosen(
+    tiny_config, tmp_path, monkeypatch, interval, checkpoints
+):
+    clock = Scripted()
+    monkeypatch.setattr("ablation.training.progress.time", type("Time", (), {"perf_counter": clock.spent}))
+    monkeypatch.setattr(clock, "wall_seconds_left", lambda: 9000 - clock.now)
+
+    def save(step):
+        clock.now += 60
+
+    progress = Progress(tiny_config(f"runtime.checkpoint_seconds={interval}"), tmp_path, clock, save, Expected())
+    while progress.next_step():
+        clock.now += 100
+        progress.record(StepWork([group((0, 1), ())], 0, 0, 0, 0, 0))
+    assert summarise_steps(tmp_path)["checkpoint_seconds"] == 60 * checkpoints

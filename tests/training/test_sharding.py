@@ -66,6 +66,7 @@ def world(request, tiny_config, bf16_model, make_groups, tmp_path_factory):
         "damaged": ("damaged", *tasks["whole"][1:]),
         "share": ("held_share", config(), PROBLEMS, make_groups(REWARDS[0])),
         "diverging": ("diverging", config(), PROBLEMS),
+        "curve": ("curve", config(RUN), PROBLEMS),
         "rounding": ("rounding", config()),
         "gate": ("gate", config("runtime.precision=bf16" if count == 4 else ""), folder),
         "gate on a mean": ("gate", config(), folder, True),
@@ -96,6 +97,8 @@ def test_sharded_ranks(world):
     for rank in ranks:
         assert rank["share"] == pytest.approx(1 / len(ranks), abs=0.01)
         assert "is damaged" in rank["damaged"] and "not finite" in rank["diverging"]
+        points, by_step = rank["curve"]
+        assert points == list(enumerate(by_step)) and len({total for (total,) in by_step}) == 4
         assert rank["rounding"] == pytest.approx(rounding_error(alone(tasks["rounding"][1])[1], 1.0), rel=0.05)
         assert rank["gate"].passed and len(rank["gate"].checks) == 4 and "first 2 layers" in rank["gate"].notes[0]
         assert [check.passed for check in rank["gate on a mean"].checks] == [False, False, True, True]

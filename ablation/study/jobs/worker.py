@@ -12,7 +12,7 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from ablation.errors import Interrupted, UsageError
+from ablation.errors import OUT_OF_MEMORY, Interrupted, UsageError, is_out_of_memory
 from ablation.files import write_json
 from ablation.study.jobs.device_watch import DeviceWatch
 from ablation.study.jobs.import_guard import guard_imports
@@ -56,8 +56,8 @@ def ending_of(error: Exception) -> Ending:
     if isinstance(error, UsageError):
         return Ending(status="failed", cause=str(error), traceback=trace, needs_user=True)
     cause = f"{type(error).__name__}: {line}"
-    if isinstance(error, MemoryError) or any(words in line for words in ("out of memory", "can't allocate memory")):
-        cause = f"Out of memory; try a smaller update.token_budget, update.checkpointing=true or LoRA. {cause}"
+    if is_out_of_memory(error):
+        cause = f"{OUT_OF_MEMORY}; try a smaller update.token_budget, update.checkpointing=true or LoRA. {cause}"
     return Ending(status="failed", cause=cause, traceback=trace)
 
 

@@ -20,6 +20,10 @@ class Finding:
     detail: str
     fix: str = ""
 
+    def __str__(self) -> str:
+        line = f"{'PASS' if self.passed else 'FAIL'} {self.subject}: {self.detail}"
+        return line if self.passed or not self.fix else f"{line}\n  Fix: {self.fix}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Measured:

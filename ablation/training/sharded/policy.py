@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ablation.errors import require
 from ablation.model.policy import Policy
 from ablation.model.sharding import is_split, whole
-from ablation.training.sharded.lockstep import Lockstep
+from ablation.training.sharded.convoy import Convoy
 from ablation.training.sharded.saving import save_sharded
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to all of its values
@@ -61,7 +61,7 @@ class ShardedPolicy(Policy):
             for weight in filled:  # FSDP has replaced them
                 weight.data = weight.new_empty(0)
         fully_shard(stack, mesh=_mesh(device.type), ignored_params=set(replicated))
-        self._lockstep = Lockstep(layers[0], self._idle_pass)
+        self._convoy = Convoy(layers[0], self._idle_pass)
         with torch.no_grad():  # FSDP makes its buffers in the first pass, which must not be one in inference mode
             self._idle_pass()
 
@@ -83,7 +83,7 @@ class ShardedPolicy(Policy):
         save_sharded(self, folder)
 
     def together(self) -> AbstractContextManager:
-        return self._lockstep.together()
+        return self._convoy.together()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -119,7 +119,7 @@ class ShardedPolicy(Policy):
 
 @cache
 def _mesh(device_type: str) -> DeviceMesh:
-    return DeviceMesh.from_group(distributed.distributed_c10d._get_default_group(), device_type)
+    return init_device_mesh(device_type, (distributed.get_world_size(),))
 
 
 def _decoder_layers(causal_lm: Any) -> tuple[nn.Module, nn.ModuleList]:

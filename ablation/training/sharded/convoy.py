@@ -28,7 +28,7 @@ def _host_group() -> Any:
     return distributed.new_group(backend="gloo", timeout=PATIENCE)
 
 
-class Lockstep:
+class Convoy:
     def __init__(self, first_layer: nn.Module, idle_pass: Callable[[], Tensor]) -> None:
         self._group, self._idle_pass = _host_group(), idle_pass
         self._trains = any(weight.requires_grad for weight in first_layer.parameters())
