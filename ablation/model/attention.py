@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from ablation.model.policy import Policy
 
-_NAME = "grpo_ablation"
+OWN_ATTENTION = "grpo_ablation"
 
 
 class Scoring:
@@ -41,7 +41,7 @@ def as_bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
 def own_attention(policy: Policy) -> Iterator[None]:
     """Inside, `policy.hidden(..., attention=...)` attends as told. A backward pass that recomputes belongs inside."""
     stock = policy.architecture._attn_implementation
-    policy.architecture._attn_implementation = _NAME
+    policy.architecture._attn_implementation = OWN_ATTENTION
     try:
         yield
     finally:
@@ -66,4 +66,4 @@ def _dispatch(
     return attention(query.to(value.dtype), key.to(value.dtype), value, scoring), None
 
 
-AttentionInterface.register(_NAME, _dispatch)
+AttentionInterface.register(OWN_ATTENTION, _dispatch)

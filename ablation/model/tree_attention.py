@@ -82,11 +82,19 @@ class TreeAttention:
         return torch.cat(outputs).index_select(0, self._node_order)[None]
 
 
-def tree_hidden(policy: Policy, tree: PrefixTree, attention: Attention | None = None) -> Tensor:
-    """The hidden state [nodes, H] of every node. Call it inside `own_attention`."""
+def tree_hidden(
+    policy: Policy, tree: PrefixTree, attention: Attention | None = None, wanted: Tensor | None = None
+) -> Tensor:
+    """The hidden state [nodes, H] of every node, or of those `wanted`. Call it inside `own_attention`.
+
+    With a gradient, no node may be wanted twice.
+    """
     tokens, depths = (uploaded(array, policy.device)[None] for array in (tree.tokens, tree.depths))
     attention = attention or TreeAttention(tree, policy.device)
-    return policy.hidden(tokens, position_ids=depths, attention=attention).squeeze(0)
+    if wanted is None:
+        return policy.hidden(tokens, position_ids=depths, attention=attention).squeeze(0)
+    hidden = policy.hidden(tokens, position_ids=depths, attention=attention, wanted=wanted)
+    return hidden.squeeze(0).index_select(0, wanted)
 
 
 def shares_prefixes(policy: Policy) -> bool:

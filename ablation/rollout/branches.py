@@ -17,11 +17,14 @@ from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree
-from ablation.model.tree_attention import tree_hidden
+from ablation.model.tree_attention import tree_hidden, uploaded
 from ablation.records import Completion, Tokens
 from ablation.rollout.cache import SlotCache
 from ablation.rollout.draw import draw, prompt_uniforms
+from ablation.rollout.group_cache import GroupCache
 from ablation_kernels import Head
+
+_Cache = GroupCache | SlotCache
 
 
 @dataclass
@@ -47,7 +50,9 @@ class Branching:
         """At most `rows` samples are decoded at once. With `greedy`, each prompt's last sample is."""
         policy, max_tokens = self.policy, self.decoding.max_tokens
         length = max(map(len, prompts)) + max_tokens
-        cache = SlotCache(rows, length, policy.device)
+        shares_prompts = policy.device.type == "cpu" and policy.precision == torch.float32
+        cache: _Cache = GroupCache(rows, max_tokens) if shares_prompts else SlotCache(rows, length, policy.device)
+        passes = max_tokens * -(-len(prompts) * samples // rows)
         waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
         finished: list[dict[int, Completion]] = [{} for _ in prompts]
         branches: list[_Branch] = []
@@ -56,8 +61,8 @@ class Branching:
             uniforms = prompt_uniforms(seed, prompt, max_tokens, samples, greedy)
             return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [])
 
-        with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy):
-            project = decoding_layer(policy, self._head.weight, self._head.bias)
+        with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy, passes, rows):
+            project = decoding_layer(policy, self._head.weight, self._head.bias, passes, rows)
             while waiting or branches:
                 hidden = [self._decode(branches, cache)] if branches else []
                 room = min(len(waiting), (rows - sum(len(branch.samples) for branch in branches)) // samples)
@@ -70,11 +75,12 @@ class Branching:
                 _seat(branches, cache)
         return [[group[sample] for sample in range(samples)] for group in finished]
 
-    def _prefill(self, prompts: list[Tokens], first_slot: int, cache: SlotCache) -> Tensor:
+    def _prefill(self, prompts: list[Tokens], first_slot: int, cache: _Cache) -> Tensor:
         tree = PrefixTree(prompts)
-        return tree_hidden(self.policy, tree, cache.prefill(tree, first_slot))[[int(path[-1]) for path in tree.paths]]
+        ends = uploaded(np.array([path[-1] for path in tree.paths]), self.policy.device)
+        return tree_hidden(self.policy, tree, cache.prefill(tree, first_slot), ends)
 
-    def _decode(self, branches: list[_Branch], cache: SlotCache) -> Tensor:
+    def _decode(self, branches: list[_Branch], cache: _Cache) -> Tensor:
         tokens, positions = [branch.tokens[-1] for branch in branches], [branch.position for branch in branches]
         inputs = torch.tensor([tokens, positions], device=self.policy.device)[:, :, None]
         return self.policy.hidden(inputs[0], position_ids=inputs[1], attention=cache.decode(positions))[:, 0]
@@ -105,7 +111,7 @@ class Branching:
         return live
 
 
-def _seat(branches: list[_Branch], cache: SlotCache) -> None:
+def _seat(branches: list[_Branch], cache: _Cache) -> None:
     """Give each branch a slot of its own among the first ones, moving as few as possible, and sort them by slot."""
     staying: dict[int, _Branch] = {}
     for branch in branches:

@@ -85,7 +85,7 @@ class PackedUpdate(Update):
         rows = zip(self._tree.paths, batch.prompts, on_host(batch.loss.mask).numpy(), strict=True)
         nodes = np.concatenate([path[len(prompt) - 1 + np.flatnonzero(mask)] for path, prompt, mask in rows])
         used, states = (uploaded(part, self.policy.device) for part in np.unique(nodes, return_inverse=True))
-        return tree_hidden(self.policy, self._tree).index_select(0, used), states
+        return tree_hidden(self.policy, self._tree, wanted=used), states
 
     def _sharing_pays(self, tree: PrefixTree) -> bool:
         token_cost = _KEYS_PER_WIDTH * self.policy.architecture.hidden_size

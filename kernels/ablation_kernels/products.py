@@ -13,6 +13,8 @@ _HAS_ONEDNN = "AVX" in torch.backends.cpu.get_cpu_capability() and hasattr(torch
 MKL_IS_AT_HOME = hasattr(torch.cpu, "get_capabilities") and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
 # Below these, oneDNN's set-up costs more than it saves.
 _ONEDNN_ROWS, _ONEDNN_WEIGHTS = 48, 2**18
+# Up to this many, oneDNN is faster when it streams the weights and packs the rows than the other way round.
+FEW_ROWS = 48
 
 
 def onednn_takes(tensor: Tensor) -> bool:
@@ -27,6 +29,15 @@ def _suits_onednn(rows: Tensor, weight: Tensor) -> bool:
 def onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
+
+
+def row_major(matrix: Tensor) -> Tensor:
+    """`matrix.contiguous()` for a CPU, where torch copies a transposed matrix one number at a time."""
+    if matrix.is_contiguous() or not matrix.T.is_contiguous():
+        return matrix.contiguous()
+    # Shuffling the channels of one pixel is a transposition, and that kernel is vectorised.
+    pixel = matrix.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(pixel, matrix.shape[1]).view(matrix.shape)
 
 
 def head_products(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
