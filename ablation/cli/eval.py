@@ -14,6 +14,7 @@ from ablation.errors import require
 from ablation.files import write_json
 from ablation.records import Evaluation
 from ablation.report.text import number
+from ablation.rollout.vllm_limits import check_evaluation
 from ablation.study.planning.model_files import find_model
 from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
@@ -56,6 +57,7 @@ def main(argv: list[str]) -> int:
     config = (
         _config_of_run(study, job, overrides, config_dir) if study and job else compose_config(overrides, config_dir)
     )
+    check_evaluation(config)
     model = ModelConfig(name=name, revision=general.model.revision)
     config = replace(config, model=find_model(model, fetch_weights=True).config)
     with TemporaryDirectory() as scratch:

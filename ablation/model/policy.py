@@ -2,13 +2,14 @@
 
 import copy
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -145,7 +146,9 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any 
     """The model on the CPU, and its tokenizer. With the dtype "auto", the weights stay mapped from their files."""
     stack = unstack(config)
     base, adapters = stack
-    source = {"revision": base.revision, "trust_remote_code": False}
+    # transformers would ask the hub for files that the model lacks, and wait for minutes where there is no network.
+    is_fetched = (cached := cached_folder(base.name, base.revision)) is not None and cached.name == base.revision
+    source = {"revision": base.revision, "trust_remote_code": False, "local_files_only": is_fetched}
     try:
         architecture = architecture or AutoConfig.from_pretrained(base.name, **source)
         # The default attention, SDPA, silently drops a soft cap.
@@ -162,6 +165,17 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any 
     for folder in reversed(adapters):
         model = _merged(model, folder)
     return model, tokenizer
+
+
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """Where the hub's cache holds a model and its weights, if `name` is a hub id and it does."""
+    with suppress(ValueError):  # it is no id
+        config = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
+        if isinstance(config, str) and any(
+            each.suffix in (".safetensors", ".bin") for each in Path(config).parent.iterdir()
+        ):
+            return Path(config).parent
+    return None
 
 
 def with_lora(model: Any, config: ModelConfig, seed: int) -> Any:

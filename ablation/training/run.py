@@ -9,6 +9,7 @@ from ablation.config import RunConfig
 from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy, load_policy
 from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
+from ablation.rollout.evaluating import prepare_evaluation
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
 from ablation.training.progress import Expected, Observer, Progress
 from ablation.training.ranks import Ranks
@@ -43,6 +44,7 @@ def train(
     Every rank calls `dev_success`, and tells its own `observer`.
     """
     checkpoint = folder / CHECKPOINT
+    prepare_evaluation(config, policy)
     # The trainer comes before the checkpoint, because it copies its reference model from the base weights.
     with closing(build_trainer(config, policy, problems)) as trainer, ExitStack() as cleanup:
         step = load_checkpoint(checkpoint, trainer) if checkpoint.exists() else 0

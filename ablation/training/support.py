@@ -6,11 +6,16 @@ from importlib.util import find_spec
 from ablation.config import Component, RunConfig
 from ablation.config.adapters import unstack
 from ablation.errors import require
-from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
+from ablation.rollout.vllm_limits import (
+    INSTALL_VLLM,
+    TRL_TRAINER,
+    VLLM_ROLLOUT,
+    VllmOptions,
+    check_evaluation,
+    logprobs_mode,
+)
 
 NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
-TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
-VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
 DENSE_UPDATE = "ablation.training.dense.DenseUpdate"
 PACKED_UPDATE = "ablation.training.packed.PackedUpdate"
 FORKED_ROLLOUT = "ablation.rollout.forked.ForkedRollout"
@@ -71,6 +76,7 @@ def runs_interpreted(config: RunConfig, device: str) -> bool:
 
 def check_supported(config: RunConfig) -> None:
     """Raise UsageError if this installation cannot run `config` as it is written."""
+    check_evaluation(config)
     config = config.for_training()
     groups, minibatches = config.sampling.prompts_per_step, config.objective.minibatches
     require(
@@ -89,8 +95,7 @@ def check_supported(config: RunConfig) -> None:
             logprobs_mode(config.decoding)
     require(
         not uses_vllm(config) or find_spec("vllm"),
-        "rollout=vllm needs vLLM, which is not installed. Run `pip install 'grpo-ablation[vllm]'` "
-        "(in a checkout: `pip install -c constraints.txt -e '.[vllm]'`), or use rollout=forked.",
+        f"rollout=vllm needs vLLM, which is not installed. {INSTALL_VLLM}, or use rollout=forked.",
     )
     if config.runtime.is_sharded:
         require(

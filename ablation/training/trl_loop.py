@@ -15,6 +15,7 @@ from ablation.model.policy import Policy
 from ablation.records import Group, Tokens, mean_or_none
 from ablation.rollout.drift import DriftGuard
 from ablation.rollout.vllm import gap_bound
+from ablation.rollout.vllm_engine import shut_down
 from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.ranks import Ranks
 from ablation.training.support import uses_vllm
@@ -57,8 +58,8 @@ class TrlLoop(TrainerCallback):
         return steps[0]
 
     def close(self) -> None:
-        if uses_vllm(self._config) and self._ranks.count == 1:
-            self.stock.vllm_generation.llm.llm_engine.engine_core.shutdown()
+        if uses_vllm(self._config) and self._ranks.count == 1 and not self.stock.shared_engine:
+            shut_down(self.stock.vllm_generation.llm)
         self._folder.cleanup()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:

@@ -6,8 +6,8 @@ in, take times and samples out, and hold minibatches and the entropy bonus to th
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -27,7 +27,8 @@ from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
 from ablation.rollout.generate import LogprobRecorder
-from ablation.rollout.vllm import prepare_environment
+from ablation.rollout.vllm_engine import start_llm, wake
+from ablation.rollout.vllm_shared import shared_engine
 from ablation.training.support import uses_vllm
 from ablation.training.trainer import Sampled
 from ablation.training.trl_settings import engine_settings
@@ -68,7 +69,8 @@ class TimedGRPOTrainer(GRPOTrainer):
         tokenizer = copy.deepcopy(policy.tokenizer)
         tokenizer.pad_token = tokenizer.eos_token  # TRL takes a completion that ends on the pad token as finished
         self.engine_settings = engine_settings(config, policy)
-        with _engine_with(self.engine_settings) if self.engine_settings else nullcontext():
+        self.shared_engine = shared_engine(policy) if self.engine_settings else None
+        with patch.object(vllm_generation, "LLM", self._engine, create=True):
             super().__init__(
                 model=_twin(policy.model, tokenizer),
                 reward_funcs=self._reward,
@@ -81,6 +83,13 @@ class TimedGRPOTrainer(GRPOTrainer):
             self.ref_model.load_state_dict(policy.model.state_dict())
         self.eos_token_ids = self.stops
         self.remove_callback(PrinterCallback)
+
+    def _engine(self, **arguments: Any) -> Any:
+        """TRL has no keys for its engine's seed, dtype or revision. Give it the engine that `trainer=native` gets."""
+        if not self.shared_engine:
+            return start_llm(self.device, arguments | (self.engine_settings or {}))
+        wake(self.shared_engine.llm)  # as TRL expects of a new one
+        return self.shared_engine.llm
 
     def begin(self, job: Job) -> None:
         self.job = job
@@ -186,15 +195,3 @@ def _twin(model: Any, tokenizer: Any) -> Any:
             if "dropout" in name and isinstance(value, float):
                 setattr(module, name, 0.0)
     return twin
-
-
-@contextmanager
-def _engine_with(settings: dict[str, Any]) -> Iterator[None]:
-    """TRL has no keys for its engine's seed, dtype or revision. Give it the engine that `trainer=native` would get."""
-    prepare_environment()
-    stock = vllm_generation.LLM
-    vllm_generation.LLM = lambda **arguments: stock(**arguments | settings)
-    try:
-        yield
-    finally:
-        vllm_generation.LLM = stock

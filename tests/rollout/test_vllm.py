@@ -1,33 +1,35 @@
 """The tests marked `vllm` need a real vLLM, and are run by `make test-vllm`."""
 
 import os
+import random
+import shutil
 from contextlib import closing
-from importlib import import_module
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from scipy.stats import chisquare
 
 from ablation.bench.arms import time_arms
+from ablation.errors import Diverged, UsageError
+from ablation.evaluate import evaluate
 from ablation.files import read_json, read_lines
 from ablation.gate.run import check_option
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy, load_policy
+from ablation.rollout import vllm_engine
 from ablation.rollout.engine import build_rollout
-from ablation.rollout.vllm import VllmRollout, merged_weights, rounding_error
+from ablation.rollout.evaluating import evaluation_engine
+from ablation.rollout.vllm import VllmRollout, engine_arguments, merged_weights, prepare_environment, rounding_error
+from ablation.rollout.vllm_evaluation import VllmEvaluation
+from ablation.rollout.vllm_limits import VllmOptions, evaluation_fraction
+from ablation.rollout.vllm_shared import release_engine
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train
 from ablation.training.run import train
+from ablation.training.support import check_supported
 
-LOOPBACK_ONLY = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "MASTER_ADDR": "127.0.0.1",
-    "MASTER_PORT": "29517",  # never opened: it keeps TRL from probing for a free port
-}
-ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCH_COMPILE_DISABLE": "1"}
 UNLIMITED = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: 1e6, stop_requested=lambda: False)
 LEARNS = ("verifier=random", "optimizer.lr=0.003", "sampling.prompts_per_step=2", "budget.steps=4")
 
@@ -55,22 +57,45 @@ def test_the_trainers_own_error_follows_its_precision(tiny_config):
     assert {weight.dtype for weight in policy.model.parameters()} == {torch.float32}
 
 
-@pytest.fixture(scope="module")
-def real_vllm():
-    os.environ.update(LOOPBACK_ONLY | ({} if torch.cuda.is_available() else ON_A_CPU))
-    import vllm._custom_ops
+def test_a_rank_without_prompts_leaves_an_unsharded_engine_alone(load_tiny):
+    engine = VllmRollout.__new__(VllmRollout)
+    engine.policy = load_tiny()[1]
+    assert engine.has_own_weights and engine.sample([], 4, 0) == []
 
-    # A CPU build packs weights for oneDNN and drops the originals, which a sync writes to.
-    vllm._custom_ops._supports_onednn = False
+
+def test_the_engine_needs_no_compiler_and_no_hub(load_tiny, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    prepare_environment()
+    assert os.environ["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+    monkeypatch.undo()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    snapshot = shutil.copytree(tiny_model, tmp_path / "models--own--tiny" / "snapshots" / ("a" * 40))
+    config, policy = load_tiny()
+    policy.causal_lm.name_or_path, policy.revision = "own/tiny", snapshot.name
+    assert engine_arguments(policy, config.decoding, 0, VllmOptions())["model"] == str(snapshot)
+
+
+def test_evaluation_with_vllm_is_refused_at_planning_if_it_cannot_run(tiny_config, monkeypatch):
+    monkeypatch.setattr("ablation.rollout.vllm_limits.find_spec", lambda _: None)
+    with pytest.raises(UsageError, match=r"eval\.engine=vllm needs vLLM"):
+        check_supported(tiny_config("eval.engine=vllm", "eval.temperature=0.001", "eval.samples=0"))
+    with pytest.raises(UsageError, match="below a temperature"):
+        check_supported(tiny_config("eval.engine=vllm", "eval.temperature=0.001"))
+
+
+def test_an_engine_that_only_evaluates_gets_room_for_its_weights():
+    assert [evaluation_fraction(weights, 40) for weights in (3, 16, 39)] == [0.3, 0.5, 0.9]
 
 
 @pytest.fixture
-def configure(real_vllm, tiny_config, make_tiny_model, tmp_path):
-    """Composes a config for a model whose heads are large enough for vLLM, and freezes its data in `tmp_path`."""
-    model = make_tiny_model(hidden_size=64, head_dim=32, initializer_range=0.1)
-    common = (f"model.name={model}", "rollout=vllm", "rollout.eager=true", "decoding.max_prompt_tokens=64")
+def configure(real_vllm, tiny_config, vllm_model, tmp_path, request):
+    """Composes a config for the model, and freezes its data in `tmp_path`."""
+    request.addfinalizer(release_engine)
+    common = (f"model.name={vllm_model}", "decoding.max_prompt_tokens=64")
     write_splits(prepare_splits(tiny_config(*common)), tmp_path)
-    return lambda *overrides: tiny_config(*common, "decoding.stop=[a,b,c,d,e,f]", "runtime.precision=fp32", *overrides)
+    common += "decoding.stop=[a,b,c,d,e,f]", "runtime.precision=fp32"
+    engine = "rollout=vllm", "rollout.eager=true"
+    return lambda *overrides, samples=True: tiny_config(*common, *(engine if samples else ()), *overrides)
 
 
 def run(config, folder):
@@ -132,8 +157,11 @@ def test_the_gate_fails_stale_weights_and_a_stale_prefix_cache(configure, tmp_pa
 
 
 @pytest.mark.vllm
-def test_seeds_decide_the_samples(configure):
-    config = configure()
+def test_seeds_decide_the_samples_and_the_engine_is_awake_when_it_is_shut_down(configure, monkeypatch):
+    from vllm.v1.engine.core import EngineCore
+
+    config, asleep, shutdown = configure(), [], EngineCore.shutdown
+    monkeypatch.setattr(EngineCore, "shutdown", lambda core: (asleep.append(core.is_sleeping()), shutdown(core)))
     with closing(build_rollout(config, load_policy(config.model, config.runtime))) as engine:
         first, again, other = (
             [[row.tokens for row in group] for group in engine.sample([(0, 5, 6)] * 2, 8, seed)] for seed in (1, 1, 2)
@@ -141,13 +169,18 @@ def test_seeds_decide_the_samples(configure):
     assert first == again != other
     assert first[0] != first[1]
     assert len(set(first[0])) > 1
+    assert asleep == [False]
 
 
-@pytest.mark.vllm
-def test_trl_trains_with_the_same_engine(configure, tmp_path, monkeypatch):
+@pytest.fixture
+def trl_variables(monkeypatch):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # TRL sets them for good
         monkeypatch.setenv(name, "")
         monkeypatch.delenv(name)
+
+
+@pytest.mark.vllm
+def test_trl_trains_with_the_same_engine(configure, tmp_path, trl_variables):
     steps = run(configure(*LEARNS, "trainer=trl", "seed=7"), tmp_path)
     print([step["logprob_gap"] for step in steps])
     assert len(steps) == 4
@@ -156,24 +189,89 @@ def test_trl_trains_with_the_same_engine(configure, tmp_path, monkeypatch):
     assert (engine["seed"], engine["dtype"]) == (7, "float32")
 
 
-WITHOUT_ONEDNN = """
-from ablation.bench.arms import _load_contender
+@pytest.mark.vllm
+def test_two_arms_with_an_engine_each_can_be_timed(configure, tmp_path):
+    arms = {name: configure("sampling.prompts_per_step=2", f"trainer={name}") for name in ("native", "trl")}
+    for timing in time_arms(arms, tmp_path, repeats=2)[0].values():
+        assert timing.error is None, timing.error
+        assert len(timing.rollout_seconds) == len(timing.update_seconds) == 2
 
-def load(*arguments):
-    import vllm._custom_ops
 
-    vllm._custom_ops._supports_onednn = False
-    return _load_contender(*arguments)
-"""
+@pytest.fixture
+def starts(monkeypatch):
+    """The arguments of each engine that is started."""
+    import vllm
+
+    started, start = [], vllm.LLM.__init__
+    monkeypatch.setattr(vllm.LLM, "__init__", lambda llm, **given: (started.append(given), start(llm, **given))[1])
+    return started
+
+
+def built_in(config):
+    return replace(config, eval=replace(config.eval, engine="builtin"))
 
 
 @pytest.mark.vllm
-def test_two_arms_with_an_engine_each_can_be_timed(configure, tmp_path, monkeypatch):
-    # Each engine gets a new process, which needs the set-up of `real_vllm` too.
-    (tmp_path / "without_onednn.py").write_text(WITHOUT_ONEDNN)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("ablation.bench.arms._load_contender", import_module("without_onednn").load)
-    arms = {name: configure("sampling.prompts_per_step=2", f"trainer={name}") for name in ("native", "trl")}
-    for timing in time_arms(arms, tmp_path, repeats=2).values():
-        assert timing.error is None, timing.error
-        assert len(timing.rollout_seconds) == len(timing.update_seconds) == 2
+def test_evaluation_gives_the_built_in_engines_greedy_answers_and_distribution(configure, starts):
+    config = configure(
+        "eval.engine=vllm", "eval.temperature=0.5", "decoding.top_k=6", "model.lora.rank=2", samples=False
+    )
+    policy, prompts = load_policy(config.model, config.runtime), [(0, 5, 6), (0, 9, 9, 20, 7), (0, 30)]
+    streams = random.getstate(), torch.get_rng_state()
+    engine, oracle = evaluation_engine(config, policy), evaluation_engine(built_in(config), policy)
+    assert random.getstate() == streams[0] and torch.equal(torch.get_rng_state(), streams[1])
+
+    def greedy(engine, samples):
+        groups = engine.sample_with_greedy(prompts, samples, 0)
+        assert [len(group) for group in groups] == [samples + 1] * 3
+        return [(group[-1].tokens, group[-1].truncated) for group in groups]
+
+    before = greedy(engine, 2)
+    with restored_weights(policy) as shake, torch.no_grad():
+        shake(0.5)
+        assert greedy(engine, 0) == greedy(oracle, 0) != before
+    assert before == greedy(oracle, 2) and engine.sample([], 2, 0) == []
+
+    one_token = replace(config.decoding, temperature=0.5, max_tokens=1)
+    (rows,) = VllmEvaluation(config, policy, one_token).sample(prompts[:1], 600, 1)
+    with torch.no_grad():
+        likeliest = (policy.model(input_ids=torch.tensor(prompts[:1])).logits[0, -1] / 0.5).topk(6)
+    counts = [sum(row.tokens == (token,) for row in rows) for token in likeliest.indices.tolist()]
+    shares = likeliest.values.double().softmax(0).numpy()
+    assert sum(counts) == 600 and chisquare(counts, 600 * shares).pvalue > 1e-3
+    assert len(starts) == 1
+
+
+@pytest.mark.vllm
+def test_evaluation_refuses_an_engine_that_holds_other_weights(configure, tmp_path, monkeypatch):
+    config = configure("eval.engine=vllm", "runtime.precision=bf16", samples=False)
+    policy = load_policy(config.model, config.runtime)
+    evaluate(config, policy, tmp_path, "dev")
+    monkeypatch.setattr(vllm_engine.VllmEngine, "sync_weights", lambda engine: None)
+    with restored_weights(policy) as shake, torch.no_grad():
+        shake(0.5)
+        with pytest.raises(RuntimeError, match="would score another model"):
+            evaluate(config, policy, tmp_path, "dev")
+        policy.causal_lm.model.norm.weight.fill_(float("nan"))
+        with pytest.raises(Diverged):
+            evaluate(config, policy, tmp_path, "dev")
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("trainer", "samples"), [("native", True), ("trl", True), ("trl", False)], ids=["native", "trl", "trl's own"]
+)
+def test_a_run_trains_and_is_evaluated_on_one_engine(configure, tmp_path, starts, trl_variables, trainer, samples):
+    lengths = "sampling.max_tokens=4", "decoding.max_tokens=12", "eval.dev_items=8", "eval.dev_points=2"
+    config = configure(*LEARNS, *lengths, f"trainer={trainer}", "eval.engine=vllm", samples=samples)
+    policy = load_policy(config.model, config.runtime)
+    base = evaluate(config, policy, tmp_path, "dev")
+
+    def dev_success():
+        return evaluate(config, policy, tmp_path, "dev").success("sampled")
+
+    assert train(config, policy, read_train(tmp_path), tmp_path, UNLIMITED, dev_success) == 4
+    trained, expected = (evaluate(each, policy, tmp_path, "dev") for each in (config, built_in(config)))
+    assert trained.examples == expected.examples != base.examples
+    assert all(step["logprob_gap"] < 1e-4 for step in read_lines(tmp_path / "steps.jsonl"))
+    assert [each["max_model_len"] for each in starts] == [64 + 12]

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ablation.errors import OUT_OF_MEMORY, Interrupted, UsageError, is_out_of_memory
@@ -35,6 +36,11 @@ def work(study: Study, attempt: Attempt, launched: float) -> Ending:
 
         gc.freeze()
         gc.enable()
+
+        if study.plan.device == "cuda" and study.plan.config.runtime.device == "auto":  # as older plans leave it
+            from ablation.model.device import pick_device
+
+            pick_device(replace(study.plan.config.runtime, device="cuda"))
 
         if watch:
             return training.run_job(study.reread_job(job), job, attempt.reservation, launched, watch)

@@ -1,0 +1,78 @@
+"""`eval.engine=vllm`. No gate or training step checks this engine, so it checks itself against the policy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ablation.config import DecodingConfig, RunConfig
+from ablation.errors import Diverged
+from ablation.model.policy import Policy
+from ablation.records import Completion, Tokens
+from ablation.rollout.drift import rounding_error
+from ablation.rollout.engine import Rollout
+from ablation.rollout.vllm import as_completion, sampling_parameters
+from ablation.rollout.vllm_limits import GAP_FACTOR
+from ablation.rollout.vllm_shared import share_engine
+from ablation.seeds import stream_seed
+
+_PROBE_ROWS, _PROBE_PROMPT, _PROBE_TOKENS = 8, 8, 4
+
+
+class VllmEvaluation(Rollout):
+    """Under sharding every rank must call it, also one without prompts."""
+
+    has_own_weights = True
+
+    def __init__(self, config: RunConfig, policy: Policy, decoding: DecodingConfig) -> None:
+        super().__init__(policy, decoding, config.eval.seed)
+        self._engine, self._floor = share_engine(config, policy).engine, config.gate.logprob_floor
+
+    def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
+        return self._generate(prompts, samples, seed, greedy=False)
+
+    def sample_with_greedy(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
+        """As `sample`, with each prompt's greedy completion last."""
+        return self._generate(prompts, samples, seed, greedy=True)
+
+    def _generate(self, prompts: Sequence[Tokens], samples: int, seed: int, greedy: bool) -> list[list[Completion]]:
+        asked: list[tuple[int, Any]] = []  # a prompt's index, and how to sample it
+        for index in range(len(prompts)):
+            if samples:
+                asked.append((index, self._parameters(n=samples, seed=stream_seed(seed, index))))
+            if greedy:
+                asked.append((index, self._parameters(temperature=0.0)))
+        vocabulary = self.policy.architecture.vocab_size
+        length = min(_PROBE_PROMPT, self.decoding.max_prompt_tokens)
+        probe = torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0)).tolist()
+        # Without a temperature or a cut, both of vLLM's kinds of log-prob are the model's own.
+        plain = DecodingConfig(max_tokens=min(_PROBE_TOKENS, self.decoding.max_tokens))
+        requests = [{"prompt_token_ids": list(prompt)} for prompt in (probe, *(prompts[index] for index, _ in asked))]
+        parameters = [sampling_parameters(plain, (), n=_PROBE_ROWS, seed=0, logprobs=0), *(each for _, each in asked)]
+        with self._engine.awake(self._engine.sync_weights):
+            probed, *results = self._engine.llm.generate(requests, parameters, use_tqdm=False)
+        self._check(probe, [as_completion(output, ()) for output in probed.outputs])
+        groups: list[list[Completion]] = [[] for _ in prompts]
+        for (index, _), result in zip(asked, results, strict=True):
+            groups[index] += [as_completion(output, self.stop_tokens) for output in result.outputs]
+        return groups
+
+    def _parameters(self, **own: Any) -> Any:
+        return sampling_parameters(self.decoding, self.stop_tokens, **own)
+
+    @torch.no_grad()
+    def _check(self, prompt: list[int], rows: Sequence[Completion]) -> None:
+        policy = self.policy
+        tokens = torch.tensor([[*prompt, *row.tokens] for row in rows], device=policy.device)
+        with policy.autocast():
+            logits = policy.model(input_ids=tokens, use_cache=False).logits[:, len(prompt) - 1 : -1]
+        own = logits.float().log_softmax(-1).gather(-1, tokens[:, len(prompt) :, None])[..., 0].cpu()
+        rounding = 0.0 if policy.precision == torch.float32 else rounding_error(policy, 1.0)
+        if not own.isfinite().all():
+            raise Diverged("The model's logits are not finite.")
+        gap = (own - torch.tensor([row.logprobs for row in rows])).abs().mean().item()
+        if not gap <= (bound := self._floor + GAP_FACTOR * rounding):
+            raise RuntimeError(
+                f"The log-probs of eval.engine=vllm are {gap:.3g} from the model's own on average, past the bound of "
+                f"{bound:.3g}: it would score another model. Use eval.engine=builtin."
+            )
