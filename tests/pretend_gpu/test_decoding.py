@@ -1,4 +1,6 @@
+import gc
 from itertools import chain
+from weakref import ref
 
 import pytest
 import torch
@@ -75,6 +77,16 @@ def test_replays_sample_what_the_plain_step_does_as_weights_and_windows_change(g
             weight += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)).cuda()
     assert before != sampled(engine) == sampled(plain)
     assert capture_failure(policy) is None
+
+
+def test_a_rollout_leaves_no_cache_or_graph_behind(load_tiny, monkeypatch):
+    made, step, capture = [], FixedStep.__call__, torch.cuda.graph
+    monkeypatch.setattr(FixedStep, "__call__", lambda self, window: made.append(ref(self)) or step(self, window))
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, *a, **k: made.append(ref(graph)) or capture(graph, *a, **k))
+    engine = build_rollout(*load_tiny("decoding.max_tokens=2"))
+    gc.collect()  # so that none runs meanwhile: an update cannot wait for one
+    sampled(engine)
+    assert [each() for each in made] == [None] * 3
 
 
 def read_a_value(policy, monkeypatch):
