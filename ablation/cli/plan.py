@@ -11,7 +11,7 @@ from ablation.cli.settings import read_requests
 from ablation.cli.views import columns, in_hours, say, under_headings
 from ablation.stats import POWER
 from ablation.study.budget.estimates import Price, price_plan
-from ablation.study.budget.job_memory import needs, ranks_on_a_node
+from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB
 from ablation.study.planning.draft import draft_plan
 from ablation.study.planning.joint import draft_settings
@@ -51,7 +51,7 @@ def memory_line(plan: Plan) -> str:
     """Of a single run."""
     (need,) = needs(plan)
     gpu = f"{need.memory.device / GIB:.1f} GiB on each GPU, and " if need.memory.device else ""
-    return f"Estimated memory: {gpu}{need.memory.host * ranks_on_a_node(plan, need.job) / GIB:.1f} GiB on the host."
+    return f"Estimated memory: {gpu}{need.on_node / GIB:.1f} GiB on the host."
 
 
 def show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
@@ -98,8 +98,7 @@ def _show_memory(plan: Plan) -> None:
     on_gpu = plan.device == "cuda"
     rows = [("estimated memory, GiB", "each GPU", "host")]
     for need in needs(plan):
-        host = need.memory.host * ranks_on_a_node(plan, need.job)
-        rows.append((need.name, f"{need.memory.device / GIB:.1f}", f"{host / GIB:.1f}"))
+        rows.append((need.name, f"{need.memory.device / GIB:.1f}", f"{need.on_node / GIB:.1f}"))
     say(f"\n{columns(rows if on_gpu else [row[::2] for row in rows])}")
     if sizing.device_bytes:
         say(f"A GPU has {sizing.device_bytes / GIB:.1f} GiB.")

@@ -20,18 +20,20 @@ class Need:
 
     name: str
     job: Job
-    memory: Memory
+    memory: Memory  # of one rank
+    on_node: float  # the host memory of all its ranks on one node
 
 
-def needs(plan: Plan, *, longest: bool = True) -> list[Need]:
-    """The checks, and a run of each arm."""
-    jobs = {(job.kind, job.option, job.arm.key): job for job in plan.jobs.values() if not _is_left_out(job)}
+def needs(plan: Plan, jobs: Sequence[Job] = (), *, longest: bool = True) -> list[Need]:
+    """The checks and a run of each arm, among `jobs` or else in the whole plan."""
+    jobs = jobs or [job for job in plan.jobs.values() if not (job.kind == "run" and job.arm.interpreted)]
     names = {"base": "base evaluation", "timing": "timing"}
     found = []
-    for job in jobs.values():
+    for job in {(job.kind, job.option, job.arm.key): job for job in jobs}.values():
         run = "the run" if plan.single else f"stage {job.arm.stage}, {job.arm.name}"
         name = run if job.kind == "run" else names.get(job.kind, f"gate of {job.option}")
-        found.append(Need(name, job, job_memory(plan, job, longest=longest)))
+        memory, ranks = job_memory(plan, job, longest=longest), min(plan.devices(job), plan.config.runtime.devices)
+        found.append(Need(name, job, memory, ranks * memory.host))
     return found
 
 
@@ -64,10 +66,6 @@ def largest(memories: Iterable[Memory]) -> Memory:
     return Memory(max(devices), max(hosts))
 
 
-def ranks_on_a_node(plan: Plan, job: Job) -> int:
-    return min(plan.devices(job), plan.config.runtime.devices)
-
-
 def _timing(plan: Plan, sizing: Sizing, longest: bool) -> Memory:
     """The arms take turns on one model. Unless that is sharded, they hold one device, and engines live apart."""
     configs = [arm.config for arm in plan.stage(1) if not (arm.interpreted or arm.added)]
@@ -86,7 +84,3 @@ def _corrected(config: RunConfig, sizing: Sizing, device: str, longest: bool) ->
         sizing.corrections.get(implementation_key(config), Correction()) if sizing.corrections else Correction()
     )
     return Memory(memory.device * correction.device, memory.host * correction.host)
-
-
-def _is_left_out(job: Job) -> bool:
-    return job.kind == "run" and job.arm.interpreted

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.study.budget.job_memory import job_memory, needs
+from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB
 from ablation.study.launch import slurm_cluster
 from ablation.study.launch.slurm_cluster import call as call
@@ -110,9 +110,8 @@ def _sized(plan: Plan, jobs: Sequence[Job], ranks: int, given: set[str]) -> dict
     """The memory and the CPUs of one node, unless the user has asked for them in any form."""
     node, sized = slurm_cluster.largest_node(plan.slurm or {}), dict[str, Any]()
     if node.memory_bytes and plan.sizing and not any(key.startswith("mem") for key in given):
-        kinds = {(job.kind, job.option, job.arm.key): job for job in jobs}
-        memories = [job_memory(plan, job) for job in kinds.values()] or [need.memory for need in needs(plan)]
-        wanted = math.ceil(_MEMORY_MARGIN * ranks * max(memory.host for memory in memories) / GIB) * GIB
+        hungriest = max(need.on_node for need in needs(plan, jobs))
+        wanted = math.ceil(_MEMORY_MARGIN * hungriest / GIB) * GIB
         sized["mem"] = f"{int(min(wanted, node.memory_bytes) / 2**20)}M"
     if plan.device == "cuda" and not given & {"cpus_per_task", "cpus_per_gpu"}:
         usual = max(1, min(_CPUS_PER_GPU, node.cpus_per_gpu or _CPUS_PER_GPU))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ablation.config import RunConfig
 from ablation.errors import UsageError
 from ablation.rollout.vllm_limits import VllmOptions
-from ablation.study.budget.job_memory import needs, ranks_on_a_node
+from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB, Footprint
 from ablation.study.planning.placement import changed
 from ablation.study.record.doctor import implementation_key
@@ -73,8 +73,7 @@ def _loads(plan: Plan, host_bytes: float | None, longest: bool) -> Iterator[_Loa
         if card and job.kind != "gate":
             yield _Load(need.memory.device + _CUDA_CONTEXT, card, name, "a GPU has")
         if host_bytes:
-            on_node = need.memory.host * ranks_on_a_node(plan, job)
-            yield _Load(on_node, host_bytes, name, f"the host memory of {where} is", _DOUBT)
+            yield _Load(need.on_node, host_bytes, name, f"the host memory of {where} is", _DOUBT)
     for config in _with_vllm(plan) if card else ():
         share = VllmOptions.read(config.rollout.options).memory_fraction
         limit = f"rollout.memory_fraction={share:g} gives it"

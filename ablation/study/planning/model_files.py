@@ -15,7 +15,7 @@ from ablation.study.record.sizing import ModelShape
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _ADAPTER_WEIGHTS = "adapter_model.*"
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_VOCABULARIES = ("tokenizer.json", "*.model", "vocab.*")
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
 
@@ -100,7 +100,8 @@ def _snapshot(config: ModelConfig, fetch_weights: bool) -> Path:
     )
     try:
         cached = try_to_load_from_cache(config.name, "config.json", revision=config.revision)
-        if isinstance(cached, str) and (not fetch_weights or _is_complete(Path(cached).parent)):
+        is_enough = _has_all_weights if constants.HF_HUB_OFFLINE else _is_complete  # offline, it will get no more
+        if isinstance(cached, str) and (not fetch_weights or is_enough(Path(cached).parent)):
             return Path(cached).parent
         require(not constants.HF_HUB_OFFLINE, "HF_HUB_OFFLINE is set")
         with disable_progress_bars():
@@ -125,7 +126,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def _is_complete(folder: Path) -> bool:
     """Another program may have cached the weights alone, and a job cannot fetch the rest."""
     has_index = len(_weight_files(folder)) == 1 or any(folder.glob("*.index.json"))
-    return _has_all_weights(folder) and has_index and any((folder / name).is_file() for name in _VOCABULARIES)
+    return _has_all_weights(folder) and has_index and any(any(folder.glob(name)) for name in _VOCABULARIES)
 
 
 def _has_all_weights(folder: Path) -> bool:

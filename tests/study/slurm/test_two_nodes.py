@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,7 @@ from ablation.study.store import read_study
 
 pytestmark = pytest.mark.slurm
 
+HUB = Path(__file__).parents[1] / "format_1" / "hub"
 ON_SLURM = ("-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=study")
 SHORT = ("budget.steps=2", "gate.run_sizes=false", "gate.capture=false", "gate.precisions=[fp32]")
 
@@ -19,13 +22,18 @@ def submitted(folder, kind):
     return [path.read_text() for path in paths]
 
 
-def test_a_study_finishes_with_each_run_across_two_nodes(ablate, two_nodes, tmp_path):
+def test_a_sharded_study_finishes_with_its_jobs_across_two_nodes(ablate, two_nodes, tmp_path, monkeypatch):
     folder = tmp_path / "study"
-    ablate.run(*ON_SLURM, *SHORT, "runtime.nodes=2", *ablate.tiny)
-    (run,) = read_study(folder).runs
-    assert (run.result.status, run.result.steps, run.attempts[0].reservation.devices) == ("completed", 2, 2)
-    described = two_nodes("scontrol", "show", "job", run.attempts[0].slurm_job)
-    assert "NodeList=node[1-2]" in described and "MinMemoryNode=1G" in described
+    # A model of the hub, which is in the cache. No node can reach the hub itself.
+    monkeypatch.setenv("HF_HUB_CACHE", str(shutil.copytree(HUB, tmp_path / "hub")))
+    sharded = "runtime.nodes=2", "runtime.sharding=fsdp", "model.name=fixture/tiny"
+    ablate.run(*ON_SLURM, *SHORT, *sharded, *(word for word in ablate.tiny if not word.startswith("model.name")))
+    study = read_study(folder)
+    assert [(run.result.status, run.result.steps) for run in study.runs] == [("completed", 2)]
+    described = {each.reservation.job: two_nodes("scontrol", "show", "job", each.slurm_job) for each in study.attempts}
+    across = {job for job, text in described.items() if "NodeList=node[1-2]" in text}
+    assert across == {"base", "gate-sharding-fsdp", "stage2-baseline-seed0"} and len(described) == 6
+    assert all("MinMemoryNode=1G" in text for text in described.values())
     assert json.loads((folder / "verdict.json").read_text())["finished"]
 
 
@@ -41,7 +49,7 @@ def test_a_study_finishes_under_limits_that_are_smaller_than_its_waves(ablate, t
     assert max(int(re.search(r"--array=0-(\d+)", command)[1]) + 1 for command in submitted(folder, "array")) == 3
 
 
-def test_resume_submits_with_new_keys_what_slurm_refused(ablate, two_nodes, wait_for, tmp_path):
+def test_resume_submits_with_new_keys_what_slurm_refused(ablate, two_nodes, tmp_path):
     folder = tmp_path / "study"
     held = "+hydra.launcher.additional_parameters.hold=true", "hydra.launcher.timeout_min=30"
     two_nodes.limit("MaxWall=20")
@@ -50,14 +58,14 @@ def test_resume_submits_with_new_keys_what_slurm_refused(ablate, two_nodes, wait
     ablate.run(*ON_SLURM, *SHORT, *held, "study.wait=false", *ablate.tiny)
     two_nodes.clear()
 
-    two_nodes.limit("MaxWall=20", "Flags=DenyOnLimit")
+    two_nodes.limit("MaxWall=7", "Flags=DenyOnLimit")
     assert "QOSMaxWallDurationPerJobLimit" in ablate.run("resume", folder, status=2)
     assert "QOSMaxWallDurationPerJobLimit" in ablate.run("status", folder)
     assert "no partition 'nowhere'" in ablate.run("resume", folder, "hydra.launcher.partition=nowhere", status=2)
     ablate.run("resume", folder, "hydra.launcher.timeout_min=null", "+study.step_sbatch.comment=mine")
     ablate.run("resume", folder, "hydra.launcher.mem_gb=3")
     queued = two_nodes("squeue", "--noheader", "--array", "--format=%j %l %m %k").splitlines()
-    assert sorted(queued) == ["ablate 20:00 3G (null)"] * 4 + ["ablate-step 15:00 2G mine"]
+    assert sorted(queued) == ["ablate 7:00 3G (null)"] * 4 + ["ablate-step 7:00 2G mine"]
     assert "QOSMax" not in ablate.run("status", folder)
 
 
