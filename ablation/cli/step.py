@@ -4,13 +4,16 @@ Usage: python -m ablation.cli.step STUDY
 """
 
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from ablation.cli.driving import conclude, move_on_slurm
 from ablation.errors import UsageError
 from ablation.study.launch import slurm
+from ablation.study.launch.slurm_cluster import will_pass
 from ablation.study.record.joint import home_of, read_studies
-from ablation.study.record.study import read_study
+from ablation.study.record.study import Study, read_study
 
 
 def main(folder: Path) -> int:
@@ -18,16 +21,23 @@ def main(folder: Path) -> int:
     own = read_study(folder)
     settings = read_studies(home_of(own)).values()
     waiting = [each for each in settings if each.folder != own.folder and slurm.last_refusal(each)]
-    status, is_full = 0, False
+    status, must_retry = 0, False
     for study in own, *waiting:
         try:
             status |= 0 if move_on_slurm(study, is_step=True) else conclude(study.reread())
         except UsageError as error:
             print(error, file=sys.stderr, flush=True)
-            status, is_full = 1, is_full or isinstance(error, slurm.QueueFull)
-    if is_full and not slurm.has_step(settings):
+            status, must_retry = 1, must_retry or will_pass(error)
+    if must_retry and not _has_successor(settings):
         slurm.requeue_self()  # which keeps its place in the queue, and tries again in a few minutes
     return status
+
+
+def _has_successor(settings: Iterable[Study]) -> bool:
+    """A step job that is already running may be about to leave the retry to this one."""
+    with suppress(UsageError):
+        return slurm.has_step(settings, "PENDING")
+    return False
 
 
 if __name__ == "__main__":

@@ -100,5 +100,7 @@ def _may_start(study: Study, job: Job) -> bool:
         return False
     recent = study.attempts_of(job)[study.control.forgiven.get(job.name, 0) :]
     endings = [attempt.ending for attempt in recent if attempt.ending]
-    setbacks = sum(not ending.progressed for ending in endings)
+    # A submission that a busy Slurm never took says nothing about the job.
+    launched = [each for each in recent if study.plan.slurm is None or each.slurm_job or each.last_charge]
+    setbacks = sum(not each.ending.progressed for each in launched if each.ending)
     return setbacks <= study.plan.config.budget.restarts and not any(ending.needs_user for ending in endings)

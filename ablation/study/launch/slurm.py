@@ -16,7 +16,7 @@ from ablation.files import write_text
 from ablation.study.launch.launcher_keys import launching_plan
 from ablation.study.launch.reserving import amounts_of, reserve_jobs
 from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive
-from ablation.study.launch.slurm_cluster import call, most_accepted, refusal, will_pass
+from ablation.study.launch.slurm_cluster import call, limit_refusal, most_accepted, will_pass
 from ablation.study.launch.slurm_options import job_options, step_options
 from ablation.study.record.ledger import Attempt, Ending
 from ablation.study.record.plan import Job, Plan
@@ -38,9 +38,9 @@ def move_on(study: Study, *, is_step: bool = False) -> bool:
 
     A step job can requeue itself in place of a successor, so it may use the queue's last place for work.
     """
-    study, due = advance(study.reread(), queue())
     note = study.folder / _FOLDER / _REFUSAL
     try:
+        study, due = advance(study.reread(), queue())
         has_work = _submit_with_step(study, due, is_step)
     except UsageError as error:
         write_text(note, f"{error}\n")
@@ -63,8 +63,8 @@ def withdraw_waiting(study: Study) -> None:
         call("scancel", "--quiet", "--state=PENDING", *jobs)
 
 
-def has_step(studies: Iterable[Study]) -> bool:
-    return any("step" in own_queue(study).values() for study in studies)
+def has_step(studies: Iterable[Study], states: str | None = None) -> bool:
+    return any("step" in own_queue(study, states).values() for study in studies)
 
 
 def follow(study: Study, settings: Sequence[Study] = ()) -> Iterator[Study]:
@@ -80,14 +80,15 @@ def follow(study: Study, settings: Sequence[Study] = ()) -> Iterator[Study]:
         time.sleep(min(30.0, 1 + (time.monotonic() - started) / 60))
 
 
-def queue() -> set[str]:
+def queue(states: str | None = None) -> set[str]:
     """The user's jobs, an array's as ARRAY_INDEX. It asks `squeue`, so it needs no accounting database."""
-    return set(call("squeue", "--me", "--all", "--noheader", "--array", "--format=%i").split())
+    only = [f"--states={states}"] if states else []
+    return set(call("squeue", "--me", "--all", "--noheader", "--array", "--format=%i", *only).split())
 
 
-def own_queue(study: Study) -> dict[str, str]:
+def own_queue(study: Study, states: str | None = None) -> dict[str, str]:
     """This study's jobs in the queue, but for the one that asks: "array" or "step", by id."""
-    queued = queue() - {_own_id()}
+    queued = queue(states) - {_own_id()}
     kinds = {path.stem: path.suffix[1:] for path in (study.folder / _FOLDER / "submitted").glob("[!.]*")}
     return {job: kinds[array] for job in queued if (array := job.partition("_")[0]) in kinds}
 
@@ -153,7 +154,7 @@ def _submit_jobs(study: Study, plan: Plan, jobs: list[Job], may_fill: bool) -> i
     while jobs:
         # This array has one job more, which leaves a place for the step job.
         count = most_accepted(min(count, len(jobs)), lambda tried: [*options, f"--array=0-{tried}"])
-        if not count and (error := refusal(options)) and not will_pass(error):
+        if not count and (error := limit_refusal(options)) and not will_pass(error):
             raise error
         if not (count := count or int(may_fill and not error and not own_queue(study))):
             break

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ablation.errors import UsageError, require
 
 _PASSING = re.compile(r"(Max|Grp)Submit|temporarily|timed out|Unable to contact|did not answer|Zero Bytes", re.I)
+_NO_NODE_NOW = "node configuration is not available"
 
 
 class _Nodes(NamedTuple):
@@ -55,6 +56,12 @@ def refusal(options: Sequence[str]) -> UsageError | None:
     return None
 
 
+def limit_refusal(options: Sequence[str]) -> UsageError | None:
+    """As `refusal`, but not for nodes that are down or drained: a real job waits for those."""
+    error = refusal(options)
+    return None if error and _NO_NODE_NOW in str(error) else error
+
+
 def will_pass(error: UsageError) -> bool:
     """Whether waiting helps: the queue is full, or the controller is busy."""
     return bool(_PASSING.search(str(error)))
@@ -64,7 +71,7 @@ def most_accepted(wanted: int, options_for: Callable[[int], Sequence[str]]) -> i
     """The largest number up to `wanted` whose options Slurm accepts, or 0. This finds any limit that it refuses by."""
     accepted, refused, tried = 0, wanted + 1, wanted
     while refused - accepted > 1:
-        accepted, refused = (accepted, tried) if refusal(options_for(tried)) else (tried, refused)
+        accepted, refused = (accepted, tried) if limit_refusal(options_for(tried)) else (tried, refused)
         tried = (accepted + refused) // 2
     return accepted
 

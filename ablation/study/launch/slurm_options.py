@@ -23,6 +23,10 @@ _CPUS_PER_GPU = 4  # the trainer, an engine's threads, and a verifier's worker
 _MEMORY_MARGIN = 1.5  # over the estimate, since Slurm kills a job that takes more than it asked for
 _STOPPING_MARGIN = 2.0  # over the estimate of a step and a checkpoint
 _CHECKPOINT_COPIES = 3  # of the weights, with Adam's moments
+_NO_ROOM = (
+    "A study needs room in the queue for two jobs. Try again later. If you have no jobs there, this account or QOS "
+    "takes none: check hydra.launcher.account and hydra.launcher.qos."
+)
 
 
 def offers_gpus(launcher: dict[str, Any], devices: int) -> bool:
@@ -94,10 +98,12 @@ def check_accepted(plan: Plan, *, may_wait: bool = False) -> None:
     ):
         if error := slurm_cluster.refusal(options):
             is_full = slurm_cluster.will_pass(error)
-            advice = "A study needs room in the queue for two jobs. Try again later." if is_full else advice
+            advice = _NO_ROOM if is_full else advice
             if not (is_full and may_wait):
                 raise UsageError(f"{error}. {advice}")
-    if asked := launcher["timeout_min"]:
+    # A QOS may lift its partition's limit, and of several partitions one is enough.
+    has_one_limit = not any(re.match(r"--qos=|--partition=.*,", flag) for flag in run)
+    if (asked := launcher["timeout_min"]) and has_one_limit:
         allowed = slurm_cluster.allowed_minutes(launcher, asked, run)
         require(
             asked <= allowed,

@@ -11,6 +11,8 @@ from ablation.study.record.plan import Plan
 from ablation.study.record.processes import python_command
 from ablation.study.record.study import Study
 
+_SHIPPED = ("ablation.", "ablation_kernels.", "ablation_verifiers.", "torch.")
+
 
 def worker_command(study: Study, attempt: Attempt) -> list[str]:
     arguments = ("ablation.study.worker", study.folder, attempt.folder.name)
@@ -45,7 +47,14 @@ def worker_environment(plan: Plan, gpus: Sequence[str] = ()) -> dict[str, str]:
     elif gpus:
         added["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     # Planning has fetched the model. Asking the hub again would hang on a node without a network, and be charged.
-    return {"HF_HUB_OFFLINE": "1"} | dict(os.environ) | added
+    offline = {} if plan.slurm is None and _runs_own_code(plan) else {"HF_HUB_OFFLINE": "1"}
+    return offline | dict(os.environ) | added
+
+
+def _runs_own_code(plan: Plan) -> bool:
+    """Such code may load something else from the hub."""
+    targets = (part.target for arm in plan.arms for config in arm.configs for _, part in config.components())
+    return not all(target.startswith(_SHIPPED) for target in targets)
 
 
 def _free_port() -> int:

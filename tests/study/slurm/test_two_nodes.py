@@ -87,3 +87,27 @@ def test_a_step_job_that_finds_the_queue_full_keeps_its_place(ablate, two_nodes,
 def test_a_cluster_without_gpus_says_so(ablate, two_nodes):
     for keys in "runtime.device=cuda", "budget.hours=0.001":
         assert "This cluster has no GPUs" in ablate.run(*ON_SLURM, keys, *ablate.tiny, status=2)
+
+
+def test_the_doctor_is_one_job_across_the_nodes(ablate, two_nodes):
+    keys = "hydra/launcher=submitit_slurm", "runtime.nodes=2", "runtime.sharding=fsdp", "decoding.max_tokens=4"
+    output = ablate.run("doctor", "hydra.run.dir=doctor", *keys, *ablate.tiny)
+    assert "2 ranks" in output and "came back the same" in output and "All passed" in output
+    assert "NodeList=node[1-2]" in two_nodes("scontrol", "show", "job", re.search(r"Slurm job (\d+)", output)[1])
+    assert ablate.run("doctor", "doctor") in output
+
+
+def test_jobs_wait_for_nodes_that_are_drained(ablate, two_nodes, tmp_path):
+    ablate.run(*ON_SLURM, *SHORT, "+hydra.launcher.additional_parameters.hold=true", "study.wait=false", *ablate.tiny)
+    two_nodes.clear()
+    two_nodes("scontrol", "update", "nodename=node[1-2]", "state=drain", "reason=repair")
+    try:
+        ablate.run("resume", tmp_path / "study")
+        assert sorted(two_nodes("squeue", "--noheader", "--array", "--format=%j").split()) == [
+            *["ablate"] * 4,
+            "ablate-step",
+        ]
+    finally:
+        two_nodes.clear()
+        two_nodes("scontrol", "update", "nodename=node[1-2]", "state=resume")
+        two_nodes.until_idle()
