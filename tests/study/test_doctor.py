@@ -1,10 +1,11 @@
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from ablation.cli.arms import read_request
 from ablation.study.doctor import examine
-from ablation.study.doctor.probes import PLANNED, probes_of
+from ablation.study.doctor.probes import PLANNED, held_out_over_dev, probes_of
 from ablation.study.planning.draft import store_draft, unpriced_draft
 from ablation.study.record.doctor import read_examination
 
@@ -37,6 +38,11 @@ def test_each_implementation_is_tried_with_the_largest_settings_of_any_arm(plann
         ("task", "fused", 4),
         ("longest", "fused", 32),
     ]
+
+
+def test_an_evaluation_is_scaled_by_items_on_a_cpu_and_by_batches_on_a_gpu(planned):
+    plan = planned("eval.items=128", "eval.samples=3")
+    assert [held_out_over_dev(replace(plan, device=device), 8) for device in ("cpu", "cuda")] == [16, 2]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
+from ablation.config import ModelConfig
 from ablation.errors import UsageError
 from ablation.files import write_json
 from ablation.study.budget import memory
@@ -18,6 +19,7 @@ from ablation.study.launch.slurm_cluster import Node
 from ablation.study.launch.slurm_options import job_options
 from ablation.study.launch.worker_command import on_ranks, worker_environment
 from ablation.study.planning.draft import draft_plan
+from ablation.study.planning.model_files import find_model, read_shape
 from ablation.study.record.doctor import Examination, Finding, Measured, implementation_key, setup_of
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -130,8 +132,8 @@ def test_slurm_is_asked_for_each_jobs_memory_and_cpus_unless_the_user_has(plan, 
 
     run, gate = asked("stage1-fused-seed0"), asked("gate-trainer-trl")
     assert (run["cpus-per-task"], gate["cpus-per-task"]) == ("8", "4")
-    # Each rank may hold a checkpoint's 12 bytes a parameter, and that gate holds 20.
-    assert int(run["mem"][:-1]) * 2**20 > 2 * 12 * 1.544e9 and int(gate["mem"][:-1]) * 2**20 > 20 * 1.544e9
+    # Each rank may hold a checkpoint's 12 bytes a parameter, and that gate holds 32.
+    assert int(run["mem"][:-1]) * 2**20 > 2 * 12 * 1.544e9 and int(gate["mem"][:-1]) * 2**20 > 32 * 1.544e9
     assert int(asked("base")["mem"][:-1]) < int(gate["mem"][:-1]) / 2
     assert asked("base", mem_per_gpu="9G", cpus_per_gpu=3) == {"mem-per-gpu": "9G", "cpus-per-gpu": "3"}
     assert asked("base", additional_parameters={"mem": None, "cpus-per-task": 2}) == {"cpus-per-task": "2"}
@@ -142,7 +144,25 @@ def test_workers_stay_off_the_network_and_keep_their_cpus_on_several_nodes(plan,
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "32")
     assert worker_environment(found)["HF_HUB_OFFLINE"] == "1"
+    own = plan("study=gpu tracker._target_=types.SimpleNamespace")
+    assert "HF_HUB_OFFLINE" not in worker_environment(own)
+    assert worker_environment(replace(own, slurm={}))["HF_HUB_OFFLINE"] == "1"
     assert "--cpus-per-task=32" in on_ranks(replace(found.config.runtime, nodes=2), "module")
+
+
+def test_the_sharding_gate_has_host_memory_for_its_whole_gradients(plan):
+    found = plan("study=dr_grpo_7b", "7B")
+    (gate,) = needs(found, [found.jobs["gate-sharding-fsdp"]])
+    assert gate.on_node > 8 * 3 * 4 * 1.55e9  # two layers, the embedding and the head
+
+
+def test_a_config_without_its_vocabulary_is_sized_from_the_weights(make_tiny_model, tmp_path):
+    folder = shutil.copytree(make_tiny_model(intermediate_size=16), tmp_path / "terse")
+    whole = read_shape(find_model(ModelConfig(name=str(folder)), fetch_weights=False))
+    stored = json.loads((folder / "config.json").read_text())
+    del stored["vocab_size"]
+    (folder / "config.json").write_text(json.dumps({"text_config": stored}))
+    assert read_shape(find_model(ModelConfig(name=str(folder)), fetch_weights=False)) == whole
 
 
 def test_idle_ranks_and_the_engines_start_are_priced(plan):

@@ -136,7 +136,9 @@ def _step_tokens(config: RunConfig, device: str, shared: float, plain: float, ra
 
 def head_timing_cap(config: RunConfig) -> float:
     """The most seconds that timing kernels by themselves may take. The timing job's watchdog leaves room for it."""
-    return min(config.study.head_timing_share * config.budget.device_seconds, config.budget.watchdog_seconds / 2)
+    devices = config.runtime.world_size if config.runtime.is_sharded else 1
+    share = config.study.head_timing_share * config.budget.device_seconds
+    return min(share / devices, config.budget.watchdog_seconds / 2)
 
 
 def check_cost(plan: Plan, job: Job) -> float:
@@ -147,7 +149,7 @@ def check_cost(plan: Plan, job: Job) -> float:
         configs = [plan.arm(1, name).config for name in estimate.steps]
         kernels = {digest(config.kernel) for config in configs}
         engines = {(uses_trl(config), digest(config.rollout)) for config in configs if uses_vllm(config)}
-        heads = min(head_timing_cap(plan.config), _HEAD_TIMING_STEPS * step) if len(kernels) > 1 else 0.0
+        heads = min(devices * head_timing_cap(plan.config), _HEAD_TIMING_STEPS * step) if len(kernels) > 1 else 0.0
         starts = devices * (estimate.startup + len(engines) * estimate.engine_start)
         return starts + (plan.config.study.timing_repeats + 1) * step + heads if len(configs) > 1 else 0.0
     if job.kind != "gate":

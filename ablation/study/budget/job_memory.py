@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from ablation.config import RunConfig
 from ablation.files import digest
-from ablation.gate.results import SHARDING
 from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_memory
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Job, Plan, with_implementation
@@ -44,7 +43,7 @@ def job_memory(plan: Plan, job: Job, *, longest: bool = True) -> Memory:
     config, group = job.arm.config, job.option.partition("=")[0]
     if job.kind == "base":
         return Footprint(config, sizing, plan.device, longest).base()
-    if job.kind == "gate" and group != SHARDING:
+    if job.kind == "gate":
         return Footprint(config, sizing, plan.device, longest).gate(group)
     if job.kind == "timing":
         return _timing(plan, sizing, longest)

@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass, replace
 
 from ablation.config import RunConfig
+from ablation.gate.results import SHARDING
 from ablation.rollout.vllm_limits import VllmOptions
 from ablation.study.budget.estimates import usual_length
 from ablation.study.record.sizing import Sizing
@@ -24,7 +25,7 @@ TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
 TRL_TOKEN_BUDGETS = {"cpu": 1400, "cuda": 8192}
 CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 CPU_CACHE_GB = 2.0
-_MAX_ROWS = 256
+MAX_ROWS = 256
 _TRL_TILE = 4096, 32768  # tokens and vocabulary
 _CHUNKED_KERNELS = ("ablation_kernels.FusedKernel", "ablation_kernels.TritonKernel")
 _TILED_KERNEL = "ablation.trl_kernel.TrlKernel"
@@ -86,7 +87,7 @@ class Footprint:
         return self._placed(self._weights + self._evaluation())
 
     def gate(self, group: str) -> Memory:
-        """On one device, and on the model's first layers if it is sharded."""
+        """Of one rank, and on the model's first layers if it is sharded."""
         config, shape = self._config, self._shape
         if config.runtime.world_size > 1:
             cut = shape.in_layers * (1 - min(1, _CUT_LAYERS / shape.layers)) if config.runtime.is_sharded else 0
@@ -104,8 +105,13 @@ class Footprint:
         if group == "update":  # the update's gradient, the stock one, and under bf16 a rounded one
             gradients = (2 + (self._itemsize < _FP32)) * self._trained
             return self._placed(self._weights + gradients + activations, self._trained)
+        if (
+            group == SHARDING
+        ):  # the model whole and in shards, and a reference; two gradients and the weights to restore
+            return self._placed(3 * self._weights + self._trained + activations, 3 * self._trained)
         has_reference = config.objective.beta > 0 and not config.model.lora.rank
-        return self._placed(self._weights * (1 + has_reference) + self._trained + activations, 5 * self._trained)
+        # Two gradients in fp32, and in float64 two more and the weights to restore.
+        return self._placed(self._weights * (1 + has_reference) + self._trained + activations, 8 * self._trained)
 
     def timed_engine(self) -> Memory:
         """What a vLLM engine adds to the timing job: a process, whose model stays on a GPU only where there is room."""
@@ -206,7 +212,7 @@ class Footprint:
         size = config.sampling.group_size
         rows: float = self._prompts * size
         if not uses_trl(config):
-            rows = min(rows, self._number("max_rows") or _MAX_ROWS)
+            rows = min(rows, self._number("max_rows") or MAX_ROWS)
         if config.rollout.target == FORKED_ROLLOUT and not uses_trl(config):
             rows = self._fitting(rows, size, config, self._number("cache_gb"))
             return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / size))
@@ -217,8 +223,8 @@ class Footprint:
         if config.eval.engine == "vllm":
             return self._vllm() + self._gathered()
         samples = config.eval.samples + 1
-        items = math.ceil((config.eval.items or _MAX_ROWS * self._shards) / self._shards)
-        rows = self._fitting(min(_MAX_ROWS, items * samples), samples, config)
+        items = math.ceil((config.eval.items or MAX_ROWS * self._shards) / self._shards)
+        rows = self._fitting(min(MAX_ROWS, items * samples), samples, config)
         return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / samples))
 
     def _fitting(self, rows: float, least: int, config: RunConfig, cache_gb: float | None = None) -> float:

@@ -109,11 +109,8 @@ def _with_reading(
         device=reading.device or found.device,
         device_memory_mb=values.pop("device_memory_mb", found.device_memory_mb),
         checkpoint_seconds=values.pop("checkpoint_seconds", found.checkpoint_seconds),
+        evaluation_seconds=values.pop("evaluation_seconds", found.evaluation_seconds),
     )
-    if seconds := values.pop("item_seconds", None):  # a suite is taken to be as long as the held-out set
-        found = replace(
-            found, evaluation_seconds=seconds * plan.estimate.items * (1 + len(plan.config.task.named_suites))
-        )
     of_arm |= {key: max(value, of_arm.get(key, 0.0)) for key, value in values.items()}
     if {"step_seconds", "longest_step_seconds"} <= of_arm.keys() and all(one.passed for one in findings):
         measured = {implementation_key(probe.config): Measured(name=probe.arm, **of_arm)}

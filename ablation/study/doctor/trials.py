@@ -22,7 +22,8 @@ from ablation.model.device import now, peak_memory_mb, pick_device, pick_precisi
 from ablation.model.policy import Policy
 from ablation.model.sharding import own_part
 from ablation.records import STEPS, Problem, StepRecord
-from ablation.study.doctor.probes import Probe, Reading
+from ablation.rollout.evaluating import evaluation_engine
+from ablation.study.doctor.probes import Probe, Reading, held_out_over_dev
 from ablation.study.jobs.checks import build_components, describe_hardware
 from ablation.study.record.doctor import Finding
 from ablation.study.record.plan import SPLITS
@@ -170,11 +171,15 @@ def _resume(study: Study, probe: Probe, scratch: Path, launched: float) -> Readi
     findings = [Finding(probe.subject, is_same, detail, "Put the output folder on another file system.")]
     if config.runtime.save_model:
         save_model(policy, scratch / "model")
+    start = now(policy.device)
+    evaluation_engine(config, policy)  # vLLM starts once, however many items there are
+    starting = now(policy.device) - start
     evaluation = evaluate(config, policy, data, "dev")  # held-out items are for verdicts alone
     items = len(evaluation.items)
     findings.append(Finding("evaluation", True, f"{items} dev items in {evaluation.seconds:.3g} s"))
     build_components(study, policy)
-    return Reading(findings=tuple(findings), values={"item_seconds": evaluation.seconds / items})
+    seconds = starting + evaluation.seconds * held_out_over_dev(study.plan, items)
+    return Reading(findings=tuple(findings), values={"evaluation_seconds": seconds})
 
 
 def _longest(study: Study, probe: Probe, scratch: Path, launched: float) -> Reading:

@@ -137,10 +137,14 @@ def _has_all_weights(folder: Path) -> bool:
 
 
 def _count_parameters(folder: Path) -> int:
-    headers = [safetensors_header(path) for path in folder.glob("*.safetensors")]
-    if headers and _has_all_weights(folder):
-        return sum(math.prod(entry["shape"]) for header in headers for entry in header.values() if "shape" in entry)
+    if (shapes := _stored_shapes(folder)) and _has_all_weights(folder):
+        return sum(map(math.prod, shapes))
     return _shape_by_config(folder).parameters
+
+
+def _stored_shapes(folder: Path) -> list[tuple[int, ...]]:
+    headers = [safetensors_header(path) for path in folder.glob("*.safetensors")]
+    return [tuple(entry["shape"]) for header in headers for entry in header.values() if "shape" in entry]
 
 
 def _shape_by_config(folder: Path) -> ModelShape:
@@ -150,8 +154,11 @@ def _shape_by_config(folder: Path) -> ModelShape:
     def size(*keys: str, default: int = 0) -> int:
         return next((architecture[key] for key in keys if type(architecture.get(key)) is int), 0) or default
 
-    width, vocabulary = size("hidden_size", "n_embd", "n_embed", "d_model"), size("vocab_size")
-    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    # A config may leave out what its class has a default for. The tallest matrix is then the embedding.
+    rows, columns = max((shape for shape in _stored_shapes(folder) if len(shape) == 2), default=(0, 0))
+    width = size("hidden_size", "n_embd", "n_embed", "d_model", default=columns)
+    vocabulary = size("vocab_size", default=rows)
+    layers = size("num_hidden_layers", "n_layer", "n_layers", "num_layers", default=min(rows, 1))
     if not (width and vocabulary and layers):
         raise _not_a_model(folder, KeyError("its width, its vocabulary or its number of layers"))
     heads = size("num_attention_heads", "n_head", "n_heads", "num_heads", default=1)
