@@ -79,5 +79,6 @@ runtime:
   nodes: 1
   threads: null
   checkpoint_seconds: 600
+  checkpoint_share: null
   save_model: null
   sharding: none

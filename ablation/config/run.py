@@ -179,10 +179,15 @@ class RuntimeConfig:
     checkpoint_seconds: float = 600.0
     save_model: bool | None = None  # null saves in a single run and not in a study
     sharding: Literal["none", "fsdp"] = "none"  # of weights, gradients and optimizer state over a run's devices
+    checkpoint_share: float | None = None  # of a run's time; slow checkpoints are spaced out to stay within it
 
     def __post_init__(self) -> None:
         _at_least(1, runtime__devices=self.devices, runtime__nodes=self.nodes, runtime__threads=self.threads)
         _at_least(0, runtime__checkpoint_seconds=self.checkpoint_seconds)
+        require(
+            self.checkpoint_share is None or 0 < self.checkpoint_share <= 1,
+            f"runtime.checkpoint_share is a share of a run's time, such as 0.02, or null; not {self.checkpoint_share}.",
+        )
 
     @property
     def world_size(self) -> int:

@@ -56,7 +56,9 @@ def _gradients(config: RunConfig, sharded: Policy, single: Policy, cases: dict[s
             (expected,) = gradients(config, in_fp32, groups, move, 1)
             rounded = expected if precision == "fp32" else gradients(config, single, groups, move, 1)[0]
         bound = gate.model_floor + gate.reference_factor * gradient_error(rounded, expected)
+        del rounded  # every rank holds each of these whole, on the host
         error = gradient_error(gradients(config, sharded, groups, move, 1)[0], expected)
+        del expected
         yield Check.measured(case, "parameter gradients", precision, error, bound)
 
 

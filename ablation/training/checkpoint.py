@@ -88,7 +88,11 @@ def _save(
 
         ranks.on_main(lambda: _remove_unnamed_shards(path))
         header = header | {"shards": ranks.from_main(uuid.uuid4().hex[:8]), "in_shards": list(large)}
-        header["shard_bytes"] = write_shards(large | _weights(policy), _shards(path) / header["shards"])
+        try:
+            header["shard_bytes"] = write_shards(large | _weights(policy), _shards(path) / header["shards"])
+        except OSError:  # which reaches every rank; a full disk must have room for the run's result again
+            ranks.on_main(lambda: _remove_unnamed_shards(path))
+            raise
         tensors = {name: whole(tensor) for name, tensor in small.items()}
     else:
         tensors = large | small | _weights(policy)

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from ablation.config import RunConfig, RuntimeConfig
+from ablation.config import RunConfig
 from ablation.errors import Interrupted
 from ablation.files import append_line, read_lines
 from ablation.records import STEPS, Clock, DeviceUse, StepRecord
@@ -18,8 +18,6 @@ from ablation.training.ranks import Ranks
 from ablation.training.samples import keep_sample
 from ablation.training.schedule import Schedule
 from ablation.training.step_record import StepWork, step_record
-
-_CHECKPOINT_SHARE = 0.02  # of a run's time, unless the user has chosen how often to save
 
 
 class Expected(NamedTuple):
@@ -156,9 +154,9 @@ class Progress:
         self._save(self.step)
         self._ranks.gather(None)  # no rank may leave while the main one is writing
         self._saved = time.perf_counter()
-        seconds, usual = self._saved - start, RuntimeConfig.checkpoint_seconds
-        if self._config.runtime.checkpoint_seconds == usual:
-            self._interval = max(usual, seconds / _CHECKPOINT_SHARE)
+        seconds, runtime = self._saved - start, self._config.runtime
+        if runtime.checkpoint_share:
+            self._interval = max(runtime.checkpoint_seconds, seconds / runtime.checkpoint_share)
         return seconds
 
 

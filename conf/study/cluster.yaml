@@ -16,6 +16,8 @@ optimizer:
 # Each evaluation covers all 1,319 test problems, so few samples of each will do.
 eval:
   samples: 2
+runtime:
+  checkpoint_share: 0.02
 
 study:
   metric: curve

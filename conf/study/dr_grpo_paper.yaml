@@ -28,6 +28,8 @@ optimizer:
 eval:
   items: 500
   samples: 0
+runtime:
+  checkpoint_share: 0.02
 
 study:
   metric: greedy

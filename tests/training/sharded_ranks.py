@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 from ablation.errors import Diverged, Interrupted, UsageError
 from ablation.gate.run import check_option
-from ablation.model.sharding import is_split, own_part, whole
+from ablation.model.sharding import own_part, whole
 from ablation.records import CHECKPOINT
 from ablation.rollout.drift import rounding_error
 from ablation.study.budget.clock import AllowanceClock
@@ -62,8 +62,7 @@ def held_share(config, problems, groups):
     trainer.learn(groups)
     tensors = [
         tensor
-        for weight in trainer.policy.model.parameters()
-        if is_split(weight)
+        for weight in trainer.policy.causal_lm.base_model.layers.parameters()
         for tensor in (weight, *trainer.optimizer.state[weight].values())
         if tensor.ndim
     ]

@@ -63,10 +63,8 @@ def test_a_pass_is_what_the_verifier_calls_right(play, tmp_path):
     assert (consoled.passes, mixed.passes, line["graded_scores"]) == (0, 0, [0.1, 0.6])
 
 
-@pytest.mark.parametrize(("interval", "checkpoints"), [(600, 3), (599, 13)])
-def test_slow_checkpoints_take_a_small_share_unless_the_interval_was_chosen(
-    tiny_config, tmp_path, monkeypatch, interval, checkpoints
-):
+@pytest.mark.parametrize(("share", "checkpoints"), [(0.02, 3), ("null", 13)])
+def test_slow_checkpoints_are_spaced_out_to_their_share(tiny_config, tmp_path, monkeypatch, share, checkpoints):
     clock = Scripted()
     monkeypatch.setattr("ablation.training.progress.time", type("Time", (), {"perf_counter": clock.spent}))
     monkeypatch.setattr(clock, "wall_seconds_left", lambda: 9000 - clock.now)
@@ -74,7 +72,7 @@ def test_slow_checkpoints_take_a_small_share_unless_the_interval_was_chosen(
     def save(step):
         clock.now += 60
 
-    progress = Progress(tiny_config(f"runtime.checkpoint_seconds={interval}"), tmp_path, clock, save, Expected())
+    progress = Progress(tiny_config(f"runtime.checkpoint_share={share}"), tmp_path, clock, save, Expected())
     while progress.next_step():
         clock.now += 100
         progress.record(StepWork([group((0, 1), ())], 0, 0, 0, 0, 0))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -87,11 +87,13 @@ class ShardedPolicy(Policy):
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
+        """An engine that has kept the model itself still runs the sharded layers, whatever the precision."""
+        with self.together(), nullcontext() if self.precision == torch.float32 else self._on_whole_copy():
+            yield
+
+    @contextmanager
+    def _on_whole_copy(self) -> Iterator[None]:
         """Gathering every layer for every token is slow. So in bf16 each rank decodes on a whole copy of its own."""
-        if self.precision == torch.float32:
-            with self.together():
-                yield
-            return
         own = self.model, self.causal_lm
         pairs = zip(self._twin.parameters(), self.model.parameters(), strict=True)
         copies = {hollow: weight.detach() for hollow, weight in pairs if is_split(weight)}
