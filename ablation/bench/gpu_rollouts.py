@@ -17,6 +17,7 @@ from ablation.gate.results import Check, GateResult
 from ablation.gate.rollout import RolloutGate
 from ablation.model.policy import Policy
 from ablation.records import Tokens
+from ablation.rollout.fixed_loop import FixedLoop
 from ablation.rollout.forked import ForkedRollout
 from ablation.rollout.graphs import capture_failure
 
@@ -39,13 +40,21 @@ def check_rollouts(config: RunConfig, policy: Policy, prompt_tokens: int) -> Gat
 
 def _graphs_against_plain(policy: Policy, decoding: DecodingConfig, prompts: Sequence[Tokens]) -> Iterator[Check]:
     """They run the same kernels on the same shapes, so they must agree exactly. Half of the prompts have to wait."""
-    precision, rows = precision_name(policy.precision), _GROUPS * _GROUP_SIZE
-    cut = replace(decoding, temperature=0.7, top_k=50, top_p=0.9)
-    for case, settings in ("whole distribution", decoding), ("top-k and top-p", cut):
-        engines = (ForkedRollout(policy, settings, 0, rows, capture=capture) for capture in (True, False))
-        replayed, plain = (chain(*engine.sample_with_greedy(prompts, _GROUP_SIZE - 1, 0)) for engine in engines)
+    precision, head, stops = precision_name(policy.precision), policy.head(1.0), policy.stop_tokens(decoding)
+    # Rows of very unequal lengths, and a window for every size, so that several graphs share their memory.
+    brief, frequent = [prompt[:4] for prompt in prompts], frozenset(range(0, len(head.weight), 12))
+    for case, settings, given, stop_tokens, smallest in (
+        ("whole distribution", decoding, prompts, stops, None),
+        ("top-k and top-p", replace(decoding, temperature=0.7, top_k=50, top_p=0.9), prompts, stops, None),
+        ("several windows", replace(decoding, max_tokens=60), brief, frequent, 1),
+    ):
+        parts = policy, policy.head(settings.temperature), settings, stop_tokens
+        loops = [FixedLoop(*parts, capture, smallest) for capture in (True, False)]
+        replayed, plain = (chain(*loop.generate(given, _GROUP_SIZE, 0, True, _GROUPS * _GROUP_SIZE)) for loop in loops)
         differing = sum(ours != theirs for ours, theirs in zip(replayed, plain, strict=True))
         yield Check.measured(case, "completions unlike the plain step's", precision, differing, 0.0)
+    unchanged = sum(len(set(sizes)) == 1 for sizes in zip(*loops[0].windows_used, strict=True))
+    yield Check.measured(case, "sides of the window that never changed", precision, unchanged, 0.0)
     failure = capture_failure(policy)
     yield Check.measured("capture", "fallbacks", precision, float(bool(failure)), 0.0, failure or "")
 
@@ -54,7 +63,7 @@ def decoding_speed(policy: Policy, prompt_tokens: int, new_tokens: int, repeats:
     """Whole calls, so ours pays for its prefill, its casts of the weights and its captures. Nothing stops early."""
     prompts, decoding = random_prompts(policy, _GROUPS, prompt_tokens), DecodingConfig(max_tokens=new_tokens)
     work = {_GENERATE: _stock_generate(policy, prompts, new_tokens)}
-    for name, capture in (_FORKED, True), ("with rollout.capture=false", False):
+    for name, capture in (_FORKED, True), ("with +rollout.capture=false", False):
         engine = ForkedRollout(policy, decoding, 0, fixed_step=True, capture=capture)
         work[name] = partial(engine.sample, prompts, _GROUP_SIZE, 0)
     seconds = interleaved_seconds(work, repeats, policy.device)

@@ -54,10 +54,18 @@ _Seats = list[_Sample | None]  # by row
 
 class FixedLoop:
     def __init__(
-        self, policy: Policy, head: Head, decoding: DecodingConfig, stop_tokens: frozenset[int], capture: bool
+        self,
+        policy: Policy,
+        head: Head,
+        decoding: DecodingConfig,
+        stop_tokens: frozenset[int],
+        capture: bool,
+        smallest_window: int | None = None,
     ) -> None:
         self._policy, self._head, self._decoding = policy, head, decoding
         self._stop_tokens, self._capture = stop_tokens, capture
+        self._smallest = smallest_window or _SMALLEST_WINDOW
+        self.windows_used: set[Window] = set()
 
     def generate(
         self, prompts: Sequence[Tokens], samples: int, seed: int, greedy: bool, rows: int
@@ -84,7 +92,8 @@ class FixedLoop:
                     # A prefill is not captured, and costs several steps, so wait until several prompts can share it.
                     if room and (room == len(waiting) or room * samples * 4 >= size.rows):
                         _admit([group(waiting.popleft()) for _ in range(room)], seats, step)
-                    window = _window(seats, size, may_narrow=not waiting)
+                    window = _window(seats, size, self._smallest, may_narrow=not waiting)
+                    self.windows_used.add(window)
                     _narrow(seats, window, step)
                     starts = [sample.start() if sample else IDLE for sample in seats]
                     step.load(starts)
@@ -116,15 +125,15 @@ def _admit(groups: list[list[_Sample]], seats: _Seats, step: FixedStep) -> None:
         seats[row] = sample
 
 
-def _window(seats: _Seats, size: Window, may_narrow: bool) -> Window:
+def _window(seats: _Seats, size: Window, smallest: int, may_narrow: bool) -> Window:
     """Lengths double and rows halve, so that a rollout meets few windows."""
     live = [sample for sample in seats if sample]
     needed = max(len(sample.prompt) + len(sample.tokens) for sample in live) - 1 + STRETCH
-    length = 2 ** math.ceil(math.log2(max(needed, _SMALLEST_WINDOW / len(seats), _ALIGNMENT)))
+    length = 2 ** math.ceil(math.log2(max(needed, smallest / len(seats), _ALIGNMENT)))
     if length * 1.25 >= size.length:  # too near the whole cache to be worth a window of its own
         length = size.length
     rows = len(seats)
-    while may_narrow and len(live) <= rows // 2 and rows // 2 * length >= _SMALLEST_WINDOW:
+    while may_narrow and len(live) <= rows // 2 and rows // 2 * length >= smallest:
         rows //= 2
     return Window(rows, length)
 

@@ -109,6 +109,8 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     # Its warm-up would compile that sampler with nvcc, which most nodes lack. Seeded requests never use it.
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    # In fp32 its attention is a Triton kernel, whose products would be rounded to TF32.
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
 
 def engine_arguments(policy: Policy, decoding: DecodingConfig, seed: int, options: VllmOptions) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def test_every_token_runs_the_same_operations_on_the_same_buffers(
         traces.append(trace.operations)
 
     # With so few rows, samples finish and prompts take their place on the way.
-    sizes = "decoding.max_tokens=10", "decoding.stop=[a,b,c]", "rollout.max_rows=6", "rollout.capture=false"
+    sizes = "decoding.max_tokens=10", "decoding.stop=[a,b,c]", "rollout.max_rows=6", "+rollout.capture=false"
     engine = build_rollout(*load_tiny(f"model.name={make_tiny_model(architecture)}", *sizes, *settings))
     monkeypatch.setattr(FixedStep, "__call__", traced)
     gpu.reset()
@@ -124,7 +124,7 @@ def test_a_step_that_cannot_be_replayed_warns_once_and_runs_plainly(gpu, load_ti
 
 
 @pytest.mark.parametrize(
-    "setting", ["rollout.capture=false", "rollout.fixed_step=false", "eval.fixed_step=false", None]
+    "setting", ["+rollout.capture=false", "+rollout.fixed_step=false", "eval.fixed_step=false", None]
 )
 def test_nothing_is_captured_when_switched_off_or_sharded(gpu, load_tiny, monkeypatch, setting):
     config, policy = load_tiny("decoding.max_tokens=3", *filter(None, [setting]))

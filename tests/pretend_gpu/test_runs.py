@@ -31,7 +31,7 @@ def data(tiny_config, tmp_path_factory):
     [
         ("kernel=triton", "sampling=curriculum", "objective.beta=0.1", "objective.iterations=2"),
         ("model.lora.rank=2", "objective=rloo", "objective.beta=0.1", "rollout=transformers", "update=dense"),
-        ("rollout.fixed_step=false", "runtime.precision=fp32", "kernel=trl", "optimizer.max_grad_norm=1e-3"),
+        ("+rollout.fixed_step=false", "runtime.precision=fp32", "kernel=trl", "optimizer.max_grad_norm=1e-3"),
     ],
     ids=" ".join,
 )

@@ -16,7 +16,7 @@ from ablation.rollout.fixed_step import FixedStep
 
 ENGINES = {
     "branching": ["rollout=forked"],
-    "fixed": ["rollout=forked", "rollout.fixed_step=true"],
+    "fixed": ["rollout=forked", "+rollout.fixed_step=true"],
     "transformers": ["rollout=transformers"],
 }
 PROMPTS = [(0, 5, 6, 7, 8, 9, 10, 11), (0, 5, 6, 20), (0, 5, 6, 20), (0, 5), (21,)]
@@ -139,7 +139,7 @@ def test_the_fixed_step_never_passes_the_models_last_position(load_tiny, make_ti
     assert max(len(PROMPTS[0] + completion.tokens[:-1]) for completion in longest) == 16
 
 
-@pytest.mark.parametrize("setting", ["rollout.fixed_step=graph", "rollout.capture=null"])
+@pytest.mark.parametrize("setting", ["+rollout.fixed_step=graph", "+rollout.capture=null"])
 def test_a_switch_that_is_not_one_is_refused(load_tiny, setting):
     with pytest.raises(UsageError, match=setting.partition("=")[0]):
         build_rollout(*load_tiny(setting))
@@ -175,3 +175,7 @@ def test_draw_gives_each_token_its_share_across_spans():
     tokens, logprobs = draw(logits, uniforms, DecodingConfig())
     assert logprobs.isfinite().all()
     torch.testing.assert_close(tokens[0].bincount(minlength=700) / 20_001, logits[0].softmax(0), atol=1e-4, rtol=0)
+
+
+def test_an_engine_that_inherits_the_forked_option_gets_only_its_first_keys(tiny_config):
+    assert set(tiny_config("rollout=forked").rollout.options) == {"max_rows", "cache_gb"}
