@@ -94,7 +94,7 @@ def test_the_doctor_is_one_job_across_the_nodes(ablate, two_nodes):
     output = ablate.run("doctor", "hydra.run.dir=doctor", *keys, *ablate.tiny)
     assert "2 ranks" in output and "came back the same" in output and "All passed" in output
     assert "NodeList=node[1-2]" in two_nodes("scontrol", "show", "job", re.search(r"Slurm job (\d+)", output)[1])
-    assert ablate.run("doctor", "doctor") in output
+    assert ablate.run("doctor", ablate.folder / "doctor") in output
 
 
 def test_jobs_wait_for_nodes_that_are_drained(ablate, two_nodes, tmp_path):
