@@ -141,7 +141,7 @@ def test_the_fixed_step_never_passes_the_models_last_position(load_tiny, make_ti
 
 @pytest.mark.parametrize("setting", ["+rollout.fixed_step=graph", "+rollout.capture=null"])
 def test_a_switch_that_is_not_one_is_refused(load_tiny, setting):
-    with pytest.raises(UsageError, match=setting.partition("=")[0]):
+    with pytest.raises(UsageError, match=setting.removeprefix("+").partition("=")[0]):
         build_rollout(*load_tiny(setting))
 
 
