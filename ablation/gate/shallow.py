@@ -15,6 +15,7 @@ from transformers.utils import logging
 from ablation.config import RunConfig
 from ablation.config.adapters import unstack
 from ablation.gate.miniature import few_layers
+from ablation.model.hub_cache import location
 from ablation.model.policy import load_model
 from ablation.training.ranks import Ranks
 
@@ -34,7 +35,7 @@ def first_layers(config: RunConfig, folder: Path) -> Iterator[RunConfig]:
 
 def _save(config: RunConfig, folder: str) -> str:
     base = unstack(config.model).base
-    whole = AutoConfig.from_pretrained(base.name, revision=base.revision).get_text_config()
+    whole = AutoConfig.from_pretrained(location(base), revision=base.revision).get_text_config()
     architecture = type(whole).from_dict(few_layers(whole, range(min(LAYERS, whole.num_hidden_layers))))
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it lists each weight that is left out

@@ -10,6 +10,7 @@ from ablation.config.adapters import unstack
 from ablation.gate.built_in import BETA, random_case, with_logps
 from ablation.gate.case import Case
 from ablation.gate.sizes import Sizes, spread_ids
+from ablation.model.hub_cache import location
 
 # For a model that is not on this machine: past 2^16 ids, and not a multiple of any tile.
 STAND_IN_HEAD = (70_001, 328)
@@ -24,7 +25,7 @@ def head_shape(model: ModelConfig) -> tuple[int, int] | None:
     model = unstack(model).base
     try:
         stored = AutoConfig.from_pretrained(
-            model.name, revision=model.revision, local_files_only=True, trust_remote_code=False
+            location(model), revision=model.revision, local_files_only=True, trust_remote_code=False
         )
     except (OSError, ValueError):
         return None

@@ -2,14 +2,13 @@
 
 import copy
 import warnings
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -18,6 +17,7 @@ from ablation.config import DecodingConfig, LoraConfig, ModelConfig, RuntimeConf
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.model.device import pick_device, pick_precision
+from ablation.model.hub_cache import location
 from ablation.records import Tokens
 from ablation.seeds import stream_seed
 from ablation_kernels import Head
@@ -146,36 +146,24 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any 
     """The model on the CPU, and its tokenizer. With the dtype "auto", the weights stay mapped from their files."""
     stack = unstack(config)
     base, adapters = stack
-    # transformers would ask the hub for files that the model lacks, and wait for minutes where there is no network.
-    is_fetched = (cached := cached_folder(base.name, base.revision)) is not None and cached.name == base.revision
-    source = {"revision": base.revision, "trust_remote_code": False, "local_files_only": is_fetched}
+    found, source = location(base), {"revision": base.revision, "trust_remote_code": False}
     try:
-        architecture = architecture or AutoConfig.from_pretrained(base.name, **source)
+        architecture = architecture or AutoConfig.from_pretrained(found, **source)
         # The default attention, SDPA, silently drops a soft cap.
         has_softcap = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
         model = AutoModelForCausalLM.from_pretrained(
-            base.name, config=architecture, dtype=dtype, attn_implementation="eager" if has_softcap else None, **source
+            found, config=architecture, dtype=dtype, attn_implementation="eager" if has_softcap else None, **source
         )
-        tokenizer = AutoTokenizer.from_pretrained(str(stack.tokenizer_folder or base.name), **source)
+        tokenizer = AutoTokenizer.from_pretrained(str(stack.tokenizer_folder or found), **source)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot load model.name={config.name} as a causal language model: {str(error).splitlines()[0]} "
             "Give a hub id, or a folder that holds a model and its tokenizer."
         ) from error
+    model.name_or_path = model.config.name_or_path = base.name  # an adapter's model card repeats it
     for folder in reversed(adapters):
         model = _merged(model, folder)
     return model, tokenizer
-
-
-def cached_folder(name: str, revision: str | None) -> Path | None:
-    """Where the hub's cache holds a model and its weights, if `name` is a hub id and it does."""
-    with suppress(ValueError):  # it is no id
-        config = None if Path(name).is_dir() else try_to_load_from_cache(name, "config.json", revision=revision)
-        if isinstance(config, str) and any(
-            each.suffix in (".safetensors", ".bin") for each in Path(config).parent.iterdir()
-        ):
-            return Path(config).parent
-    return None
 
 
 def with_lora(model: Any, config: ModelConfig, seed: int) -> Any:

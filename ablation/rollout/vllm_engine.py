@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ablation.config import DecodingConfig
 from ablation.model.device import note_unmapped
-from ablation.model.policy import Policy, cached_folder
+from ablation.model.hub_cache import cached_folder
+from ablation.model.policy import Policy
 from ablation.model.sharding import is_split, whole
 from ablation.rollout.vllm_limits import VllmOptions
 

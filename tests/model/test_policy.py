@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ablation.errors import UsageError
+from ablation.gate.sized_cases import head_shape
 from ablation.rollout.engine import build_rollout
 from ablation.training.run import save_model
 from ablation.training.update import build_update
@@ -69,3 +70,13 @@ def test_a_saved_model_loads(load_tiny, tmp_path, overrides):
     tokens = torch.arange(3, 12)[None]
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     torch.testing.assert_close(loaded(tokens).logits, policy.model(tokens).logits)
+
+
+def test_a_fetched_commit_loads_without_the_hubs_client(load_tiny, tiny_model, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(tiny_model, tmp_path / "models--own--tiny" / "snapshots" / ("a" * 40))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    # Making a request's headers already goes online.
+    monkeypatch.setattr("huggingface_hub.file_download.build_hf_headers", lambda **_: pytest.fail("It asked the hub."))
+    config, policy = load_tiny("model.name=own/tiny", f"model.revision={snapshot.name}")
+    assert policy.model.name_or_path == policy.architecture.name_or_path == "own/tiny"
+    assert head_shape(config.model) == policy.causal_lm.get_output_embeddings().weight.shape

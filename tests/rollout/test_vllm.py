@@ -12,6 +12,7 @@ import torch
 from scipy.stats import chisquare
 
 from ablation.bench.arms import time_arms
+from ablation.bench.heads import HeadGoal
 from ablation.errors import Diverged, UsageError
 from ablation.evaluate import evaluate
 from ablation.files import read_json, read_lines
@@ -192,7 +193,7 @@ def test_trl_trains_with_the_same_engine(configure, tmp_path, trl_variables):
 @pytest.mark.vllm
 def test_two_arms_with_an_engine_each_can_be_timed(configure, tmp_path):
     arms = {name: configure("sampling.prompts_per_step=2", f"trainer={name}") for name in ("native", "trl")}
-    for timing in time_arms(arms, tmp_path, repeats=2)[0].values():
+    for timing in time_arms(arms, tmp_path, 2, HeadGoal(0.95, 0.0))[0].values():
         assert timing.error is None, timing.error
         assert len(timing.rollout_seconds) == len(timing.update_seconds) == 2
 

@@ -54,9 +54,11 @@ def reseed() -> None:
 def _load_classes(model: ModelConfig) -> None:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
+    from ablation.model.hub_cache import location
+
     base = unstack(model).base
     source = {"revision": base.revision, "trust_remote_code": False, "local_files_only": True}
-    architecture = AutoConfig.from_pretrained(base.name, **source)
+    architecture = AutoConfig.from_pretrained(location(base), **source)
     MODEL_FOR_CAUSAL_LM_MAPPING[type(architecture)]
     with suppress(ImportError):  # a table of some thousand patterns, which loading any model compiles
         import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping(architecture.model_type)
