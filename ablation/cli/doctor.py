@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
+from ablation.cli.driving import signals_as_interrupts
 from ablation.cli.settings import read_requests
 from ablation.cli.views import say, under_headings
 from ablation.errors import require
@@ -63,7 +64,8 @@ def _examine(draft: Draft, folder: Path) -> bool:
     plan = store_draft(draft, folder / PLANNED).plan
     if plan.slurm is None:
         say(f"Trying {plan.config.model.name} on this machine.")
-        return _show(examine(folder), folder)
+        with signals_as_interrupts():  # or a probe would outlive the command, and keep its devices
+            return _show(examine(folder), folder)
     job = on_slurm.submit(folder, plan)
     say(f"Submitted the Slurm job {job}. It goes on without this command; `ablate doctor {_quoted(folder)}` shows it.")
     return not plan.config.study.wait or _show(on_slurm.follow(folder, job), folder)

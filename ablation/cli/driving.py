@@ -43,7 +43,7 @@ def run_to_the_end(studies: Mapping[str, Study], home: Path, drive: Drive, wait:
     if plan.slurm is not None:
         return _run_on_slurm(studies, home, plan.config.study.wait if wait is None else wait)
     try:
-        with _signals_as_interrupts():
+        with signals_as_interrupts():
             for study in under_headings(studies):
                 watch(_through_every_wave(study, drive))
     except KeyboardInterrupt:
@@ -138,7 +138,7 @@ def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:
             say(f"Follow it with: {_command_for('status', home)}")
             return False
         try:
-            with _signals_as_interrupts():
+            with signals_as_interrupts():
                 for study in under_headings(studies):
                     watch(slurm.follow(study, list(studies.values())))
         except KeyboardInterrupt:
@@ -180,7 +180,7 @@ def _command_for(name: str, folder: Path) -> str:
 
 
 @contextmanager
-def _signals_as_interrupts() -> Iterator[None]:
+def signals_as_interrupts() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():  # which alone gets signals
         yield
         return

@@ -16,7 +16,7 @@ import torch
 from ablation.config import RuntimeConfig
 from ablation.errors import UsageError, require
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -4, -8, 14  # from glibc's headers
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX, _MADV_HUGEPAGE = -1, -3, -4, -8, 14  # as in glibc
 _NO_GPU = "This job is to run on a GPU, but torch cannot use one."
 _OR_THE_CPU = "To use the CPU, start anew with runtime.device=cpu."
 
@@ -99,7 +99,12 @@ def prepare_process(runtime: RuntimeConfig) -> None:
         # cuDNN's attention builds a plan for every new shape, and nearly every decoding step and pack has one.
         torch.backends.cuda.enable_cudnn_sdp(False)
     elif platform.libc_ver()[0] == "glibc":
-        _avoid_page_faults()
+        (_return_freed_memory if runtime.is_sharded else _avoid_page_faults)()
+
+
+def _return_freed_memory() -> None:
+    """Gathered layers come and go all the time. In a heap, their holes would outgrow all that sharding saves."""
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
 
 
 @cache

@@ -1,5 +1,9 @@
 """torch's answers about a GPU are made up here, since no machine can give all of them."""
 
+import platform
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -59,3 +63,28 @@ def test_the_peak_leaves_out_what_is_asleep(monkeypatch):
         assert peak_memory_mb(GPU) == peak
         note_unmapped(GPU, 0)
         assert peak_memory_mb(GPU) == peak
+
+
+GATHER_AND_FREE = """
+import sys, torch
+from ablation.config import RuntimeConfig
+from ablation.model.device import prepare_process
+
+def resident_pages():
+    return int(open("/proc/self/statm").read().split()[1])
+
+prepare_process(RuntimeConfig(device="cpu", devices=2, sharding=sys.argv[1]))
+before = resident_pages()
+layers = [torch.ones(2**21) for _ in range(32)]
+held = resident_pages() - before
+del layers[:-1]
+print((resident_pages() - before) / held)
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is set.")
+@pytest.mark.parametrize(("sharding", "keeps"), [("fsdp", False), ("none", True)])
+def test_only_a_sharded_process_returns_the_memory_that_it_frees(sharding, keeps):
+    still_held = float(subprocess.check_output([sys.executable, "-c", GATHER_AND_FREE, sharding]))
+    assert (still_held > 0.5) == keeps

@@ -1,5 +1,7 @@
 import shutil
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +85,16 @@ def test_it_finds_an_engine_that_keeps_old_weights_and_prices_the_rest(ablate, t
     assert not list((tmp_path / "doctor").rglob("*.safetensors"))
     assert "no step of rollout=stale" in ablate.run("plan", "study.measured=doctor", *study)
     assert "holds an earlier result" in ablate.run("doctor", "hydra.run.dir=doctor", *study, status=2)
+
+
+@pytest.mark.processes
+def test_a_terminated_doctor_leaves_no_probe_behind(ablate, tmp_path):
+    doctor = ablate.start("doctor", "hydra.run.dir=doctor", *ablate.tiny)
+    children = Path(f"/proc/{doctor.pid}/task/{doctor.pid}/children")
+    while not (any(tmp_path.glob("doctor/probes/*.log")) and (probes := children.read_text().split())):
+        assert doctor.poll() is None, doctor.output()
+        time.sleep(0.1)
+    time.sleep(0.2)  # until the command waits for it
+    doctor.terminate()
+    assert doctor.wait(60) != 0
+    assert not any(Path(f"/proc/{pid}").exists() for pid in probes)
