@@ -37,7 +37,9 @@ def test_it_resumes_with_its_weights_optimizer_sampler_and_spent_time(ablate, fo
     after = read_study(folder)
     run = after.runs[1]
     assert [path.read_bytes() for path in untouched] == stored
-    assert len(after.attempts) == len(before.attempts) + 1 and run.matched
+    assert len(after.attempts) == len(before.attempts) + 1
+    here, there = run.result.hardware["device"], done.result.hardware["device"]
+    assert run.mismatch == (None if here == there else f"It ran on {here}, and most runs on {there}.")
     assert run.attempts[-1].reservation.kept == kept < run.steps[5].device_seconds
     assert after.spent_hours == pytest.approx(before.spent_hours + run.attempts[-1].device_seconds / 3600)
     # Another sampler state would draw other problems, and a fresh optimizer would move each weight by about 1e-3.
