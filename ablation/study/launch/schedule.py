@@ -1,7 +1,7 @@
 """A study is a state machine over its stored files. This says what is due, to whoever drives it."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -41,6 +41,12 @@ def due_jobs(study: Study) -> list[Job]:
     may_train = study.settlement or "base" not in study.plan.jobs
     ready = [job for job in study.waiting_runs if not study.plan.awaits_choice(job)] if may_train else []
     return [job for job in _awaited_checks(study) or ready if _may_start(study, job)]
+
+
+def still_due(study: Study, jobs: Iterable[Job]) -> list[Job]:
+    """Of jobs that an earlier picture listed, those that no other process has claimed since."""
+    due = {job.name for job in due_jobs(study)}
+    return [job for job in jobs if job.name in due]
 
 
 def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bool:

@@ -15,7 +15,7 @@ from ablation.errors import UsageError
 from ablation.files import write_text
 from ablation.study.launch.launcher_keys import launching_plan
 from ablation.study.launch.reserving import amounts_of, reserve_jobs
-from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive
+from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive, still_due
 from ablation.study.launch.slurm_cluster import call, limit_refusal, most_accepted, will_pass
 from ablation.study.launch.slurm_options import job_options, step_options
 from ablation.study.record.ledger import Attempt, Ending
@@ -111,7 +111,7 @@ def attempt_after_requeue(study: Study, first: Attempt) -> Attempt | None:
         if not attempt.ending and attempt.slurm_job == _own_id():
             close(study, attempt, Ending(status="interrupted", cause="Slurm requeued it."))
     study = study.reread()
-    for attempt in reserve_jobs(study, [due for due in due_jobs(study) if due.name == job.name]):
+    for attempt in reserve_jobs(study, still_due(study, [job])):
         attempt.note_queued(_own_id())
         return attempt
     return None
@@ -148,8 +148,11 @@ def _submit_with_step(study: Study, due: list[Job], is_step: bool) -> bool:
 
 def _submit_jobs(study: Study, plan: Plan, jobs: list[Job], may_fill: bool) -> int:
     """Returns how many went in. Budget is reserved only for those that Slurm will take."""
+    study = study.reread()
+    if not (jobs := still_due(study, jobs)):
+        return 0
     devices, submitted, count = plan.devices(jobs[0]), 0, len(jobs)
-    longest = max(amounts["limit"] for amounts in amounts_of(study.reread(), jobs)) / devices
+    longest = max(amounts["limit"] for amounts in amounts_of(study, jobs)) / devices
     options = job_options(plan, devices, longest, jobs)
     while jobs:
         # This array has one job more, which leaves a place for the step job.
@@ -159,8 +162,7 @@ def _submit_jobs(study: Study, plan: Plan, jobs: list[Job], may_fill: bool) -> i
         if not (count := count or int(may_fill and not error and not own_queue(study))):
             break
         study = study.reread()
-        still_due = {job.name for job in due_jobs(study)}  # another process may have submitted some
-        attempts = reserve_jobs(study, [job for job in jobs[:count] if job.name in still_due])
+        attempts = reserve_jobs(study, still_due(study, jobs[:count]))
         try:
             _submit_array(study, plan, attempts, options)
         except UsageError as refused:

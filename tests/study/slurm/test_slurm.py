@@ -4,6 +4,8 @@ import signal
 import pytest
 
 from ablation.files import read_lines
+from ablation.study.launch.schedule import advance
+from ablation.study.launch.slurm import move_on
 from ablation.study.store import read_study
 
 pytestmark = pytest.mark.slurm
@@ -67,6 +69,24 @@ def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wai
     (run,) = read_study(folder).runs
     assert endings(run) == ["interrupted", "completed"]
     assert [step.step for step in run.steps] == list(range(1, 31))
+
+
+@pytest.mark.parametrize("claimed", [1, 2])
+def test_runs_that_another_process_has_just_claimed_are_left_to_it(rehearse, slurm, monkeypatch, claimed):
+    monkeypatch.setenv("SLURM_CONF", str(slurm.folder / "slurm.conf"))
+    play = rehearse("hydra/launcher=submitit_slurm", "objective=grpo,dr_grpo", "seed=0", "runtime.device=cpu")
+    play.pass_checks()
+    runs = play.due()
+
+    def advance_beside_another_process(study, queue):
+        listed = advance(study, queue)
+        play.launch(*runs[:claimed])
+        return listed
+
+    monkeypatch.setattr("ablation.study.launch.slurm.advance", advance_beside_another_process)
+    assert move_on(play.study)
+    attempts = [attempt for run in play.study.runs for attempt in run.attempts]
+    assert [bool(attempt.slurm_job) for attempt in attempts] == [False, claimed == 1]
 
 
 def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
