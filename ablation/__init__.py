@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ablation.cli.api import run_study
-    from ablation.objective import Objective, policy_loss
+    from ablation.loss.objective import Objective, policy_loss
     from ablation.report.loading import load_study
-    from ablation.stats import compare
+    from ablation.stats.intervals import compare
 
 __all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
 
@@ -15,7 +15,7 @@ __all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
 _HOMES = {
     "Objective": "ablation.objective",
     "policy_loss": "ablation.objective",
-    "compare": "ablation.stats",
+    "compare": "ablation.stats.intervals",
     "load_study": "ablation.report.loading",
     "run_study": "ablation.cli.api",
 }

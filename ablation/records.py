@@ -26,14 +26,24 @@ class Message:
 
 
 @dataclass(frozen=True)
+class ChatOptions:
+    """What the model's chat template is given beside the messages."""
+
+    arguments: dict[str, Any] = field(default_factory=dict, hash=False)
+    date: str = "2026-01-01"  # stands in for today, so that prompts are the same on every day
+
+
+@dataclass(frozen=True)
 class Problem:
     id: str
-    prompt: str | tuple[Message, ...]  # raw text, or messages for the model's chat template
+    prompt: str | tuple[Message, ...]  # raw text, or chat messages; the model continues a last turn of its own
     answer: str
     difficulty: str = ""  # a label that similar problems share
     source: str = ""  # where it came from, for messages: "train.csv, row 12"
     family: str = ""  # the id of the first of its variants in its split, unless that is this one
     columns: dict[str, Any] = field(default_factory=dict, compare=False)  # the rest of its row, as it was read
+    also_accepted: tuple[str, ...] = ()  # references that are as right as `answer`
+    chat: ChatOptions = ChatOptions()
 
 
 @dataclass(frozen=True)

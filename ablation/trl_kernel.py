@@ -1,37 +1,5 @@
-"""TRL's fused head as a kernel, called as its `GRPOTrainer` calls it: with entropy, and at its own tile width."""
+"""A released address: stored plans name `ablation.trl_kernel.TrlKernel`."""
 
-from torch import Tensor
+from ablation.loss.trl_kernel import TrlKernel
 
-from ablation_kernels import Head, HeadOutput, Kernel
-from ablation_kernels.interface import TokenLossFunction
-
-
-class TrlKernel(Kernel):
-    def __init__(self, chunk_size: int = 32768) -> None:
-        if type(chunk_size) is not int or chunk_size < 1:
-            raise ValueError(f"chunk_size must be a whole number above 0, not {chunk_size!r}.")
-        from trl.kernels import ChunkedLogProbFunction
-
-        self._apply, self._chunk_size = ChunkedLogProbFunction.apply, chunk_size
-
-    def logprobs(self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None) -> Tensor:
-        return self._score(hidden, head, targets, states, ())[0]
-
-    def loss(
-        self, hidden: Tensor, head: Head, targets: Tensor, token_loss: TokenLossFunction, states: Tensor | None = None
-    ) -> HeadOutput:
-        logprobs, entropy = self.logprobs_and_entropy(hidden, head, targets, states)
-        return HeadOutput(token_loss(logprobs, slice(None)).sum(), logprobs.detach(), entropy.detach())
-
-    def logprobs_and_entropy(
-        self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy, *_ = self._score(hidden, head, targets, states, ("entropy",))
-        return logprobs, entropy
-
-    def _score(
-        self, hidden: Tensor, head: Head, targets: Tensor, states: Tensor | None, outputs: tuple[str, ...]
-    ) -> tuple[Tensor, ...]:
-        rows = hidden if states is None else hidden.index_select(0, states)
-        settings = head.temperature, self._chunk_size, head.softcap, head.logit_scale, outputs, None, None
-        return self._apply(rows, head.weight, head.bias, targets.contiguous(), *settings)
+__all__ = ["TrlKernel"]

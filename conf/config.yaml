@@ -30,6 +30,13 @@ model:
     targets: []
 task:
   suites: {}
+  prefill: ""
+  continue_last_turn: null
+  chat_template_kwargs: {}
+  chat_date: null
+  split_column: null
+  answer_lists: null
+  choice_answers: null
 update:
   token_budget: null
   checkpointing: false

@@ -3,8 +3,11 @@ import gc
 import logging
 import os
 import random
+import shutil
 import string
+import tarfile
 from functools import cache
+from pathlib import Path
 
 # Before torch loads: test processes share cores, and threads that compete for them are many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -104,6 +107,15 @@ def make_tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def first_example(tmp_path_factory):
+    """A study of 55 runs in format 1, with the tables and verdicts that the first release wrote. Do not write to it."""
+    folder = tmp_path_factory.mktemp("first_example")
+    with tarfile.open(Path(__file__).parent / "released" / "first_example.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_model(make_tiny_model):
     return make_tiny_model()
 
@@ -144,3 +156,47 @@ def load_tiny(tiny_config):
         return config, load_policy(config.model, config.runtime, config.seed)
 
     return load
+
+
+@pytest.fixture(scope="session")
+def make_tagged_model(make_tiny_model, tmp_path_factory):
+    """A tiny model that often writes `</answer>`, in many ways. The other tags are special tokens."""
+
+    @cache
+    def make(special_stop=False, **changes):
+        from tokenizers import Tokenizer, decoders, models
+        from transformers import PreTrainedTokenizerFast
+
+        pieces = ["<s>", "</s>", "<unk>", "</", ".</", "answer", "ans", "wer", ">", ">\n", "</answer", "answer>"]
+        pieces += ["</ans", "wer>\n", "5", "6"]
+        words = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], 2))
+        words.decoder = decoders.Fuse()
+        tokenizer = PreTrainedTokenizerFast(
+            tokenizer_object=words, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+        )
+        tokenizer.add_tokens(["</think>", "<answer>", *["</answer>"] * special_stop], special_tokens=True)
+        folder = tmp_path_factory.mktemp("tagged")
+        model = make_tiny_model(**{"vocab_size": len(tokenizer), "initializer_range": 0.1} | changes)
+        shutil.copytree(model, folder, ignore=shutil.ignore_patterns("tokenizer*", "chat*"), dirs_exist_ok=True)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def check_stops():
+    """Holds completions of a tagged model to the plain rule, and returns those that ended on several tokens."""
+
+    def check(policy, completions, limit, stop="</answer>"):
+        def ends(tokens):
+            return tokens[-1] == policy.tokenizer.eos_token_id or stop in policy.tokenizer.decode(list(tokens))
+
+        for completion in completions:
+            tokens = completion.tokens
+            assert not any(ends(tokens[:length]) for length in range(1, len(tokens))), completion
+            assert completion.truncated != ends(tokens), completion
+            assert len(tokens) == limit or not completion.truncated, completion
+        return [row for row in completions if not row.truncated and not ends(row.tokens[-1:])]
+
+    return check

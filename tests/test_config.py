@@ -4,8 +4,8 @@ import pytest
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
-from ablation.files import append_line, read_json, read_lines, replacing, write_json
-from ablation.schema import from_plain, to_plain
+from ablation.storage.files import append_line, read_json, read_lines, replacing, write_json
+from ablation.storage.schema import from_plain, to_plain
 
 
 def test_config_survives_json(tiny_config):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy.stats import betabinom, binomtest
 
-from ablation.contrast import PassRateSpread, Trial, advise, no_contrast_chance, wilson_interval
 from ablation.records import Group, Problem
+from ablation.stats.contrast import PassRateSpread, SizeResult, advise, no_contrast_chance, wilson_interval
 
 SECONDS = {"rollout": 1.0, "verify": 0.0, "head": 3.0, "backbone": 1.0, "optimizer": 0.0}
 MIXED, FAILED = ["right", "wrong"], ["wrong", "wrong"]
@@ -31,24 +31,24 @@ def test_certain_problems_give_no_contrast(passes):
     assert PassRateSpread.fit(passes, 8).contrast(16) == 0
 
 
-def trial(*groups):
+def result(*groups):
     def group(outcomes):
         return Group(Problem("", "", ""), (), (), tuple(float(o == "right") for o in outcomes), tuple(outcomes))
 
-    return Trial(len(groups[0]), [group(outcomes) for outcomes in groups * 10], SECONDS)
+    return SizeResult(len(groups[0]), [group(outcomes) for outcomes in groups * 10], SECONDS)
 
 
 @pytest.mark.parametrize(
-    ("trials", "advice"),
+    ("results", "advice"),
     [
-        ([trial(["truncated"] * 2)], "raise decoding.max_tokens"),
-        ([trial(["no_answer"] * 2)], "task.shots"),
-        ([trial(FAILED)], "easier problems"),
-        ([trial(["right"] * 2)], "harder problems"),
-        ([trial(MIXED, FAILED, FAILED), trial(*[MIXED * 2] * 3)], "sampling.group_size=4"),
-        ([trial(MIXED, FAILED, FAILED)], "sampling=curriculum"),
-        ([trial(MIXED)], "compare kernels"),
+        ([result(["truncated"] * 2)], "raise decoding.max_tokens"),
+        ([result(["no_answer"] * 2)], "task.shots"),
+        ([result(FAILED)], "easier problems"),
+        ([result(["right"] * 2)], "harder problems"),
+        ([result(MIXED, FAILED, FAILED), result(*[MIXED * 2] * 3)], "sampling.group_size=4"),
+        ([result(MIXED, FAILED, FAILED)], "sampling=curriculum"),
+        ([result(MIXED)], "compare kernels"),
     ],
 )
-def test_advice_follows_the_first_obstacle(trials, advice):
-    assert advice in advise(trials[0], trials)
+def test_advice_follows_the_first_obstacle(results, advice):
+    assert advice in advise(results[0], results)

@@ -1,7 +1,7 @@
 import pytest
 
-from ablation.evaluate import evaluate
 from ablation.records import Evaluation, ItemOutcome
+from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 
 

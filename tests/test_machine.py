@@ -1,6 +1,6 @@
 import pytest
 
-from ablation import machine
+from ablation.host import machine
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ import torch
 from ablation.cli.compose import compose_config
 from ablation.config import ObjectiveConfig, RunConfig
 from ablation.errors import UsageError
-from ablation.objective import Objective
-from ablation.own_objective import build_objective
-from ablation.schema import from_plain, to_plain
+from ablation.loss.objective import Objective
+from ablation.loss.own_objective import build_objective
+from ablation.storage.schema import from_plain, to_plain
 from ablation.study.record.plan import _with_own_keys
 from ablation.training.native import NativeTrainer
 

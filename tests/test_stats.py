@@ -1,4 +1,4 @@
-"""Seeded simulations of whole studies. `pytest -s` prints the figures that docs/statistics.md gives."""
+"""Seeded simulations of whole studies. `pytest -s` prints the figures that docs/measurements.md gives."""
 
 from dataclasses import dataclass, replace
 
@@ -10,7 +10,8 @@ from scipy.special import ndtr, ndtri
 import ablation
 from ablation.analysis.verdicts import judge
 from ablation.errors import UsageError
-from ablation.stats import Interval, Spread, compare, cost_ratio, mean_interval, size_to_detect, spread
+from ablation.stats.intervals import Interval, Spread, compare, mean_interval, size_to_detect, spread
+from ablation.stats.ratios import cost_ratio
 from ablation.study.record.waves import confidence_level
 
 STUDIES, SAMPLES = 3000, 4

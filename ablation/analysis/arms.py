@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ablation.analysis.comparisons import collapsed_runs
 from ablation.analysis.verdicts import MIN_SEEDS
-from ablation.stats import Interval, compare
+from ablation.stats.intervals import Interval, compare
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -44,6 +44,7 @@ class ArmSummary:
     evaluated_length: float | None = None  # in tokens, of held-out answers: all, the right ones, and the others
     evaluated_right_length: float | None = None
     evaluated_wrong_length: float | None = None
+    success_interval: Interval | None = None  # at 95%, over seeds and items
 
 
 _AVERAGED = (
@@ -90,6 +91,12 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
     summary = replace(
         summary, seeds=tuple(scores), seed_success=by_seed, success=fmean(by_seed), final_success=fmean(finals)
     )
+    if len(scores) >= MIN_SEEDS:
+        table = list(scores.values())
+        interval = compare([[0.0] * len(row) for row in table], table)
+        summary = replace(
+            summary, success_interval=Interval(interval.mean, max(0, interval.low), min(1, interval.high))
+        )
     if not study.base:
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.

@@ -1,4 +1,4 @@
-"""Each arm against its stage's baseline: what changed, what it cost, and what it did to held-out success."""
+"""Each arm against its baseline: what changed, what it cost, and what it did to held-out success."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from ablation.analysis.doubts import rule_with_doubts
 from ablation.analysis.lengths import length_difference
 from ablation.analysis.looks import last_complete_look
 from ablation.analysis.scoring import rule_of
-from ablation.analysis.verdicts import MIN_SEEDS, Ruling, Verdict, is_decided, word_for
+from ablation.analysis.verdicts import MIN_SEEDS, ArmVerdict, Ruling, is_decided, word_for
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
-from ablation.schema import to_plain
-from ablation.stats import Interval, Spread, compare, cost_ratio, mean_interval, spread
+from ablation.stats.intervals import Interval, Spread, compare, mean_interval, spread
+from ablation.stats.ratios import cost_ratio
+from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -37,7 +38,7 @@ class Comparison:
     arm: str
     baseline: str
     confidence: float  # of each interval here, so that a stage's hold together at 95%
-    verdict: Verdict | None = None
+    verdict: ArmVerdict | None = None
     reason: str | None = None  # why there is no verdict, or why the interval did not decide it
     refused: bool = False  # runs differ in what should be frozen
     difference: Interval | None = None  # in held-out success, by `study.metric`
@@ -73,6 +74,8 @@ class Comparison:
     length_difference: Interval | None = None  # in tokens, between held-out answers that were judged the same way
     right_length_difference: Interval | None = None
     wrong_length_difference: Interval | None = None
+    baseline_contrast: float | None = None  # these two are over the seeds and steps of `contrast_difference`
+    arm_contrast: float | None = None
 
     @property
     def is_open(self) -> bool:
@@ -134,7 +137,7 @@ def _agrees(planned: Any, recorded: Any) -> bool:
 
 
 def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Comparison:
-    baseline, complete = study.plan.stage(arm.stage)[0], last_complete_look(study, arm)
+    baseline, complete = study.baseline_of(arm), last_complete_look(study, arm)
     look = complete or study.plan.looks_at(arm)[0]
     comparison = Comparison(
         stage=arm.stage,
@@ -266,8 +269,13 @@ def _with_training_costs(comparison: Comparison, pairs: list[Pair]) -> Compariso
     trained = [pair for pair in pairs if all(run.result.status == "completed" and run.result.steps for run in pair)]
     if len(trained) < MIN_SEEDS:
         return comparison
-    gaps = [_contrast_gap(base, run) for base, run in trained]
-    comparison = replace(comparison, contrast_difference=mean_interval(gaps, confidence=comparison.confidence))
+    rates = [_contrast_rates(base, run) for base, run in trained]
+    comparison = replace(
+        comparison,
+        contrast_difference=mean_interval([own - usual for usual, own in rates], confidence=comparison.confidence),
+        baseline_contrast=fmean(usual for usual, _ in rates),
+        arm_contrast=fmean(own for _, own in rates),
+    )
     if comparison.stage == 1 and not pairs[0][1].job.arm.added:
         return comparison
 
@@ -286,12 +294,12 @@ def _with_training_costs(comparison: Comparison, pairs: list[Pair]) -> Compariso
     )
 
 
-def _contrast_gap(base: Run, run: Run) -> float:
+def _contrast_rates(base: Run, run: Run) -> tuple[float, float]:
     """Contrast moves as a model learns, so implementations of one algorithm are compared on the steps both took."""
     shared = list(zip(base.steps, run.steps, strict=False)) if run.job.arm.stage == 1 else []
     if shared:
-        return fmean(own.contrast_rate - usual.contrast_rate for usual, own in shared)
-    return (run.result.contrast_rate or 0.0) - (base.result.contrast_rate or 0.0)
+        return fmean(usual.contrast_rate for usual, _ in shared), fmean(own.contrast_rate for _, own in shared)
+    return base.result.contrast_rate or 0.0, run.result.contrast_rate or 0.0
 
 
 def _ratio(before: Sequence[float], after: Sequence[float], confidence: float) -> Interval | None:

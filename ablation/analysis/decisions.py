@@ -31,10 +31,10 @@ def due_addition(study: Study) -> Addition | None:
 def further_looks(study: Study, comparisons: Iterable[Comparison]) -> tuple[Wave, ...]:
     """The next look at each of these comparisons that more seeds could decide. They are of one stage."""
     plan = study.plan
-    undecided = {
-        found.arm: plan.looks_at(plan.arm(found.stage, found.arm))[-1] for found in comparisons if found.is_open
-    }
-    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks))
+    still_open = [found for found in comparisons if found.is_open]
+    undecided = {found.arm: plan.looks_at(plan.arm(found.stage, found.arm))[-1] for found in still_open}
+    baselines = {found.arm: found.baseline for found in still_open}
+    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines))
 
 
 def default_stage(study: Study) -> int:

@@ -9,7 +9,7 @@ from ablation.analysis.follow_up import FollowUp, plan_follow_ups
 from ablation.analysis.suites import SuiteResult, suite_results
 from ablation.analysis.tuning import CandidateResult, candidate_results
 from ablation.config import STAGE_GROUPS
-from ablation.schema import to_plain
+from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.decisions import default_stage, further_looks
-from ablation.stats import Spread
+from ablation.stats.intervals import Spread
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.terms import RunTerms
 from ablation.study.record.study import Study
@@ -48,7 +48,7 @@ def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str
             command=extend_command([study], ".", wave.stage, hours) if runs <= MAX_RUNS else None,
         )
         for wave in waves
-        for arm in wave.arms[1:]
+        for arm in wave.judged
     }
 
 

@@ -10,7 +10,7 @@ from ablation.analysis.comparisons import foreign_runs
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
-from ablation.stats import Spread, size_to_detect, spread
+from ablation.stats.intervals import Spread, size_to_detect, spread
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study, read_study
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.records import Evaluation, ItemOutcome
-from ablation.stats import Interval, compare
+from ablation.stats.intervals import Interval, compare
 
 
 def length_difference(

@@ -13,17 +13,25 @@ _UNPLANNED_STRICTNESS = 10
 
 def last_complete_look(study: Study, arm: Arm) -> Wave | None:
     """The last in which every run of the arm and of its baseline has ended, well or not."""
-    sides = (study.plan.stage(arm.stage)[0], arm)
+    sides = (study.baseline_of(arm), arm)
     unfinished = {run.job.seed for side in sides for run in study.runs_of(side) if run.result.status == "interrupted"}
     return next((look for look in reversed(study.plan.looks_at(arm)) if unfinished.isdisjoint(look.seeds)), None)
 
 
-def next_looks(undecided: Mapping[str, Wave], waves: Sequence[Wave], planned_looks: int) -> list[Wave]:
-    """The waves that double the seeds of undecided arms. Each arm comes with its last look; `waves` are the study's."""
+def next_looks(
+    undecided: Mapping[str, Wave], waves: Sequence[Wave], planned_looks: int, baselines: Mapping[str, str] | None = None
+) -> list[Wave]:
+    """The waves that double the seeds of undecided arms. Each arm comes with its last look; `waves` are the study's.
+
+    An arm that `baselines` does not name is compared with the first of its look.
+    """
     added: list[Wave] = []
     for last in (wave for wave in waves if wave in undecided.values()):
-        arms = (last.arms[0], *(name for name, look in undecided.items() if look == last))
-        wave = replace(last, arms=arms, look=last.look + 1, prices={})
+        judged = [name for name, look in undecided.items() if look == last]
+        needed = {*judged, *((baselines or {}).get(name, last.arms[0]) for name in judged)}
+        arms = tuple(name for name in last.arms if name in needed)
+        supporting = tuple(name for name in arms[1:] if name not in judged)
+        wave = replace(last, arms=arms, look=last.look + 1, prices={}, supporting=supporting)
         if wave.look <= planned_looks:
             wave = replace(wave, seeds=last.seeds + new_seeds([*waves, *added], last.stage, len(last.seeds)))
         else:  # the earlier seeds led to this look, so they cannot also be its evidence

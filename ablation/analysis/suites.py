@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.verdicts import rule, word_for
-from ablation.stats import Interval
+from ablation.stats.intervals import Interval
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
 
@@ -35,7 +35,7 @@ def suite_results(
         items = len(base.problem_scores())
         tables = {arm.key: _by_seed(study, arm, name, items, foreign) for arm in study.plan.arms}
         for arm in (arm for arm in study.plan.arms if tables[arm.key]):
-            own, usual = tables[arm.key], tables[study.plan.stage(arm.stage)[0].key]
+            own, usual = tables[arm.key], tables[study.baseline_of(arm).key]
             result = SuiteResult(
                 suite=name,
                 stage=arm.stage,

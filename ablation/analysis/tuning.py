@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm, Choice
+from ablation.study.record.waves import Arm, TunedChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ def candidate_results(study: Study, arm: Arm) -> list[CandidateResult]:
     return results
 
 
-def due_choices(study: Study) -> dict[str, Choice]:
+def due_choices(study: Study) -> dict[str, TunedChoice]:
     """By `Arm.key`, for the arms whose tuning runs have all ended. Of equal candidates, the first wins."""
     plan, choices = study.plan, {}
     for arm in (arm for arm in plan.arms if arm.candidates and arm.key not in plan.choices):
@@ -49,7 +49,7 @@ def due_choices(study: Study) -> dict[str, Choice]:
             choices[arm.key] = plan.choices[tuned.key]
         elif known and not any(result.status == "interrupted" for result in results):
             lost = sum(not result.is_final for result in results)
-            choices[arm.key] = Choice(candidate=successes.index(max(known)), lost_runs=lost)
+            choices[arm.key] = TunedChoice(candidate=successes.index(max(known)), lost_runs=lost)
     return choices
 
 

@@ -6,22 +6,22 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ablation.stats import Interval, compare
+from ablation.stats.intervals import Interval, compare
 
-Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+ArmVerdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
 MIN_SEEDS = 3
 
 
 @dataclass(frozen=True)
 class Ruling:
-    verdict: Verdict | None = None
+    verdict: ArmVerdict | None = None
     difference: Interval | None = None
     gain_ruled_out: bool = False  # the interval lies below the margin
     reason: str | None = None  # why there is no verdict, or why the interval did not decide it
 
 
-def judge(difference: Interval, margin: float) -> Verdict:
+def judge(difference: Interval, margin: float) -> ArmVerdict:
     if -margin < difference.low and difference.high < margin:
         return "equivalent"
     if difference.low > 0:
@@ -41,10 +41,10 @@ def rule(baseline: ArrayLike, arm: ArrayLike, confidence: float, margin: float) 
     return Ruling(judge(difference, margin), difference, gain_ruled_out=difference.high < margin)
 
 
-def is_decided(verdict: Verdict | None, gain_ruled_out: bool) -> bool:
+def is_decided(verdict: ArmVerdict | None, gain_ruled_out: bool) -> bool:
     return gain_ruled_out or verdict in ("better", "worse", "equivalent")
 
 
-def word_for(verdict: Verdict | None, gain_ruled_out: bool) -> str | None:
+def word_for(verdict: ArmVerdict | None, gain_ruled_out: bool) -> str | None:
     """The verdict as a reader sees it."""
     return "no gain" if verdict == "inconclusive" and gain_ruled_out else verdict

@@ -19,11 +19,11 @@ from ablation.bench.heads import HeadGoal, time_heads
 from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.bench.workload import Workload, draw_task
 from ablation.config import RunConfig
-from ablation.files import digest
 from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
 from ablation.rewards.grader import Grader
+from ablation.storage.files import digest
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy

@@ -10,8 +10,8 @@ import torch
 
 from ablation.bench.apart import Apart
 from ablation.bench.contender import for_timing
+from ablation.bench.contender_process import ContenderProcess, Turn
 from ablation.bench.flops import StepCost
-from ablation.bench.runner import Runner, Turn
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
 from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows
 from ablation.config import Component, RunConfig
@@ -24,7 +24,7 @@ from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, TRL_TRAINER, 
 
 
 @dataclass
-class Entry:
+class ContenderWork:
     """A contender's part in the contest on one shape."""
 
     config: RunConfig
@@ -75,27 +75,29 @@ def run_contest(
         config = replace(config, rollout=PLAIN_ROLLOUT) if uses_vllm(config) else config
     cost, shapes = _prepare(kind, config, settings)
     torch.cuda.empty_cache()
-    for shape, entries in shapes.items():
+    for shape, works in shapes.items():
         with ExitStack() as stack:
-            runners = {
-                name: stack.enter_context(closing(Apart(Runner, entry.config, entry.workloads)))
-                for name, entry in entries.items()
+            processes = {
+                name: stack.enter_context(closing(Apart(ContenderProcess, work.config, work.workloads)))
+                for name, work in works.items()
             }
-            for runner in runners.values():
-                runner.warm_up(kind)
-            names = list(entries)
+            for process in processes.values():
+                process.warm_up(kind)
+            names = list(works)
             for repeat in range(settings.repeats):
                 first = repeat % len(names)
                 for name in names[first:] + names[:first]:
-                    entry = entries[name]
-                    turn = getattr(runners[name], kind)(entry.batches[repeat] if kind == "update" else repeat)
-                    entry.turns.append(turn)
+                    work = works[name]
+                    turn = getattr(processes[name], kind)(work.batches[repeat] if kind == "update" else repeat)
+                    work.turns.append(turn)
                     announce(f"{shape}, repeat {repeat + 1} of {settings.repeats}, {name}: {turn.seconds[kind]:.2f} s")
-            results = {name: _result(kind, entries[name], cost, runners[name].peak_memory_mb()) for name in names}
+            results = {name: _result(kind, works[name], cost, processes[name].peak_memory_mb()) for name in names}
         yield shape, results
 
 
-def _prepare(kind: str, config: RunConfig, settings: BenchSettings) -> tuple[StepCost, dict[str, dict[str, Entry]]]:
+def _prepare(
+    kind: str, config: RunConfig, settings: BenchSettings
+) -> tuple[StepCost, dict[str, dict[str, ContenderWork]]]:
     """Everything that can be refused or drawn beforehand."""
     configs = {
         (shape, name): contender_config(config, name, shape, settings)
@@ -106,7 +108,7 @@ def _prepare(kind: str, config: RunConfig, settings: BenchSettings) -> tuple[Ste
         check_supported(each)
     problems = prepare_splits(config).train if TASK in settings.shapes else ()
     policy = load_policy(config.model, config.runtime, config.seed)
-    shapes: dict[str, dict[str, Entry]] = {shape: {} for shape in settings.shapes}
+    shapes: dict[str, dict[str, ContenderWork]] = {shape: {} for shape in settings.shapes}
     batches: dict[Workload, list[Group]] = {}
     for (shape, name), each in configs.items():
         if shape == TASK:
@@ -118,7 +120,9 @@ def _prepare(kind: str, config: RunConfig, settings: BenchSettings) -> tuple[Ste
                 batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
         if kind == "update" and not uses_trl(each):  # it would start an engine for nothing
             each = replace(each, rollout=PLAIN_ROLLOUT)
-        shapes[shape][name] = Entry(each, workloads, [batches[work] for work in workloads if work in batches])
+        shapes[shape][name] = ContenderWork(
+            each, workloads, [batches[drawn] for drawn in workloads if drawn in batches]
+        )
     return StepCost.of(policy), shapes
 
 
@@ -134,15 +138,15 @@ def _saved_batch(config: RunConfig, policy: Policy, workload: Workload) -> list[
         return grader.grade(workload.problems, workload.prompts, sampled)
 
 
-def _result(kind: str, entry: Entry, cost: StepCost, peak_memory_mb: float) -> Result:
+def _result(kind: str, work: ContenderWork, cost: StepCost, peak_memory_mb: float) -> Result:
     def needed(groups: Sequence[Group]) -> int:
         rollout = 0 if kind == "update" else cost.rollout(groups)
-        return rollout + (0 if kind == "rollout" else cost.update(groups, entry.config.objective))
+        return rollout + (0 if kind == "rollout" else cost.update(groups, work.config.objective))
 
-    groups = [group for turn in entry.turns for group in turn.groups]
+    groups = [group for turn in work.turns for group in turn.groups]
     return Result(
-        seconds={phase: [turn.seconds[phase] for turn in entry.turns] for phase in entry.turns[0].seconds},
-        needed_flops=[needed(turn.groups) for turn in entry.turns],
+        seconds={phase: [turn.seconds[phase] for turn in work.turns] for phase in work.turns[0].seconds},
+        needed_flops=[needed(turn.groups) for turn in work.turns],
         contrast_rate=None if kind == "rollout" else fmean(group.has_contrast for group in groups),
         completion_length=fmean(len(completion.tokens) for group in groups for completion in group.completions),
         peak_memory_mb=peak_memory_mb,

@@ -7,19 +7,19 @@ from dataclasses import replace
 from math import gcd
 
 from ablation.config import RunConfig
-from ablation.contrast import Trial
 from ablation.errors import require
 from ablation.model.device import prepare_process
 from ablation.model.policy import load_policy
 from ablation.records import Group, Problem
 from ablation.sampling.uniform import UniformSampler
+from ablation.stats.contrast import SizeResult
 from ablation.tasks.levels import of_levels
 from ablation.training.native import NativeTrainer
 
 
 def measure_contrast(
     config: RunConfig, train: Sequence[Problem], sizes: Sequence[int], count: int, tell: Callable[[str], None]
-) -> list[Trial]:
+) -> list[SizeResult]:
     """One group of each size on each of `count` training problems. Sizes take turns, so drift hits all alike."""
     prepare_process(config.runtime)
     policy = load_policy(config.model, config.runtime, config.seed)
@@ -43,7 +43,7 @@ def measure_contrast(
                 for part, spent in parts.items():
                     seconds[size][part] += spent
                 tell(f"G = {size}: {len(groups[size])} of {len(problems)} problems")
-    return [Trial(size, groups[size], dict(seconds[size])) for size in sizes]
+    return [SizeResult(size, groups[size], dict(seconds[size])) for size in sizes]
 
 
 def _timed_step(trainer: NativeTrainer, problems: Sequence[Problem], size: int) -> tuple[list[Group], dict[str, float]]:

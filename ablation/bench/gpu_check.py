@@ -18,19 +18,20 @@ from typing import NamedTuple
 import torch
 
 from ablation.bench.gpu_rollouts import check_rollouts, decoding_speed
-from ablation.bench.gpu_setup import QWEN_0_5B, QWEN_1_5B, TINY, ModelShape, random_policy, shipped_config
+from ablation.bench.gpu_setup import QWEN_0_5B, QWEN_1_5B, TINY, RandomModelSize, random_policy, shipped_config
 from ablation.bench.gpu_steps import check_steps
-from ablation.bench.kernel_costs import BARE, REFERENCE, SHAPES, Costs, Shape, measure_costs, table
-from ablation.bench.measure import interleaved_seconds, paired_ratio
+from ablation.bench.kernel_costs import BARE, REFERENCE, SHAPES, Costs, HeadShape, measure_costs, table
+from ablation.bench.measure import interleaved_seconds
 from ablation.config import RunConfig, RuntimeConfig, UpdateConfig
 from ablation.gate.describe import describe
 from ablation.gate.kernel import KernelGate
 from ablation.gate.results import Check, GateResult
 from ablation.gate.update import check_update
+from ablation.loss.objective import Objective
 from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.model.policy import Policy
-from ablation.objective import Objective
 from ablation.records import Completion, Group, Problem
+from ablation.stats.ratios import mean_ratio
 from ablation.training.batch import make_batch
 from ablation_kernels import FusedKernel, Kernel, ReferenceKernel, TritonKernel
 
@@ -43,9 +44,9 @@ _UPDATES = {
 
 
 class _Sizes(NamedTuple):
-    heads: list[Shape]
-    trained: ModelShape
-    decoded: ModelShape
+    heads: list[HeadShape]
+    trained: RandomModelSize
+    decoded: RandomModelSize
     updates: list[tuple[int, int]]  # the tokens of a prompt and of the longest completion
     prompt_tokens: int  # these are of rollouts
     max_tokens: int
@@ -55,7 +56,7 @@ class _Sizes(NamedTuple):
 
 
 _FULL = _Sizes([*SHAPES.values()], QWEN_0_5B, QWEN_1_5B, [(32, 6), (128, 256)], 128, 256, "00>", 8, REPEATS)
-_SMALL = _Sizes([Shape(64, 32, 500)], TINY, TINY, [(12, 5)], 6, 4, "0>", 4, 1)
+_SMALL = _Sizes([HeadShape(64, 32, 500)], TINY, TINY, [(12, 5)], 6, 4, "0>", 4, 1)
 
 
 def main(argv: list[str]) -> int:
@@ -105,7 +106,7 @@ def _kernels(config: RunConfig, sizes: _Sizes, output: Path) -> Iterator[GateRes
         yield gate.result(name)
     for shape in sizes.heads:
         costs = measure_costs(kernels, objective, shape, device, dtype, sizes.repeats)
-        yield f"\n{shape}, {dtype}\n{table(costs)}"
+        yield f"\n{shape}, {dtype}\n{table(costs, intervals=False)}"
     yield from _targets(costs)
 
 
@@ -140,7 +141,7 @@ def _targets(costs: Costs) -> Iterator[str]:
     if not {BARE, REFERENCE, "triton"} <= costs.seconds.keys():
         yield "The targets for kernel=triton were not measured."
         return
-    time = paired_ratio(costs.seconds[BARE], costs.seconds["triton"]).median
+    time = mean_ratio(costs.seconds[BARE], costs.seconds["triton"])
     memory = costs.extra("triton") / max(1, costs.extra(REFERENCE))
     for name, value, target in ("time / bare", time, TIME_TARGET), ("extra / reference", memory, MEMORY_TARGET):
         yield f"kernel=triton, {name}: {value:.2f}, target {target}: {'met' if value <= target else 'MISSED'}"
@@ -176,7 +177,7 @@ def _update_times(policy: Policy, kernel: Kernel, groups: list[Group], max_token
     seconds = interleaved_seconds(work, repeats, policy.device)
     policy.model.zero_grad()
     times = ", ".join(f"{name} {1000 * median(values):.0f} ms" for name, values in seconds.items())
-    return f"{times}; packed is {paired_ratio(seconds['packed'], seconds['dense'])} times as fast"
+    return f"{times}; packed is {mean_ratio(seconds['packed'], seconds['dense']):.2f} times as fast"
 
 
 if __name__ == "__main__":

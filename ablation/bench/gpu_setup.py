@@ -15,10 +15,10 @@ from ablation.config.run import component_groups
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy
 from ablation.records import Tokens
-from ablation.schema import from_plain
+from ablation.storage.schema import from_plain
 
 
-class ModelShape(NamedTuple):
+class RandomModelSize(NamedTuple):
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -26,9 +26,9 @@ class ModelShape(NamedTuple):
     num_attention_heads: int
 
 
-QWEN_0_5B = ModelShape(151_936, 896, 4864, 24, 14)
-QWEN_1_5B = ModelShape(151_936, 1536, 8960, 28, 12)
-TINY = ModelShape(128, 32, 64, 2, 4)
+QWEN_0_5B = RandomModelSize(151_936, 896, 4864, 24, 14)
+QWEN_1_5B = RandomModelSize(151_936, 1536, 8960, 28, 12)
+TINY = RandomModelSize(128, 32, 64, 2, 4)
 
 
 def shipped_config(options: Mapping[str, str] | None = None, **changes: dict[str, Any]) -> RunConfig:
@@ -46,7 +46,7 @@ def shipped_config(options: Mapping[str, str] | None = None, **changes: dict[str
     return from_plain(RunConfig, plain | {group: plain[group] | keys for group, keys in changes.items()})
 
 
-def random_policy(shape: ModelShape, config: RunConfig) -> Policy:
+def random_policy(shape: RandomModelSize, config: RunConfig) -> Policy:
     """The same weights each time. Token 12 reads `<12>`, and none is an EOS."""
     architecture = AutoConfig.for_model(
         "qwen2", num_key_value_heads=2, tie_word_embeddings=True, eos_token_id=None, **shape._asdict()

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ablation.bench.gpu_setup import random_prompts
 from ablation.config import RunConfig, VerifierConfig
-from ablation.files import read_lines
 from ablation.gate.case import precision_name
 from ablation.gate.results import Check, GateResult
 from ablation.model.policy import Policy
 from ablation.records import STEPS, Problem, StepRecord
+from ablation.storage.files import read_lines
 from ablation.training.run import train
 
 _STEPS = 3

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ablation.bench.timing import ArmTiming, HeadTiming
-from ablation.stats import Interval, cost_ratio
+from ablation.stats.intervals import Interval
+from ablation.stats.ratios import cost_ratio
 
 PRECISION = 0.05  # a ratio is known once its interval lies within this share of it
 

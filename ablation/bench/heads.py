@@ -13,7 +13,7 @@ from ablation.config import RunConfig
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Group
-from ablation.stats import cost_ratio
+from ablation.stats.ratios import cost_ratio
 from ablation.training.batch import Batch, make_batch
 from ablation.training.support import uses_trl
 from ablation.training.update import build_update

@@ -5,12 +5,14 @@ import re
 
 import torch
 
-from ablation.bench.kernel_costs import SHAPES, Shape, measure_costs, table
+from ablation.bench.kernel_costs import SHAPES, HeadShape, measure_costs, table
+from ablation.bench.settings import KERNEL_DEFAULTS
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require, suggest
 from ablation.gate.case import DTYPES, precision_name
-from ablation.head_loss import build_kernel
+from ablation.loss.head import build_kernel
 from ablation.model.device import pick_device, pick_precision, prepare_process
+from ablation.text.commas import split_commas
 
 SHIPPED = {
     "reference": "ablation_kernels.ReferenceKernel",
@@ -18,11 +20,9 @@ SHIPPED = {
     "triton": "ablation_kernels.TritonKernel",
     "trl": "ablation.trl_kernel.TrlKernel",
 }
-_DEFAULTS = {"shapes": "model", "tokens": "", "kernels": "", "precision": "", "repeats": "7"}
-# With fewer pairs, no interval for a median reaches 95%.
-_FEWEST_REPEATS = 6
+_FEWEST_REPEATS = 2  # that give an interval
 _LEGEND = (
-    "Ratios are medians over interleaved repeats, with 95% intervals. "
+    "Ratios are geometric means over interleaved repeats, with 95% intervals. "
     "Peak is memory above the inputs; extra leaves out the gradients too."
 )
 
@@ -30,19 +30,21 @@ _LEGEND = (
 def run(config: RunConfig, settings: dict[str, str]) -> None:
     """`settings` are the `bench.KEY=VALUE` arguments, without the prefix."""
     for key in settings:
-        require(key in _DEFAULTS, f"ablate bench kernel has no key 'bench.{key}'. {suggest(key, _DEFAULTS)}")
-    settings = _DEFAULTS | settings
+        require(
+            key in KERNEL_DEFAULTS, f"ablate bench kernel has no key 'bench.{key}'. {suggest(key, KERNEL_DEFAULTS)}"
+        )
+    settings = KERNEL_DEFAULTS | settings
     device, repeats = pick_device(config.runtime), _count("repeats", settings["repeats"], _FEWEST_REPEATS)
     precision = settings["precision"] or precision_name(pick_precision(config.runtime, device))
     require(precision in DTYPES, f"bench.precision cannot be '{precision}'. {suggest(precision, DTYPES)}")
     options = {name: Component(target=target, name=name) for name, target in SHIPPED.items()}
     options[config.kernel.name] = config.kernel
-    chosen = _listed(settings["kernels"])
+    chosen = split_commas(settings["kernels"])
     for name in chosen:
         require(name in options, f"bench.kernels has no '{name}'. {suggest(name, options)}")
-    shapes = [_shape(name, config, device) for name in _listed(settings["shapes"]) or ["model"]]
+    shapes = [_shape(name, config, device) for name in split_commas(settings["shapes"]) or ["model"]]
     if settings["tokens"]:
-        counts = [_count("tokens", text, 1) for text in _listed(settings["tokens"])]
+        counts = [_count("tokens", text, 1) for text in split_commas(settings["tokens"])]
         shapes = [shape._replace(tokens=count) for shape in shapes for count in counts]
     for shape in shapes:
         _require_memory(shape, device)
@@ -60,12 +62,9 @@ def run(config: RunConfig, settings: dict[str, str]) -> None:
     for shape in shapes:
         print(f"{shape}, {precision}, forward and backward, {repeats} repeats on {hardware}", flush=True)
         objective = config.objective.build(config.objective)
-        print(table(measure_costs(kernels, objective, shape, device, DTYPES[precision], repeats)), end="\n\n")
+        costs = measure_costs(kernels, objective, shape, device, DTYPES[precision], repeats)
+        print(table(costs, intervals=True), end="\n\n")
     print(_LEGEND)
-
-
-def _listed(text: str) -> list[str]:
-    return [part.strip() for part in text.strip("[]").split(",") if part.strip()]
 
 
 def _count(key: str, text: str, least: int) -> int:
@@ -74,9 +73,9 @@ def _count(key: str, text: str, least: int) -> int:
     return int(text)
 
 
-def _shape(name: str, config: RunConfig, device: torch.device) -> Shape:
+def _shape(name: str, config: RunConfig, device: torch.device) -> HeadShape:
     if re.fullmatch(r"([1-9][0-9]{0,8}x){2}[1-9][0-9]{0,8}", name):
-        return Shape(*map(int, name.split("x")))
+        return HeadShape(*map(int, name.split("x")))
     if name != "model":
         hint = suggest(name, ["model", *SHAPES])
         require(name in SHAPES, f"bench.shapes takes names or TOKENSxHIDDENxVOCABULARY, not '{name}'. {hint}")
@@ -91,10 +90,10 @@ def _shape(name: str, config: RunConfig, device: torch.device) -> Shape:
             "Name a model, or a shape such as bench.shapes=2048x576x49152."
         ) from error
     text = model.get_text_config()
-    return Shape(8192 if device.type == "cuda" else 2048, text.hidden_size, text.vocab_size)
+    return HeadShape(8192 if device.type == "cuda" else 2048, text.hidden_size, text.vocab_size)
 
 
-def _require_memory(shape: Shape, device: torch.device) -> None:
+def _require_memory(shape: HeadShape, device: torch.device) -> None:
     """A GPU reports running out of memory, kernel by kernel. On the CPU the process would be killed instead."""
     # Four sets of fp32 logits, of which the reference holds three, and four of the head and of the hidden states.
     needed = 16 * (shape.tokens * shape.vocabulary + shape.hidden * (shape.vocabulary + shape.tokens))

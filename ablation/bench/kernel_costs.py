@@ -9,9 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ablation.bench.measure import interleaved_seconds, paired_ratio, peak_bytes
-from ablation.head_loss import head_loss
-from ablation.objective import Objective
+from ablation.bench.measure import interleaved_seconds, peak_bytes
+from ablation.loss.head import head_loss
+from ablation.loss.objective import Objective
+from ablation.stats.ratios import ratio_text
+from ablation.text.columns import columns
 from ablation_kernels import Head, Kernel
 from ablation_kernels.products import onednn_linear, onednn_takes
 
@@ -19,7 +21,7 @@ BARE, REFERENCE = "bare products", "reference"
 GROUP_SIZE = 8
 
 
-class Shape(NamedTuple):
+class HeadShape(NamedTuple):
     tokens: int
     hidden: int
     vocabulary: int
@@ -29,15 +31,15 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "smollm2_135m": Shape(2048, 576, 49_152),
-    "qwen2_5_1_5b": Shape(8192, 1536, 151_936),
-    "qwen3_8b": Shape(8192, 4096, 151_936),
+    "smollm2_135m": HeadShape(2048, 576, 49_152),
+    "qwen2_5_1_5b": HeadShape(8192, 1536, 151_936),
+    "qwen3_8b": HeadShape(8192, 4096, 151_936),
 }
 
 
 @dataclass(frozen=True)
 class Costs:
-    shape: Shape
+    shape: HeadShape
     seconds: dict[str, list[float]]  # paired by repeat; the bare products are among them
     peak: dict[str, int]  # bytes above the inputs
     gradient_bytes: int  # the part of each peak that is the result
@@ -50,7 +52,7 @@ class Costs:
 def measure_costs(
     kernels: Mapping[str, Kernel],
     objective: Objective,
-    shape: Shape,
+    shape: HeadShape,
     device: torch.device,
     dtype: torch.dtype,
     repeats: int,
@@ -112,18 +114,16 @@ def _bare_products(hidden: Tensor, weight: Tensor) -> Callable[[], object]:
     return lambda: [product() for product in fastest]
 
 
-def table(costs: Costs) -> str:
+def table(costs: Costs, *, intervals: bool) -> str:
     rows = [["", "ms", "time / bare", "speed / reference", "peak MiB", "extra MiB", "extra / reference"]]
     for name, seconds in costs.seconds.items():
         row = [name, f"{1000 * median(seconds):.1f}", *[""] * 5]
         if name != BARE:
             row[4:6] = f"{costs.peak[name] / 2**20:,.0f}", f"{costs.extra(name) / 2**20:,.0f}"
             if BARE in costs.seconds:
-                row[2] = str(paired_ratio(costs.seconds[BARE], seconds))
+                row[2] = ratio_text(costs.seconds[BARE], seconds, interval=intervals)
             if name != REFERENCE and REFERENCE in costs.seconds:
-                row[3] = str(paired_ratio(seconds, costs.seconds[REFERENCE]))
+                row[3] = ratio_text(seconds, costs.seconds[REFERENCE], interval=intervals)
                 row[6] = f"{costs.extra(name) / max(1, costs.extra(REFERENCE)):.2f}"
         rows.append(row)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows]
-    return "\n".join([*lines, *(f"{name}: {reason}" for name, reason in costs.untimed.items())])
+    return "\n".join([columns(rows, numbers=True), *(f"{name}: {reason}" for name, reason in costs.untimed.items())])

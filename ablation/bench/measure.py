@@ -1,24 +1,12 @@
-"""Side-by-side measurement: interleaved timings, their ratios, and peak memory. It needs torch alone."""
+"""Side-by-side measurement: interleaved timings and peak memory. It needs torch alone."""
 
-import math
 import os
-import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 
 from ablation.model.device import now
-
-
-class Ratio(NamedTuple):
-    median: float
-    low: float
-    high: float
-
-    def __str__(self) -> str:
-        return f"{self.median:.2f} [{self.low:.2f}, {self.high:.2f}]"
 
 
 def interleaved_seconds(
@@ -35,15 +23,6 @@ def interleaved_seconds(
             if round_index >= 0:
                 seconds[name].append(now(device) - start)
     return seconds
-
-
-def paired_ratio(baseline: Sequence[float], candidate: Sequence[float]) -> Ratio:
-    """The median of candidate over baseline, with the sign test's interval: at least 95% from 6 pairs on."""
-    ratios = sorted(after / before for before, after in zip(baseline, candidate, strict=True))
-    count = len(ratios)
-    tails = accumulate(math.comb(count, below) / 2**count for below in range(count))
-    trimmed = max(0, sum(tail <= 0.025 for tail in tails) - 1)
-    return Ratio(statistics.median(ratios), ratios[trimmed], ratios[-1 - trimmed])
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

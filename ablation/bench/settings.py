@@ -1,4 +1,4 @@
-"""The `bench.KEY=VALUE` settings of `ablate bench step|update|rollout`. Reading them needs no torch."""
+"""The `bench.KEY=VALUE` settings of `ablate bench`. Reading them needs no torch."""
 
 import os
 from collections.abc import Collection
@@ -7,20 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ablation.errors import require, suggest
+from ablation.text.commas import split_commas
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     prompt_tokens: int
     new_tokens: int
     contrast_every: int  # 1 is every group, 2 every other
 
 
 TASK = "task"  # the configured task, with its own lengths and its verifier
-FORCED_SHAPES = {"gsm8k_half": Shape(100, 64, 2), "gsm8k_all": Shape(100, 64, 1), "long": Shape(50, 512, 2)}
+FORCED_SHAPES = {"gsm8k_half": StepShape(100, 64, 2), "gsm8k_all": StepShape(100, 64, 1), "long": StepShape(50, 512, 2)}
 SHAPES = (TASK, *FORCED_SHAPES)
 SCALED, SCALE = "fast_x10", 10
 CONTENDERS = ("trl", "dense", "fast", SCALED)
 MAX_COUNT = 10_000
+KERNEL_DEFAULTS = {"shapes": "model", "tokens": "", "kernels": "", "precision": "", "repeats": "7"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,7 @@ def read_settings(given: dict[str, str]) -> BenchSettings:
 
 
 def _names(key: str, text: str, choices: Collection[str]) -> tuple[str, ...]:
-    names = [name.strip() for name in text.strip("[]").split(",")]
+    names = split_commas(text) or [""]
     for name in names:
         require(name in choices, f"bench.{key} has no '{name}'. {suggest(name, choices)}")
     return tuple(choice for choice in choices if choice in names)

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from ablation.bench.settings import Shape
+from ablation.bench.settings import StepShape
 from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import require
 from ablation.model.policy import Policy
+from ablation.model.stops import StopRule
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.rewards.grader import Grader
 from ablation.sampling.uniform import UniformSampler
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.levels import of_levels
 from ablation.tasks.prompts import encode_prompt
 
@@ -32,6 +33,9 @@ class EndlessPolicy(Policy):
     def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
         return frozenset()
 
+    def stop_rule(self, decoding: DecodingConfig) -> StopRule:
+        return StopRule(frozenset())
+
 
 def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], repeats: int) -> list[Workload]:
     """The first steps' problems, as the uniform sampler would draw them."""
@@ -43,7 +47,7 @@ def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], re
     ]
 
 
-def draw_shape(config: RunConfig, policy: Policy, shape: Shape, repeats: int) -> list[Workload]:
+def draw_shape(config: RunConfig, policy: Policy, shape: StepShape, repeats: int) -> list[Workload]:
     """Prompts of random tokens. They share no template, so there is less to reuse than in a real task."""
     length, limit = (
         shape.prompt_tokens + shape.new_tokens,

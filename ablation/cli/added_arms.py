@@ -12,7 +12,7 @@ from ablation.cli.arms import choices_of, crossed, last_of_each_key, stage_of, t
 from ablation.cli.compose import compose_config, parse_overrides
 from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import require
-from ablation.schema import from_plain, to_plain
+from ablation.storage.schema import from_plain, to_plain
 from ablation.study.record.plan import Plan
 from ablation.study.record.waves import Arm
 

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ablation.cli.arms import command_line, first_values
+from ablation.cli.commands import complain
 from ablation.cli.compose import (
     compose_with_hydra,
     config_dir_of,
@@ -26,7 +27,6 @@ from ablation.cli.compose import (
 )
 from ablation.cli.driving import finish
 from ablation.cli.grid import grid_total, is_study_sweeper
-from ablation.cli.main import COMMANDS, complain
 from ablation.cli.plan import memory_line
 from ablation.cli.sweeper import register_sweeper
 from ablation.cli.views import say
@@ -47,10 +47,6 @@ class RunUnfinished(Exception):
 
 
 def main(argv: list[str]) -> int:
-    if {"-sc", "--shell-completion"} & set(argv):
-        words = os.environ.get("COMP_LINE", "").split(" ")
-        os.environ["COMP_LINE"] = " ".join(word for word in words if word not in COMMANDS)
-        return _start_hydra(argv)
     showing, rest = _take_showing_flags(argv)
     overrides, config_dir = split_arguments([word for word in rest if word not in (*_MULTIRUN, "-r", "--run")])
     flags = ["--config-dir", config_dir] if config_dir else []
@@ -59,7 +55,7 @@ def main(argv: list[str]) -> int:
     baseline = first_values(overrides, config_dir) if multirun or showing else overrides
     composed = compose_with_hydra(baseline, config_dir)
     if showing:
-        return _start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
+        return start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
     if not multirun and composed.hydra.mode != RunMode.MULTIRUN:
         _check_single(composed, config_dir)
     elif not is_study_sweeper(composed):
@@ -69,7 +65,7 @@ def main(argv: list[str]) -> int:
             require_unused(Path(folder))
             require_unused(Path(folder, "0"))
         say(grid_total(overrides, config_dir))
-    return _start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
+    return start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
 
 
 def run_one(composed: DictConfig) -> float | None:
@@ -143,7 +139,7 @@ def _require_no_arms(config: RunConfig) -> None:
     require(not config.study.tune, "Only the study sweeper runs study.tune. Use -m, without hydra/sweeper=basic.")
 
 
-def _start_hydra(arguments: list[str]) -> int:
+def start_hydra(arguments: list[str]) -> int:
     register_sweeper()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # errors come back here instead of being printed with a trace
     sys.argv = [sys.argv[0], *arguments]

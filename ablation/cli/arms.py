@@ -18,8 +18,8 @@ from omegaconf import DictConfig, OmegaConf
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
 from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import require, suggest
-from ablation.schema import unknown_key
-from ablation.study.planning.arms import identity
+from ablation.storage.schema import unknown_key
+from ablation.study.planning.arms import identity, with_baselines
 from ablation.study.planning.draft import Request
 from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
 
@@ -64,6 +64,7 @@ def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir:
     runs += config.study.tune_seeds * len(settings) * max(1, len(stages[2]))
     require(runs <= MAX_RUNS, f"That is {runs} runs, and a study holds at most {MAX_RUNS}.")
     arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, settings, seeds[0])
+    arms, unpaired = with_baselines(arms, config.study)
     return Request(
         single=False,
         command=command_line(["-m", *overrides], config_dir),
@@ -72,7 +73,7 @@ def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir:
         arms=tuple(arms),
         seeds=seeds,
         slurm=_slurm_keys(composed, given),
-        warnings=tuple(warnings),
+        warnings=(*warnings, *unpaired),
         problems=tuple(misspelt.values()),
     )
 

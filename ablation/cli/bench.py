@@ -11,7 +11,7 @@ ablate bench step|update|rollout [bench.KEY=VALUE ...] [run settings ...]
   Times stock TRL, the dense path and the configured (fast) path, taking turns on the same work.
   bench.shapes={",".join(SHAPES)}     default: all
   bench.contenders={",".join(CONTENDERS)}        default: the first three; the last has ten times the prompts
-  bench.repeats=3                                 6 or more give 95% intervals
+  bench.repeats=3                                 2 or more give 95% intervals
   bench.prompts=2                                 prompts in a step of a shape other than the task
   bench.trl_micro_batch=ROWS                      default: by the device and the length of a row
   bench.json=PATH                                 also write every time to a file

@@ -10,10 +10,10 @@ from pathlib import Path
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
 from ablation.config import RunConfig
 from ablation.errors import require
-from ablation.files import digest, write_json
 from ablation.gate.describe import describe
 from ablation.gate.results import GROUPS
-from ablation.printable import printable
+from ablation.storage.files import digest, write_json
+from ablation.text.printable import printable
 from ablation.training.support import check_supported
 
 HELP = """\

@@ -22,7 +22,7 @@ from ablation.cli.own_options import with_own_options
 from ablation.config import RunConfig
 from ablation.config.run import component_groups
 from ablation.errors import UsageError, require, suggest
-from ablation.schema import from_plain
+from ablation.storage.schema import from_plain
 
 _HYDRA_DEFAULTS = {
     "hydra/sweeper": "study",
@@ -31,6 +31,7 @@ _HYDRA_DEFAULTS = {
     "hydra.job.name": "ablate",
 }
 _ADDED_KEYS = {f"+{group}.{key}" for group, kind in component_groups().items() for key in kind.yielding_keys()}
+_OPEN_MAPPINGS = ("task.suites.", "task.chat_template_kwargs.", "study.against.")
 _MAX_NESTING = 20
 
 
@@ -85,9 +86,9 @@ def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
 
 
 def _with_or_without_plus(override: str) -> str:
-    """Hydra cannot know the name of a suite, and an own option may add a key that its group has since gained."""
+    """Hydra cannot know the names in an open mapping, and an own option may add a key that its group gained."""
     key = override.partition("=")[0]
-    if key.startswith("task.suites."):
+    if f"{key}.".startswith(_OPEN_MAPPINGS):
         return f"++{override}"
     return f"+{override}" if key in _ADDED_KEYS else override
 
@@ -166,7 +167,7 @@ def _explain(error: Exception, overrides: Sequence[str], search: list[str]) -> s
         group, _, option = error.missing_cfg_file.rpartition("/")
         return f"{group} has no option '{option}'. {suggest(option, error.options)}"
     if unknown := re.match(r"Could not override '([^']+)'", str(error)):
-        choices = [override for override in overrides if _is_choice(override)]
+        choices = [override for override in overrides if is_choice(override)]
         known = compose("config", [*choices, *search], return_hydra_config=True)
         keys = {*_dotted_keys(OmegaConf.to_container(known)), *map(str, known.hydra.runtime.choices)}
         return _unknown_key(unknown[1], keys)
@@ -181,7 +182,7 @@ def _unknown_key(key: str, keys: set[str]) -> str:
     return f"There is no key '{key}'. " + (f"Did you mean '{close[0]}'?" if close else "`ablate --cfg job` lists all.")
 
 
-def _is_choice(override: str) -> bool:
+def is_choice(override: str) -> bool:
     key = override.partition("=")[0]
     return key in ("hydra/launcher", "hydra/sweeper") or key in {field.name for field in fields(RunConfig)}
 

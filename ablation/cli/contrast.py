@@ -4,8 +4,17 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from ablation.contrast import Trial, advise, all_fail_chance, no_contrast_chance, pooled_spread, wilson_interval
 from ablation.errors import UsageError, require
+from ablation.stats.contrast import (
+    SizeResult,
+    advise,
+    all_fail_chance,
+    no_contrast_chance,
+    pooled_spread,
+    wilson_interval,
+)
+from ablation.text.columns import columns
+from ablation.text.commas import split_commas
 from ablation.training.support import NATIVE_TRAINER
 
 HELP = """\
@@ -16,6 +25,7 @@ ablate contrast [SETTINGS]                  measure it, with the settings of a r
   problems=32         training problems to sample at each size
 """
 
+KEYS = ("p", "problems", "group_size")
 _MAX_GROUP_SIZE = 4096
 
 
@@ -26,7 +36,7 @@ def main(argv: list[str]) -> int:
     own, settings = {}, []
     for word in argv:
         key, _, value = word.partition("=")
-        if key in ("p", "problems", "group_size", "sampling.group_size"):
+        if key in (*KEYS, "sampling.group_size"):
             own[key.removeprefix("sampling.")] = value
         else:
             settings.append(word)
@@ -46,9 +56,9 @@ def main(argv: list[str]) -> int:
 
 
 def _whole_numbers(key: str, text: str, most: int) -> list[int]:
-    words = [word.strip() for word in text.strip("[]").split(",")]
+    words = split_commas(text)
     require(
-        all(word.isdecimal() and len(word) < 10 and 2 <= int(word) <= most for word in words),
+        words and all(word.isdecimal() and len(word) < 10 and 2 <= int(word) <= most for word in words),
         f"{key} takes whole numbers from 2 to {most:,}, not '{text}'.",
     )
     return list(dict.fromkeys(map(int, words)))
@@ -56,12 +66,12 @@ def _whole_numbers(key: str, text: str, most: int) -> list[int]:
 
 def _pass_rates(text: str) -> list[float]:
     message = f"p takes pass rates from 0 to 1, such as p=0.05 or p=0.05,0.5, not '{text}'."
-    words = text.strip("[]").split(",")
+    words = split_commas(text)
     try:
         rates = [float(word[:-1]) / 100 if word.endswith("%") else float(word) for word in words]
     except ValueError as error:
         raise UsageError(message) from error
-    require(all(0 <= rate <= 1 for rate in rates), message)
+    require(rates and all(0 <= rate <= 1 for rate in rates), message)
     return rates
 
 
@@ -71,7 +81,7 @@ def _predict(rates: Sequence[float], sizes: Sequence[int]) -> None:
         for size in sizes:
             none = no_contrast_chance(rate, size)
             rows.append([f"{rate:g}", str(size), *(f"{x:.4f}" for x in (all_fail_chance(rate, size), none, 1 - none))])
-    _print_table(rows)
+    print(columns(rows, numbers=True))
     print("\nall fail = (1-p)^G; no contrast = (1-p)^G + p^G. Real problems differ in p, which lowers contrast.")
 
 
@@ -93,29 +103,23 @@ def _measure(settings: list[str], sizes: list[int], count: int) -> None:
 
     from ablation.bench.contrast import measure_contrast
 
-    trials = measure_contrast(config, splits.train, sizes, count, partial(print, file=sys.stderr))
-    _show(trials, next((trial for trial in trials if trial.group_size == own_size), trials[0]))
+    results = measure_contrast(config, splits.train, sizes, count, partial(print, file=sys.stderr))
+    _show(results, next((result for result in results if result.group_size == own_size), results[0]))
 
 
-def _show(trials: Sequence[Trial], current: Trial) -> None:
-    spread = pooled_spread(trials)
+def _show(results: Sequence[SizeResult], current: SizeResult) -> None:
+    spread = pooled_spread(results)
     print(
         f"Mean pass rate {spread.mean:.3f}; correlation within a problem {spread.correlation:.2f}; "
         f"{current.share_of_completions('truncated'):.0%} truncated, "
         f"{current.share_of_completions('no_answer'):.0%} without an answer.\n"
     )
     rows = [["G", "measured contrast", "95% interval", "if independent", "from the spread", "useful groups/s"]]
-    for trial in trials:
-        size, (low, high) = trial.group_size, wilson_interval(trial.useful, len(trial.groups))
-        rates = 1 - no_contrast_chance(spread.mean, size), spread.contrast(size), trial.useful_per_second
-        rows.append([str(size), f"{trial.contrast:.3f}", f"{low:.3f} to {high:.3f}", *(f"{x:.3f}" for x in rates)])
-    _print_table(rows)
+    for result in results:
+        size, (low, high) = result.group_size, wilson_interval(result.useful, len(result.groups))
+        rates = 1 - no_contrast_chance(spread.mean, size), spread.contrast(size), result.useful_per_second
+        rows.append([str(size), f"{result.contrast:.3f}", f"{low:.3f} to {high:.3f}", *(f"{x:.3f}" for x in rates)])
+    print(columns(rows, numbers=True))
     shares = ", ".join(f"{part} {current.share_of_step(part):.0%}" for part in current.seconds)
     print(f"\nA step at G = {current.group_size}: {shares}.")
-    print(f"Try first: {advise(current, trials)}")
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("   ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)))
+    print(f"Try first: {advise(current, results)}")

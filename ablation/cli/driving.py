@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from ablation.analysis.decisions import due_addition
 from ablation.cli.progress import watch
+from ablation.cli.report import show_report
 from ablation.cli.views import say, show_problems, show_single_result, under_headings
 from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
@@ -126,9 +127,7 @@ def tell_report(studies: Sequence[Study], report: "Report") -> None:
         raise UsageError(f"{refusals}\nNothing was trained. What did run is in {report.html}")
     for study in studies:
         show_problems(study)
-    for sentence in (*report.sentences, *report.advice):
-        say(sentence)
-    say(f"Report: {report.html}")
+    show_report(report)
 
 
 def _run_on_slurm(studies: Mapping[str, Study], home: Path, wait: bool) -> bool:

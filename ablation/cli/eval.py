@@ -7,19 +7,20 @@ from tempfile import TemporaryDirectory
 from ablation.cli.added_arms import changer
 from ablation.cli.arms import is_under
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
-from ablation.cli.views import columns, say
+from ablation.cli.views import say
 from ablation.config import ModelConfig, RunConfig
-from ablation.contrast import wilson_interval
 from ablation.errors import require
-from ablation.files import write_json
 from ablation.records import Evaluation
 from ablation.report.text import number
 from ablation.rollout.vllm_limits import check_evaluation
+from ablation.stats.contrast import wilson_interval
+from ablation.storage.files import write_json
 from ablation.study.planning.model_files import find_model
 from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study, read_study
 from ablation.tasks.prepare import prepare_splits, write_splits
+from ablation.text.columns import columns
 
 HELP = """\
 ablate eval MODEL [KEY=VALUE ...] [--config-dir DIR]
@@ -117,9 +118,9 @@ def _is_of(override: str, keys: tuple[str, ...]) -> bool:
 
 
 def _evaluate(config: RunConfig, data: Path) -> Evaluation:
-    from ablation.evaluate import evaluate  # torch loads only once the command has been found sound
     from ablation.model.device import prepare_process
     from ablation.model.policy import load_policy
+    from ablation.study.evaluate import evaluate  # torch loads only once the command has been found sound
 
     prepare_process(config.runtime)
     return evaluate(config, load_policy(config.model, config.runtime), data, "held_out")

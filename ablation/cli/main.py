@@ -1,27 +1,13 @@
 """The `ablate` command. Each subcommand is imported only when it is used, so that the light ones start at once."""
 
 import errno
+import io
 import os
 import sys
 from importlib import import_module
 
+from ablation.cli.commands import COMMANDS, complain
 from ablation.errors import UsageError, suggest
-from ablation.printable import printable
-
-COMMANDS = (
-    "plan",
-    "doctor",
-    "check",
-    "bench",
-    "contrast",
-    "status",
-    "resume",
-    "extend",
-    "cancel",
-    "report",
-    "eval",
-    "import-trl",
-)
 
 HELP = """\
 Two-stage ablation studies for GRPO, measured in verified held-out success per accelerator-hour.
@@ -71,6 +57,8 @@ Flags
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a prompt may hold characters that the terminal's encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(dispatch(sys.argv[1:]))
     except UsageError as error:
@@ -90,6 +78,8 @@ def dispatch(argv: list[str]) -> int:
     first = argv[0] if argv else ""
     if first in COMMANDS:
         return import_module(f"ablation.cli.{first.replace('-', '_')}").main(argv[1:])
+    if {"-sc", "--shell-completion"} & set(argv):
+        return import_module("ablation.cli.completion").main(argv)
     if first == "help" or {"-h", "--help"} & set(argv):
         print(HELP.format(groups=_group_options()), end="")
     elif "--version" in argv:
@@ -114,11 +104,6 @@ def _group_options() -> str:
             options = sorted(file.name.removesuffix(".yaml") for file in (conf / group).iterdir())
             lines.append(f"  {'' if index else role:<12} {group}={'|'.join(options)}")
     return "\n".join(lines)
-
-
-def complain(message: str, status: int) -> int:
-    print("ablate:", printable(message, keep="\n"), file=sys.stderr)
-    return status
 
 
 if __name__ == "__main__":

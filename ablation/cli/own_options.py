@@ -9,8 +9,8 @@ import yaml
 from ablation.config import Component
 from ablation.config.run import component_groups
 from ablation.errors import require
-from ablation.schema import OWN_KEYS
-from ablation.source import parameters_of
+from ablation.host.source import parameters_of
+from ablation.storage.schema import OWN_KEYS
 
 _SHIPPED = ("ablation", "ablation_kernels", "ablation_verifiers")
 

@@ -8,20 +8,23 @@ from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.settings import read_requests
-from ablation.cli.views import columns, in_hours, say, under_headings
-from ablation.stats import POWER
+from ablation.cli.views import in_hours, say, under_headings
+from ablation.stats.intervals import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB
-from ablation.study.planning.draft import draft_plan
+from ablation.study.planning.draft import Draft, draft_plan
 from ablation.study.planning.joint import draft_settings
 from ablation.study.record.plan import Plan
+from ablation.tasks.lengths import PromptRuler
+from ablation.text.columns import columns
 
+_RULE = "-" * 40
 _USAGE = """\
 usage: ablate plan [key=value ...] [--config-dir DIR]
 
-Shows the arms, memory, allowances and total of the study that `ablate -m` would run with the same arguments, and the
-smallest difference that it is likely to detect.
+Shows the arms, memory, allowances and total of the study that `ablate -m` would run with the same arguments, the
+smallest difference that it is likely to detect, and one prompt as the model will see it.
 
   ablate plan study=quick
   ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
@@ -44,6 +47,9 @@ def main(argv: list[str]) -> int:
     else:
         drafts = draft_settings(requests, fetch_weights=False)
     show_plans({name: draft.plan for name, draft in drafts.items()}, prior)
+    say("")
+    for draft in under_headings(drafts):
+        _show_prompt(draft)
     return 0
 
 
@@ -79,6 +85,14 @@ def show_plan(plan: Plan, prior: Prior) -> None:
         say(f"Warning: {warning}")
 
 
+def _show_prompt(draft: Draft) -> None:
+    """From the training split, so that planning shows nobody a held-out item."""
+    config, problem = draft.plan.config, draft.splits.train[0]
+    text = PromptRuler(config.model, config.decoding).text(problem)
+    say(f"A training prompt as the model will see it{f' ({problem.source})' if problem.source else ''}:")
+    say(f"{_RULE}\n{text}\n{_RULE}\nIts reference: {'  or  '.join((problem.answer, *problem.also_accepted)) or 'none'}")
+
+
 def _show_arms(plan: Plan) -> None:
     counts = Counter((job.arm.key, job.is_tuning) for job in plan.jobs_of("run") if not job.arm.interpreted)
     rows = [("stage", "arm", "runs", "options")]
@@ -86,6 +100,7 @@ def _show_arms(plan: Plan) -> None:
         runs, tuning = counts[arm.key, False], counts[arm.key, True]
         note = "  (interpreted: gated only)" if arm.interpreted else "" if runs else "  (gated only)"
         options = " ".join(arm.gates or arm.overrides) or "the baseline"
+        note += f"  (against {plan.baseline_of(arm).name})" if arm.against and not arm.interpreted else ""
         rows.append((str(arm.stage), arm.name, f"{runs} + {tuning} tuning" if tuning else str(runs), options + note))
     say(columns(rows))
     if candidates := next((arm.candidates for arm in plan.stage(2) if arm.candidates), ()):

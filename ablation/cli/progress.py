@@ -7,10 +7,10 @@ from rich.live import Live
 from rich.text import Text
 
 from ablation.cli.views import console, say, show_addition, success_words
-from ablation.files import read_lines
 from ablation.records import STEPS
 from ablation.report.scoring_warnings import graded_warning
 from ablation.report.text import counted
+from ablation.storage.files import read_lines
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.study import Study
 

@@ -2,8 +2,12 @@
 
 import argparse
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ablation.printable import printable
+from ablation.text.printable import printable
+
+if TYPE_CHECKING:
+    from ablation.report.build import Report
 
 
 def main(argv: list[str]) -> int:
@@ -20,5 +24,23 @@ def main(argv: list[str]) -> int:
     from ablation.study.record.joint import is_joint
 
     report = write_reports(folder) if is_joint(folder) else write_report(folder)
-    print(*report.sentences, *report.advice, f"Report: {printable(str(report.html))}", sep="\n\n")
+    show_report(report)
     return int(report.refused)
+
+
+def show_report(report: "Report") -> None:
+    """The scoreboards come last, where a terminal's reader is looking."""
+    from ablation.cli.views import say
+    from ablation.text.columns import columns
+
+    for sentence in (*report.sentences, *report.advice):
+        say(f"{sentence}\n")
+    for board in report.scoreboards:
+        table = columns([list(map(printable, row)) for row in board.as_text()])
+        say(
+            "\n".join(
+                filter(None, (printable(board.title), table, *map(printable, (*board.numbered_notes, board.caption))))
+            )
+            + "\n"
+        )
+    say(f"{report.conclusion}\nReport: {printable(str(report.html))}")

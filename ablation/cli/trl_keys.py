@@ -43,7 +43,14 @@ _UNNEEDED = (
     *("gradient_checkpointing_", "attn_implementation", "vllm_server", "vllm_group", "vllm_mode", "vllm_device"),
     *("vllm_tensor", "vllm_max", "vllm_enable", "use_cache", "cache_implementation", "remove_unused", "pad_to"),
 )
-_KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a list"}
+_KINDS = {
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    str: "text",
+    list: "a list",
+    dict: "a mapping",
+}
 
 
 class Translation:
@@ -92,6 +99,8 @@ class Translation:
         for key, ours in (texts | {"system_prompt": "task.system"}).items():
             if (value := self._value(key, str)) and (key != "dataset_config" or "task" in self.overrides):
                 self.overrides[ours] = value
+        for name, value in (self._value("chat_template_kwargs", dict) or {}).items():
+            self.overrides[f"task.chat_template_kwargs.{name}"] = value
         if (revision := self._value("model_revision", str)) not in (None, "main"):
             self.overrides["model.revision"] = revision
         if limit := self._value("max_prompt_length", int):

@@ -1,12 +1,11 @@
 """What the commands print. Names and causes are users' text, so nothing is read as markup."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from rich.console import Console
 
-from ablation.printable import printable
 from ablation.records import Evaluation
 from ablation.report.scoring_warnings import scoring_warnings
 from ablation.study.budget.terms import OVERDRAFT
@@ -16,6 +15,8 @@ from ablation.study.record.plan import Job
 from ablation.study.record.results import MODEL, RunResult
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition
+from ablation.text.columns import columns
+from ablation.text.printable import printable
 
 T = TypeVar("T")
 
@@ -141,12 +142,6 @@ def _attempt_state(attempt: Attempt, slurm_queue: set[str] | None) -> str:
     if not is_alive(attempt, slurm_queue):
         return "interrupted"
     return "running" if attempt.last_charge else "queued"
-
-
-def columns(rows: Sequence[Sequence[str]]) -> str:
-    """Plain columns that are never cut or wrapped, so that the output can be searched."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def in_hours(seconds: float) -> str:

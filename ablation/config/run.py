@@ -56,7 +56,7 @@ class DecodingConfig:
     temperature: float = 1.0
     top_k: int = 0  # 0 is off
     top_p: float = 1.0
-    stop: tuple[str, ...] = ()  # besides EOS, any token that holds one of these ends a completion
+    stop: tuple[str, ...] = ()  # besides EOS, a completion ends once its text contains one of these
 
     def __post_init__(self) -> None:
         _at_least(1, decoding__max_tokens=self.max_tokens, decoding__max_prompt_tokens=self.max_prompt_tokens)

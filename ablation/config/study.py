@@ -49,6 +49,8 @@ class StudyConfig:
     seeds: tuple[int, ...] = ()  # none means the `seed` key
     stage1: dict[str, tuple[str, ...]] = field(default_factory=dict)  # an arm's name -> its overrides
     stage2: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    # An arm's name -> the earlier arm that it is compared with. "previous" makes each stage a ladder.
+    against: dict[str, str] | Literal["previous"] | None = None
     looks: int = 1  # each later one doubles the seeds of the arms that are still undecided
     tune: tuple[str, ...] = ()  # swept keys whose values are every arm's candidates, and not arms
     tune_seeds: int = 2  # runs of each candidate

@@ -2,13 +2,24 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from datetime import date
+from typing import Any, Literal
 
 from ablation.config.component import YIELDING, Component
-from ablation.errors import require
+from ablation.errors import UsageError, require
 
 PLACEHOLDER = "{problem}"
 MAX_SUITES = 32
+
+AnswerLists = Literal["accepted", "whole"]  # any element is right, or the list is one interval or tuple
+ChoiceAnswers = Literal["letter", "from_0", "from_1", "text"]  # how an answer names its choice
+
+# `apply_chat_template` takes these for itself, so a template would never see them.
+_NOT_FOR_TEMPLATES = {
+    *("conversation", "conversations", "messages", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "tokenizer_kwargs", "strftime_now"),
+    *("return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +42,13 @@ class TaskConfig(Component):
     drop_overlap: bool = False  # likewise for problems that a later split also has
     # More held-out sets by name: each a file, a list of files, or the keys that read it. Null leaves one out.
     suites: dict[str, Any] | None = field(default=None, metadata=YIELDING)
+    prefill: str = field(default="", metadata=YIELDING)  # the start of the model's turn, which it continues
+    continue_last_turn: bool | None = field(default=None, metadata=YIELDING)  # of messages; null drops it, and warns
+    chat_template_kwargs: dict[str, Any] | None = field(default=None, metadata=YIELDING)
+    chat_date: str | None = field(default=None, metadata=YIELDING)  # for a chat template that writes today's
+    split_column: str | bool | None = field(default=None, metadata=YIELDING)  # null finds `split`; false uses none
+    answer_lists: AnswerLists | None = field(default=None, metadata=YIELDING)
+    choice_answers: ChoiceAnswers | None = field(default=None, metadata=YIELDING)
 
     @property
     def named_suites(self) -> dict[str, Any]:
@@ -46,9 +64,16 @@ class TaskConfig(Component):
                 "others in more than case.",
             )
         require(
-            PLACEHOLDER in self.template,
-            f"task.template must hold {PLACEHOLDER}, where each problem goes; it is {self.template!r}.",
+            re.search(r"\{[^{}]+\}", self.template),
+            f"task.template must hold {PLACEHOLDER}, where each problem goes, or a column's name in braces; "
+            f"it is {self.template!r}.",
         )
+        for name in _NOT_FOR_TEMPLATES.intersection(self.chat_template_kwargs or ()):
+            raise UsageError(f"task.chat_template_kwargs cannot set {name}, which decides how prompts are built.")
+        try:
+            date.fromisoformat(self.chat_date or date.min.isoformat())
+        except ValueError as error:
+            raise UsageError(f"task.chat_date must be a date such as 2026-03-31, not {self.chat_date!r}.") from error
         for key, minimum in ("shots", 0), ("dev_size", 1), ("held_out_size", 2):
             value = getattr(self, key)
             require(value is None or value >= minimum, f"task.{key} must be at least {minimum}, not {value}.")

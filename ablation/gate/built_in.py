@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ablation.gate.case import Case
 from ablation.gate.reference import exact_logprobs
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 
 BETA = 0.04
 GROUP_SIZE = 4

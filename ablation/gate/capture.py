@@ -8,14 +8,14 @@ import torch
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import UsageError, require
-from ablation.files import read_json, write_json
 from ablation.gate.built_in import with_logps
 from ablation.gate.case import Case
+from ablation.loss.objective import Objective
 from ablation.model.policy import Policy
-from ablation.objective import Objective
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.rollout.generate import TransformersRollout
-from ablation.schema import from_plain
+from ablation.storage.files import read_json, write_json
+from ablation.storage.schema import from_plain
 from ablation.tasks.prompts import encode_prompt
 from ablation.tasks.store import read_train
 from ablation.training.batch import make_batch

@@ -12,9 +12,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ablation.errors import UsageError, require, suggest
-from ablation.files import FORMAT_VERSION, replacing
 from ablation.gate.case import Case
-from ablation.schema import from_plain
+from ablation.storage.files import FORMAT_VERSION, replacing
+from ablation.storage.schema import from_plain
 
 MAX_FILE_BYTES = 16 * 2**30
 # Saved logits reach a kernel through an identity matrix, whose cost grows with the square of the tokens.

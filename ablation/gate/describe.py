@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ablation.gate.results import GateResult
-from ablation.printable import printable
+from ablation.text.printable import printable
 
 _FAILURES_SHOWN = 8
 

@@ -20,8 +20,8 @@ from ablation.gate.reference import GateReference, exact_logprobs
 from ablation.gate.results import Check, GateResult
 from ablation.gate.sizes import Reach, Sizes
 from ablation.gate.trial import Trial
-from ablation.objective import Objective
-from ablation.own_kernel import HeadLossKernel, LogprobsKernel, NoForm, WholeLossKernel
+from ablation.loss.objective import Objective
+from ablation.loss.own_kernel import HeadLossKernel, LogprobsKernel, NoForm, WholeLossKernel
 from ablation_kernels import Kernel
 from ablation_kernels.chunked import ChunkedKernel
 

@@ -18,6 +18,7 @@ from ablation.gate.sizes import Reach
 from ablation.model.policy import Policy, load_policy
 
 STOP = 1
+STOP_STRING = "<7> <1"  # token 7, and then about one in four: rare enough to leave most rows long
 
 _INNER_WIDTH = 64
 _VOCABULARY = (256, 8192)  # the least and the most

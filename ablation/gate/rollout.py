@@ -13,22 +13,30 @@ from ablation.config import Component, DecodingConfig
 from ablation.config.gate import GateConfig
 from ablation.gate import evidence
 from ablation.gate.case import precision_name
+from ablation.gate.likely_stops import likely_stops
 from ablation.gate.measures import largest_error
 from ablation.gate.results import Check
 from ablation.gate.scored import Sample, Scored, scored_in_parts
 from ablation.gate.sizes import Reach
 from ablation.gate.stock import restored_weights, stock_distributions
 from ablation.model.policy import Policy
+from ablation.model.stops import StopRule, can_span_tokens
 from ablation.records import Completion, Tokens
 from ablation.rollout.engine import Rollout
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 
 _STATISTICAL_TESTS = 4  # two on the real model, and two on its miniature
 _SAMPLES_AFTER_CHANGE = 4
 _TOKENS_SHOWN = 16  # from the end of a wrong completion
+_STRING_STOPS_WANTED, _LONG_STOPS_WANTED, _STRING_STOP_CALLS = 16, 4, 8
+STRING_STOPS = "stops of several tokens"
 SHAKES = (0.03, 0.06, 0.12, 0.25, 0.5, 1.0)
 # Stale weights must miss the bound by this factor, or the check could not fail.
 CLEAR_CHANGE = 4.0
+_KNOWS_ONLY_TOKENS = (
+    "It missed a stop string of several tokens, and `decoding.stop` has such a string. `stop_tokens` cannot express "
+    "one: make the engine end each completion by `self.stop_rule`."
+)
 
 
 class RolloutGate:
@@ -40,6 +48,9 @@ class RolloutGate:
         self._reach = reach or Reach()
         self._policy, self._decoding, self._config, self._seed = policy, decoding, config, seed
         self._precision = precision_name(policy.precision)
+        self._has_stop_strings = any(map(can_span_tokens, decoding.stop))
+        # While a single token holds each of the study's stops, an engine that knows only `stop_tokens` will do.
+        self.needs_stop_strings = not all(map(policy.token_texts.holders, decoding.stop))
         self.checks: list[Check] = []
         self.samples: list[Sample] = []
 
@@ -51,6 +62,10 @@ class RolloutGate:
         prompts = [*prompts[:-1], tuple(scrambler.choices(known, k=min(3, len(prompts[-1]))))]
         self._decoding = self._with_likely_stop(prompts)
         try:
+            if self._has_stop_strings:
+                trial = self._config.samples, stream_seed(self._seed, "likely stops")
+                strings = likely_stops(self._policy, self._decoding, prompts, *trial)
+                self._decoding = replace(self._decoding, stop=(*self._decoding.stop, *strings))
             with closing(option.build(self._policy, self._decoding, self._seed)) as engine:
                 for check in self._checks(engine, prompts, whole_prompts):
                     self.checks.append(check)
@@ -95,12 +110,14 @@ class RolloutGate:
 
     def _checks(self, engine: Rollout, prompts: Sequence[Tokens], whole_prompts: Sequence[Tokens]) -> Iterator[Check]:
         # Two calls, so that an engine that ignores its seed shows as samples that copy each other.
-        samples = [
-            sample for call in range(2) for sample in self._draw(engine, prompts, self._config.samples // 2, call)
-        ]
+        # A third makes up for the tokens that added stop strings take from the statistical checks.
+        calls: Sequence[int | str] = (0, 1, "third") if self._has_stop_strings else (0, 1)
+        samples = [sample for call in calls for sample in self._draw(engine, prompts, self._config.samples // 2, call)]
         yield (stops := self._stop_reasons("sampling", samples))
         if not stops.passed:
             return
+        if self._has_stop_strings:
+            yield from self._string_stops(engine, prompts, samples)
         # An engine may return equal samples side by side.
         random.Random(self._seed).shuffle(samples)
         scored = Scored(self._policy, samples, self._decoding.temperature)
@@ -125,6 +142,29 @@ class RolloutGate:
             if stops.passed:
                 yield self._gap(name, Scored(self._policy, samples, self._decoding.temperature), at_least=gap.bound)
 
+    def _string_stops(self, engine: Rollout, prompts: Sequence[Tokens], drawn: Sequence[Sample]) -> Iterator[Check]:
+        """Samples on until enough completions have met a stop of several tokens, and some one of more than two."""
+        rule, samples = self._policy.stop_rule(self._decoding), list(drawn)
+
+        def met() -> list[Completion]:
+            return [completion for _, completion in samples if _meets_stop_string(completion, rule)]
+
+        for call in range(_STRING_STOP_CALLS):
+            long = sum(not rule.has_stopped(rule.cut(completion).tokens[-2:]) for completion in met())
+            if len(met()) >= _STRING_STOPS_WANTED and long >= _LONG_STOPS_WANTED:
+                break
+            samples += self._draw(engine, prompts, self._config.samples, f"strings {call}")
+        check = self._stop_reasons(STRING_STOPS, samples)
+        if check.passed and not met():
+            self._reach.note("Stops of several tokens were not checked: no sample met one.")
+        elif check.passed and any(rule.cut(completion) != completion for completion in met()):
+            self._reach.note(
+                "The engine runs past a stop string that is written as several tokens. Training cuts its completions "
+                "there, and pays for the rest."
+            )
+        else:
+            yield replace(check, detail=check.detail or f"{len(met())} of {len(samples)} samples ended on one.")
+
     def _draw(self, engine: Rollout, prompts: Sequence[Tokens], count: int, call: int | str) -> list[Sample]:
         groups = engine.sample(prompts, count, stream_seed(self._seed, "gate", call))
         if [len(group) for group in groups] != [count] * len(prompts):
@@ -146,17 +186,13 @@ class RolloutGate:
         return replace(self._decoding, stop=(*self._decoding.stop, stop)) if stop else self._decoding
 
     def _stop_reasons(self, case: str, samples: Sequence[Sample]) -> Check:
-        stops, limit = self._policy.stop_tokens(self._decoding), self._decoding.max_tokens
+        rule, limit = self._policy.stop_rule(self._decoding), self._decoding.max_tokens
 
         def fault(completion: Completion) -> str:
-            tokens = completion.tokens
-            if not 0 < len(tokens) <= limit or len(completion.logprobs) != len(tokens):
-                return f"It has {len(tokens)} tokens and {len(completion.logprobs)} log-probs; the limit is {limit}."
-            if stops.intersection(tokens[:-1]):
-                return "It went on after a stop token."
-            if tokens[-1] not in stops and len(tokens) < limit:
-                return "It ended without a stop token, before the limit."
-            return "Its `truncated` is wrong." if completion.truncated == (tokens[-1] in stops) else ""
+            text = _stop_fault(completion, rule, limit)
+            if text and not _stop_fault(completion, StopRule(rule.tokens), limit):
+                return _KNOWS_ONLY_TOKENS if self.needs_stop_strings else ""
+            return text
 
         faults = [
             f"Tokens {list(completion.tokens[-_TOKENS_SHOWN:])}: {text}"
@@ -185,6 +221,23 @@ class RolloutGate:
         yield Check.measured(case, "surprisal against entropy", self._precision, error, bound, detail)
         error = evidence.against_independence(rows.tolist(), tokens.tolist(), drawn.tolist())
         yield Check.measured(case, "independence within a group", self._precision, error, bound)
+
+
+def _stop_fault(completion: Completion, rule: StopRule, limit: int) -> str:
+    tokens = completion.tokens
+    if not 0 < len(tokens) <= limit or len(completion.logprobs) != len(tokens):
+        return f"It has {len(tokens)} tokens and {len(completion.logprobs)} log-probs; the limit is {limit}."
+    length = rule.length(tokens)
+    if length and length < len(tokens):
+        return f"It went on after a stop {'token' if tokens[length - 1] in rule.tokens else 'string'}."
+    if not length and len(tokens) < limit:
+        return "It ended without a stop, before the limit."
+    return "Its `truncated` is wrong." if completion.truncated == bool(length) else ""
+
+
+def _meets_stop_string(completion: Completion, rule: StopRule) -> bool:
+    length = rule.length(completion.tokens)
+    return length is not None and completion.tokens[length - 1] not in rule.tokens
 
 
 def gap_check(case: str, scored: Scored, config: GateConfig, precision: str, at_least: float = 0.0) -> Check:

@@ -10,24 +10,24 @@ import torch
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError, is_out_of_memory, require
-from ablation.files import write_json
 from ablation.gate import sized_cases
 from ablation.gate.capture import capture_groups, captured_case, short_decoding, short_prompts, write_groups
 from ablation.gate.case import precision_name
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
-from ablation.gate.miniature import miniature
+from ablation.gate.miniature import STOP_STRING, miniature
 from ablation.gate.results import GROUPS, SHARDING, Check, GateResult
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.shallow import LAYERS, first_layers
 from ablation.gate.sized_groups import RandomRows, ids_from_everywhere, longest_prompt, whole_vocabulary
 from ablation.gate.sizes import Reach, Sizes
 from ablation.gate.update import check_update
-from ablation.head_loss import build_kernel
+from ablation.loss.head import build_kernel
+from ablation.loss.own_objective import build_objective
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy, load_policy
-from ablation.own_objective import build_objective
 from ablation.records import Group
+from ablation.storage.files import write_json
 from ablation.training.support import STOCK_OBJECTIVE, uses_vllm
 
 _FAILED_SMALL = "It failed on the real model, so long rows and large batches were not tried."
@@ -205,7 +205,8 @@ def _check_rollout(
             return gate.checks
         rows = RandomRows(small[1], sizes, len(prompt))
         many = rows.short_prompts(sizes.many_rows(_SAMPLED_SHARE * sizes.max_tokens) // sizes.group_size)
-        sized = RolloutGate(small[1], small[0].decoding, config.gate, config.seed, reach)
+        decoding = replace(small[0].decoding, stop=(STOP_STRING,) if gate.needs_stop_strings else ())
+        sized = RolloutGate(small[1], decoding, config.gate, config.seed, reach)
         sized.check_sizes(option, rows.long_prompts(), many, sizes.group_size)
     return gate.checks + sized.checks
 

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ablation.config import RewardConfig, RunConfig
+from ablation.config import DecodingConfig, RewardConfig, RunConfig
 from ablation.gate.measures import norm
 from ablation.gate.results import Check
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy
 from ablation.model.sharding import whole
-from ablation.records import Completion, Group
+from ablation.model.stops import StopRule
+from ablation.records import Completion, Group, Tokens
 from ablation.training.batch import make_batch
 from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, plain_config, uses_trl
 from ablation.training.trainer import build_trainer
@@ -39,7 +40,8 @@ def check_trainer(
     reference, and is left unchanged.
     """
     policy = Policy(policy.model, policy.tokenizer, torch.float32)
-    groups = [_as_trl_reads_it(group, policy.stop_tokens(config.decoding)) for group in groups]
+    rule, spelled = policy.stop_rule(config.decoding), _spelled_stop(policy, config.decoding)
+    groups = [_as_trl_reads_it(group, rule, spelled) for group in groups]
     # Two optimizer steps at most, since each gradient is kept: two minibatches if the run has any, or two iterations.
     minibatches = min(config.objective.minibatches, len(cases), len(groups))
     groups = groups[: len(groups) // minibatches * minibatches]
@@ -125,13 +127,25 @@ class _Recorder(torch.optim.Optimizer):
         self._move()
 
 
-def _as_trl_reads_it(group: Group, stops: frozenset[int]) -> Group:
-    """TRL tells a finished completion by its last token, and gives equal rewards other than 0 a rounding gradient."""
+def _spelled_stop(policy: Policy, decoding: DecodingConfig) -> Tokens:
+    """One of the run's stop strings as several tokens, or () if none is encoded so."""
+    rule = policy.stop_rule(decoding)
+    spellings = (tuple(policy.tokenizer.encode(stop, add_special_tokens=False)) for stop in decoding.stop)
+    return next((own for own in spellings if 1 < len(own) <= decoding.max_tokens and rule.length(own) == len(own)), ())
+
+
+def _as_trl_reads_it(group: Group, rule: StopRule, spelled: Tokens) -> Group:
+    """TRL tells a finished completion by its tokens, and gives equal rewards other than 0 a rounding gradient.
+
+    A finished row that has room for it ends on `spelled`, so that a trainer which masks such a row fails.
+    """
 
     def consistent(row: Completion) -> Completion:
-        unmarked = not row.truncated and row.tokens[-1] not in stops
-        tokens = (*row.tokens[:-1], min(stops)) if unmarked else row.tokens
-        return Completion(tokens, truncated=tokens[-1] not in stops)
+        tokens = row.tokens
+        if not (row.truncated or rule.has_stopped(tokens)):
+            ending = spelled if spelled and len(tokens) > 1 else (min(rule.tokens),)
+            tokens = (*tokens[: -len(ending)], *ending)
+        return Completion(tokens, truncated=not rule.has_stopped(tokens))
 
     rewards = group.rewards if group.has_contrast else (0.0,) * len(group.rewards)
     return replace(group, completions=tuple(map(consistent, group.completions)), rewards=rewards)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ablation.gate.case import Case
-from ablation.head_loss import unprobed_loss
-from ablation.objective import LossBatch, Objective, TokenLoss
+from ablation.loss.head import unprobed_loss
+from ablation.loss.objective import LossBatch, Objective, TokenLoss
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.chunked import ChunkedKernel
 

@@ -1,1 +1,1 @@
-"""What an objective is applied to, and how its terms reach a kernel."""
+"""The objective, what it is applied to, and how it meets a kernel."""

@@ -13,7 +13,7 @@ from ablation.loss.batch import LossBatch
 from ablation_kernels.transfers import on_host, upload
 
 if TYPE_CHECKING:
-    from ablation.objective import Objective
+    from ablation.loss.objective import Objective
 
 _OFFERED = ("entropy", "lengths", "corrections")
 _ALWAYS_GIVEN = 5  # self, logps, advantages, old_logps and ref_logps

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -18,8 +19,11 @@ from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.hub_cache import location
+from ablation.model.markers import find_markers, text_without
+from ablation.model.stops import StopRule, can_span_tokens, token_transitions
+from ablation.model.token_texts import TokenTexts
 from ablation.records import Tokens
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation_kernels import Head
 
 _ADAPTED_HEAD = "The kernels cannot fuse a head that has a LoRA adapter. Take the head out of model.lora.targets."
@@ -41,6 +45,7 @@ class Policy:
         self.causal_lm = model.get_base_model() if self.has_adapter else model
         self.architecture = self.causal_lm.config.get_text_config()
         self._stop_tokens: dict[tuple[str, ...], frozenset[int]] = {}
+        self._transitions: dict[tuple[str, ...], np.ndarray] = {}
 
     @property
     def device(self) -> torch.device:
@@ -101,28 +106,46 @@ class Policy:
         return head
 
     def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
-        """Every EOS id that the model declares, and every token that holds one of `decoding.stop`."""
+        """Every EOS id that the model declares, and every token that holds one of `decoding.stop`.
+
+        A stop string may also be written by several tokens. Only `stop_rule` knows of those.
+        """
         if decoding.stop not in self._stop_tokens:
-            stops: set[int] = set()
-            for source in (self.tokenizer, self.architecture, self.causal_lm.generation_config):
-                ids = getattr(source, "eos_token_id", None)
-                stops.update([ids] if isinstance(ids, int) else ids or ())
-            texts = self._token_texts() if decoding.stop else []
+            stops = self._eos_tokens()
             for stop in decoding.stop:
-                holders = [token for token, text in enumerate(texts) if stop in text]
-                require(holders, f"No single token holds {stop!r}, so it would stop nothing. Change decoding.stop.")
+                holders = self.token_texts.holders(stop)
+                require(
+                    holders or self.token_texts.can_write(stop),
+                    f"This model's tokens cannot write {stop!r}, so it would stop nothing. Change decoding.stop.",
+                )
                 stops.update(holders)
             self._stop_tokens[decoding.stop] = frozenset(stops)
         return self._stop_tokens[decoding.stop]
 
-    def _token_texts(self) -> list[str]:
-        singles = [[token] for token in range(len(self.tokenizer))]
-        if backend := getattr(self.tokenizer, "backend_tokenizer", None):  # a second faster, in every run
-            return backend.decode_batch(singles, skip_special_tokens=False)
-        return self.tokenizer.batch_decode(singles)
+    def stop_rule(self, decoding: DecodingConfig) -> StopRule:
+        spanning = tuple(filter(can_span_tokens, decoding.stop))
+        if spanning and spanning not in self._transitions:
+            self._transitions[spanning] = token_transitions(spanning, self.token_texts, self.architecture.vocab_size)
+        return StopRule(self.stop_tokens(decoding), self._transitions.get(spanning))
+
+    @cached_property
+    def token_texts(self) -> TokenTexts:
+        return TokenTexts(self.tokenizer)
 
     def decode(self, tokens: Tokens) -> str:
-        return self.tokenizer.decode(list(tokens), skip_special_tokens=True)
+        """The text that verifiers and rewards read. It keeps tags such as `</think>`, also if they are special."""
+        return text_without(self._markers, self.tokenizer, tokens)
+
+    @cached_property
+    def _markers(self) -> frozenset[int]:
+        return find_markers(self.tokenizer, self._eos_tokens())
+
+    def _eos_tokens(self) -> set[int]:
+        tokens: set[int] = set()
+        for source in (self.tokenizer, self.architecture, self.causal_lm.generation_config):
+            ids = getattr(source, "eos_token_id", None)
+            tokens.update([ids] if isinstance(ids, int) else ids or ())
+        return tokens
 
 
 def nearly_equal(ours: Tensor, stock: Tensor) -> bool:

@@ -8,6 +8,7 @@ import pandas as pd
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import Findings
 from ablation.report.document import Block, Box, Code, Heading, Text, clipped, folded_if_long, table
+from ablation.report.scoreboard import baseline_column
 from ablation.report.tables import Tables
 from ablation.report.text import counted, difference, number, percent, tokens
 
@@ -34,6 +35,7 @@ def suites(findings: Findings) -> Iterator[Block]:
         "Final success": lambda row: number(row.success),
     }
     if compared := [row for row in findings.suites if row.confidence]:
+        columns |= baseline_column(findings)
         columns["Minus the baseline"] = lambda row: difference(row.difference) if row.confidence else ""
         columns["Verdict"] = lambda row: (row.verdict or "none") if row.confidence else ""
     yield table(findings.suites, columns)
@@ -62,6 +64,7 @@ def lengths(findings: Findings) -> Iterator[Block]:
         "Wrong answers": lambda arm: number(arm.evaluated_wrong_length, ",.1f"),
     }
     if findings.comparisons:
+        columns |= baseline_column(findings)
         columns["Minus the baseline, at equal success"] = compared("length_difference")
         columns |= {
             "Right ones": compared("right_length_difference"),

@@ -8,16 +8,18 @@ from pathlib import Path
 from ablation.analysis.findings import ArmKey, Findings, draw_findings, verdict_record
 from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
-from ablation.files import write_json, write_text
-from ablation.printable import printable
-from ablation.report import answer_sections, outcome_sections, record_sections
-from ablation.report.document import Block, Box, Document, Figure, render_html, render_markdown
+from ablation.report import answer_sections, headline, outcome_sections, record_sections
+from ablation.report.document import Block, Box, Document, Figure, Scoreboard, render_html, render_markdown
 from ablation.report.frames import to_csv
+from ablation.report.latex import render_latex
+from ablation.report.scoreboard import scoreboards
 from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, winner_sentence
 from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
+from ablation.storage.files import replacing, write_json, write_text
 from ablation.study.record.plan import PLAN
 from ablation.study.record.study import read_study
+from ablation.text.printable import printable
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Report:
     html: Path
     refused: bool  # some runs were not compared, because they differ in what must be frozen
     advice: list[str]  # for each stage with undecided arms, what another look costs, and the command that takes it
+    conclusion: str = ""
+    scoreboards: tuple[Scoreboard, ...] = ()
 
 
 def write_report(study_dir: Path) -> Report:
@@ -35,24 +39,33 @@ def write_report(study_dir: Path) -> Report:
     write_json(folder / "verdict.json", verdict_record(findings, sentences))
     for name in SUMMARIES:
         write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
-    write_document(folder, _document(findings, tables, sentences))
-    return Report(
-        list(spoken(findings, sentences)), folder / "report.html", bool(findings.foreign), list(_advice(findings))
-    )
+    boards = scoreboards(findings)
+    for stage, board in boards.items():
+        write_text(folder / "tables" / f"scoreboard-stage{stage}.tex", render_latex(board, stage, notices(findings)))
+    document = _document(findings, tables, sentences, boards)
+    write_document(folder, document)
+    said, advice = list(spoken(findings, sentences)), list(_advice(findings))
+    page = folder / "report.html"
+    return Report(said, page, bool(findings.foreign), advice, document.conclusion, tuple(boards.values()))
 
 
 def write_document(folder: Path, document: Document) -> None:
-    for figure in _figures(chain.from_iterable(document.sections.values())):
-        write_text(folder / "figures" / f"{figure.name}.svg", figure.svg)
+    for figure in _figures(chain(document.lead, *document.sections.values())):
+        write_text(folder / "figures" / f"{figure.name}.svg", figure.drawing.svg)
+        with replacing(folder / "figures" / f"{figure.name}.pdf") as scratch:
+            scratch.write_bytes(figure.drawing.pdf)
+    write_text(folder / "appendix.md", render_markdown(document, appendix=True))
     write_text(folder / "report.md", render_markdown(document))
     write_text(folder / "report.html", render_html(document))
 
 
-def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) -> Document:
+def _document(
+    findings: Findings, tables: Tables, sentences: dict[ArmKey, str], boards: dict[int, Scoreboard]
+) -> Document:
     study = findings.study
     plan, config = study.plan, study.plan.config
     sections = {
-        "Verdicts": chain(outcome_sections.verdicts(findings, sentences), _related(study.folder)),
+        "Verdicts in words": chain(outcome_sections.verdicts(findings, sentences), _related(study.folder)),
         "Held-out success": outcome_sections.success(findings, tables),
         "Suites": answer_sections.suites(findings),
         "Length": answer_sections.lengths(findings),
@@ -75,12 +88,14 @@ def _document(findings: Findings, tables: Tables, sentences: dict[ArmKey, str]) 
         "Matched on": counted(config.budget.steps, "step") if config.budget.steps else "device time",
         "Device-hours": f"{study.spent_hours:,.3g} of {plan.budget_hours:g}",
         "Intervals": f"widened for {plan.settings} settings" if plan.settings > 1 else "",
-        "A device is": "a CPU worker" if plan.device == "cpu" else "a GPU",
+        "Device": "a CPU worker" if plan.device == "cpu" else "a GPU",
     }
     return Document(
         title=f"{Path(config.model.name).name} on {config.task.name}",
         subtitle=f"{'A GRPO run' if plan.single else 'A two-stage GRPO ablation'}, planned on {plan.created[:10]}",
         facts={name: value for name, value in facts.items() if value and not (plan.single and name == "Matched on")},
+        conclusion=headline.conclusion(findings, boards, sentences),
+        lead=list(headline.lead(findings, tables, boards)),
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
     )
 
@@ -107,6 +122,8 @@ def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
     for block in blocks:
         if isinstance(block, Figure):
             yield block
+        elif isinstance(block, Scoreboard) and block.figure:
+            yield block.figure
         elif isinstance(block, Box):
             yield from _figures(block.blocks)
 

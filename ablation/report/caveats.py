@@ -2,10 +2,12 @@
 
 from statistics import fmean
 
+from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings
+from ablation.analysis.other_metrics import against_the_base_model, against_the_baseline
 from ablation.report.scoring_warnings import scoring_caveats
-from ablation.report.text import counted, listed
+from ablation.report.text import counted, listed, number
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
 
@@ -16,12 +18,34 @@ def all_caveats(findings: Findings, found: Comparison) -> list[str]:
     """Also why there is no verdict, if so, and any doubt about the scoring."""
     study = findings.study
     doubts = [] if found.refused or not found.seeds else [*run_caveats(study, found), *scoring_caveats(study)]
+    suites = (row for row in findings.suites if (row.stage, row.arm) == (found.stage, found.arm))
+    opposite = {"better": "worse", "worse": "better"}.get(str(found.word))
+    if contrary := [row.suite for row in suites if opposite and row.verdict == opposite]:
+        doubts.append(f"On {listed(contrary)}, {found.arm} was {opposite} instead.")
     return [*filter(None, [found.reason]), *doubts]
+
+
+def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
+    """What weakens an arm's own success, and its gain over the base model."""
+    if arm.success is None:
+        return []
+    study = findings.study
+    runs = [run for run in study.runs_of(study.plan.arm(arm.stage, arm.arm)) if run.job.seed in arm.seeds]
+    return [
+        f"Against the base model, the final {move.metric} success of {'the run' if study.plan.single else arm.arm} "
+        f"moved the other way: it {'rose' if move.after > move.before else 'fell'} from {number(move.before)} to "
+        f"{number(move.after)}."
+        for move in against_the_base_model(study, runs)
+    ] + scoring_caveats(study)
 
 
 def run_caveats(study: Study, found: Comparison) -> list[str]:
     arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
-    caveats = []
+    caveats = [
+        f"The final {move.metric} success of {arm.name} moved the other way: {number(move.after)} against "
+        f"{number(move.before)} for {baseline.name}."
+        for move in (against_the_baseline(study, found) if found.difference else ())
+    ]
     if found.after_results:
         what = "look" if found.look > study.plan.config.study.looks else "arm"
         caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")

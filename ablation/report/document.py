@@ -7,12 +7,12 @@ import re
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from ablation.printable import printable
 from ablation.report.text import ABSENT, markdown_text
+from ablation.text.printable import printable
 
 MAX_TEXT = 6000  # characters shown of a completion or a traceback; the stored files keep the rest
 
@@ -36,7 +36,7 @@ class Code:
 
 
 @dataclass(frozen=True)
-class Table:
+class TableBlock:
     headings: list[str]
     rows: list[list[str]]
 
@@ -47,11 +47,74 @@ class Table:
         return [all(not cell or looks_numeric(cell) for cell in column) for column in zip(*self.rows, strict=True)]
 
 
+class Drawing(NamedTuple):
+    svg: str
+    pdf: bytes
+
+
 @dataclass(frozen=True)
 class Figure:
-    name: str  # of its file under figures/, without the ending
+    name: str  # of its files under figures/, without their endings
     caption: str
-    svg: str
+    drawing: Drawing
+
+
+class Cell(NamedTuple):
+    text: str
+    detail: str = ""  # such as its interval
+
+
+@dataclass(frozen=True)
+class ScoreRow:
+    arm: str
+    keys: str  # in which it differs from its baseline
+    rollout_cost: Cell
+    update_cost: Cell
+    contrast: Cell
+    success: Cell
+    difference: Cell
+    verdict: Cell
+    marks: tuple[int, ...]  # the numbers of the notes that weaken its verdict
+
+    @property
+    def marked(self) -> str:
+        return f"[{', '.join(map(str, self.marks))}]" if self.marks else ""
+
+    @property
+    def figures(self) -> dict[str, Cell]:
+        costs = {"Rollout cost": self.rollout_cost, "Update cost": self.update_cost}
+        return costs | {"Contrast": self.contrast, "Success": self.success, "Difference": self.difference}
+
+
+@dataclass(frozen=True)
+class Scoreboard:
+    title: str
+    rows: list[ScoreRow]
+    notes: list[str]
+    caption: str  # what stayed fixed, and how to read the rows
+    figure: Figure | None = None
+
+    @property
+    def filled(self) -> list[str]:
+        """The headings of the figures that some row has."""
+        return [heading for heading in self.rows[0].figures if any(row.figures[heading].text for row in self.rows)]
+
+    @property
+    def numbered_notes(self) -> list[str]:
+        return [f"[{mark}] {note}" for mark, note in enumerate(self.notes, 1)]
+
+    def as_text(self) -> list[list[str]]:
+        """The headings and then the rows, with a line for each cell. Empty columns are left out."""
+        lines = [["Arm", "Differs in", *self.rows[0].figures, "Verdict"]]
+        for row in self.rows:
+            figures = (f"{cell.text} ({cell.detail})" if cell.detail else cell.text for cell in row.figures.values())
+            lines.append([row.arm, row.keys, *figures, " ".join(filter(None, (*row.verdict, row.marked)))])
+        return [list(line) for line in zip(*(each for each in zip(*lines, strict=True) if any(each[1:])), strict=True)]
+
+    @property
+    def table(self) -> TableBlock:
+        headings, *rows = self.as_text()
+        return TableBlock(headings, rows)
 
 
 @dataclass(frozen=True)
@@ -64,7 +127,7 @@ class Box:
     badge: str = ""
 
 
-Block = Text | Heading | Code | Table | Figure | Box
+Block = Text | Heading | Code | TableBlock | Figure | Scoreboard | Box
 
 
 @dataclass(frozen=True)
@@ -72,14 +135,16 @@ class Document:
     title: str
     subtitle: str
     facts: dict[str, str]
-    sections: dict[str, list[Block]]
+    conclusion: str
+    lead: list[Block]  # the answer
+    sections: dict[str, list[Block]]  # all the rest: folded away in the page, and an appendix in Markdown
 
 
-def table(records: Iterable[Any], columns: Mapping[str, Callable[[Any], object]]) -> Table:
-    return Table(list(columns), [[str(cell(record)) for cell in columns.values()] for record in records])
+def table(records: Iterable[Any], columns: Mapping[str, Callable[[Any], object]]) -> TableBlock:
+    return TableBlock(list(columns), [[str(cell(record)) for cell in columns.values()] for record in records])
 
 
-def folded_if_long(title: str, block: Table, rows: int = 16) -> Block:
+def folded_if_long(title: str, block: TableBlock, rows: int = 16) -> Block:
     return Box("fold", [block], title) if len(block.rows) > rows else block
 
 
@@ -93,8 +158,8 @@ def render_html(document: Document) -> str:
     return _environment(autoescape=True).get_template("report.html.jinja").render(document=document)
 
 
-def render_markdown(document: Document) -> str:
-    return _environment(autoescape=False).get_template("report.md.jinja").render(document=document)
+def render_markdown(document: Document, *, appendix: bool = False) -> str:
+    return _environment(autoescape=False).get_template("report.md.jinja").render(document=document, appendix=appendix)
 
 
 def _environment(*, autoescape: bool) -> Environment:

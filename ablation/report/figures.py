@@ -1,4 +1,4 @@
-"""The report's figures, as SVG. Each is one small panel, so that it reads on a phone and fits a paper's column."""
+"""The figures, as SVG and PDF. Each is one small panel, so that it reads on a phone and fits a paper's column."""
 
 import io
 import warnings
@@ -12,12 +12,14 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.lines import Line2D
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.tuning import CandidateResult
-from ablation.printable import printable
+from ablation.report.document import Drawing
+from ablation.text.printable import printable
 
 P = ParamSpec("P")
 
@@ -39,23 +41,27 @@ _STYLE: dict[Any, Any] = {
     "grid.color": _BAND,
     "legend.frameon": False,
     "text.parse_math": False,  # an arm's name may hold a dollar sign
+    "pdf.fonttype": 42,  # many publishers refuse the default, Type 3
     "svg.fonttype": "none",
     "svg.hashsalt": "ablation",  # the same study gives the same bytes
 }
 
 
-def _svg(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
+def _drawn(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, Drawing]:
     @wraps(draw)
-    def render(*args: P.args, **kwargs: P.kwargs) -> str:
+    def render(*args: P.args, **kwargs: P.kwargs) -> Drawing:
         with mpl.rc_context(), warnings.catch_warnings():
             mpl.rcdefaults()  # a user's matplotlibrc may ask for LaTeX
             mpl.rcParams.update(_STYLE)
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the reader's fonts draw the text, not ours
-            figure = Figure((_WIDTH, _CURVE_HEIGHT), layout="constrained")
+            # A reader's font may be wider than the one that the labels were measured in.
+            figure = Figure((_WIDTH, _CURVE_HEIGHT), layout=ConstrainedLayoutEngine(w_pad=0.14))
             draw(figure.add_subplot(), *args, **kwargs)
-            svg = io.StringIO()
+            svg, pdf = io.StringIO(), io.BytesIO()
             figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
-            return svg.getvalue()
+            figure.set_layout_engine("none")  # it is laid out already
+            figure.savefig(pdf, format="pdf", metadata={"CreationDate": None, "Creator": None, "Producer": None})
+            return Drawing(svg.getvalue(), pdf.getvalue())
 
     return render
 
@@ -66,9 +72,11 @@ def colours(arms: Sequence[ArmSummary]) -> dict[str, str]:
     return {arm.arm: _COLOURS[index if few else min(index, 1)] for index, arm in enumerate(arms)}
 
 
-@_svg
+@_drawn
 def differences(axes: Axes, comparisons: list[Comparison], colour: dict[str, str], margin: float) -> None:
-    _rows(axes, [found.arm for found in comparisons], f"Held-out success, minus {_label(comparisons[0].baseline)}'s")
+    baselines = {found.baseline for found in comparisons}
+    whose = f"{_label(comparisons[0].baseline)}'s" if len(baselines) == 1 else "its own baseline's"
+    _rows(axes, [found.arm for found in comparisons], f"Held-out success, minus {whose}")
     axes.axvspan(-margin, margin, color=_BAND, lw=0, zorder=0)
     axes.axvline(0, color=_GREY, lw=1)
     _seed_dots(axes, [(found.seed_differences, colour[found.arm]) for found in comparisons], offset=0.24)
@@ -78,7 +86,7 @@ def differences(axes: Axes, comparisons: list[Comparison], colour: dict[str, str
             axes.plot(ends, [row] * 3, "-D", color=colour[found.arm], lw=2, ms=6, markevery=[1])
 
 
-@_svg
+@_drawn
 def seeds(axes: Axes, arms: list[ArmSummary], colour: dict[str, str], base: float | None) -> None:
     _rows(axes, [arm.arm for arm in arms], "Held-out success")
     _seed_dots(axes, [(arm.seed_success, colour[arm.arm]) for arm in arms])
@@ -89,7 +97,7 @@ def seeds(axes: Axes, arms: list[ArmSummary], colour: dict[str, str], base: floa
         axes.update_datalim([(0, 0), (_LEAST_RANGE, 0)])
 
 
-@_svg
+@_drawn
 def phases(axes: Axes, arms: list[ArmSummary]) -> None:
     _rows(axes, [arm.arm for arm in arms], "Device-seconds of a run")
     left = np.zeros(len(arms))
@@ -101,7 +109,7 @@ def phases(axes: Axes, arms: list[ArmSummary]) -> None:
     _legend(axes, _PHASES)
 
 
-@_svg
+@_drawn
 def gate_errors(axes: Axes, checks: pd.DataFrame) -> None:
     options = list(checks.option.unique())
     _rows(axes, options, "Error over its bound")
@@ -114,7 +122,7 @@ def gate_errors(axes: Axes, checks: pd.DataFrame) -> None:
     axes.set_xlim(-4.3, 2.3)
 
 
-@_svg
+@_drawn
 def success_curves(
     axes: Axes, steps: pd.DataFrame, column: str, label: str, finals: pd.DataFrame, colour: dict[str, str]
 ) -> None:
@@ -131,31 +139,31 @@ def success_curves(
     _over_time(axes, label, steps, colour)
 
 
-@_svg
-def contrast_curves(axes: Axes, steps: pd.DataFrame, colour: dict[str, str]) -> None:
-    measured = _means(_binned(steps, "contrast_rate"))
-    _lines(axes, measured, ["arm"], colour, lw=1.8)
-    _dots_if_few(axes, measured, colour)
-    _lines(axes, _means(_binned(steps, "predicted_contrast_rate")), ["arm"], colour, lw=1, ls="--")
-    _over_time(axes, "Share of groups with contrast", steps, colour)
-
-
-@_svg
+@_drawn
 def held_out_curves(axes: Axes, points: pd.DataFrame, colour: dict[str, str], base: float | None) -> None:
     """`points` has each run's success at each mark."""
-    means = points.groupby(["arm", "share"], sort=False).success.mean()
-    arms = list(points.arm.unique())
-    for arm in arms:
-        shares, successes = [0.0, *means[arm].index], [np.nan if base is None else base, *means[arm]]
-        axes.plot(shares, successes, "-o", color=colour[arm], lw=1.8, ms=4, markevery=slice(1, None))
-    axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
-    axes.set_xticks([0, 0.25, 0.5, 0.75, 1], ["0", "1/4", "1/2", "3/4", "end"])
-    axes.set(xlabel="Share of a run", ylabel="Held-out success")
-    axes.grid()
-    _arm_legend(axes, colour, arms)
+    means = points.groupby(["arm", "share"], sort=False)[["device_seconds", "success"]].mean()
+    for arm in points.arm.unique():
+        own = means.loc[arm]
+        seconds, successes = [0.0, *own.device_seconds], [np.nan if base is None else base, *own.success]
+        axes.plot(seconds, successes, "-o", color=colour[arm], lw=1.8, ms=4, markevery=slice(1, None))
+    _over_time(axes, "Held-out success", points, colour)
 
 
-@_svg
+@_drawn
+def signal_curves(
+    axes: Axes, steps: pd.DataFrame, solid: str, dashed: str | None, label: str, colour: dict[str, str]
+) -> None:
+    """Each arm's mean of one column of the steps, or of two."""
+    means = _means(_binned(steps, solid))
+    _lines(axes, means, ["arm"], colour, lw=1.8)
+    _dots_if_few(axes, means, colour)
+    if dashed:
+        _lines(axes, _means(_binned(steps, dashed)), ["arm"], colour, lw=1, ls="--")
+    _over_time(axes, label, steps, colour, least_range=0 if means.value.any() else _LEAST_RANGE)
+
+
+@_drawn
 def tuning_curves(axes: Axes, tuning: dict[str, list[CandidateResult]], key: str, colour: dict[str, str]) -> None:
     """The values of `key` stand at equal distances, numbers in their order."""
     values = [result.values[key] for result in next(iter(tuning.values()))]
@@ -233,8 +241,10 @@ def _dots_if_few(axes: Axes, means: pd.DataFrame, colour: dict[str, str]) -> Non
     axes.scatter(few.device_seconds, few.value, 10, list(few.arm.map(colour)), lw=0)
 
 
-def _over_time(axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, str]) -> None:
-    axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
+def _over_time(
+    axes: Axes, label: str, steps: pd.DataFrame, colour: dict[str, str], least_range: float = _LEAST_RANGE
+) -> None:
+    axes.update_datalim([(0, 0), (0, least_range)])
     axes.autoscale_view()
     axes.set(xlabel="Device-seconds, start-up included", ylabel=label, xlim=(0, None))
     axes.grid()

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from ablation.report.text import spreadsheet_text
-from ablation.stats import Interval
+from ablation.stats.intervals import Interval
 
 _ENDS = {"": "mean", "_low": "low", "_high": "high"}
 

@@ -9,27 +9,22 @@ from ablation.analysis.findings import verdict_record
 from ablation.analysis.follow_up import extend_command
 from ablation.analysis.joint import Effect, JointFindings, draw_joint_findings
 from ablation.config import STAGE_GROUPS
-from ablation.files import write_json, write_text
-from ablation.printable import printable
 from ablation.report import answer_sections, figures
 from ablation.report.build import Report, spoken, write_document, write_report
 from ablation.report.caveats import all_caveats
 from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Text, table
 from ablation.report.frames import to_csv
 from ablation.report.loading import JointTables
-from ablation.report.sentences import arm_sentences, notices
+from ablation.report.scoreboard import scoreboards
+from ablation.report.sentences import VERDICT_PHRASES, arm_sentences, notices
 from ablation.report.tables import SUMMARIES
 from ablation.report.text import counted, difference, listed, number, percent, tokens
+from ablation.storage.files import write_json, write_text
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.record.joint import JointStudy, read_joint
+from ablation.text.printable import printable
 
-_PHRASES = {
-    "better": "was better",
-    "worse": "was worse",
-    "equivalent": "was equivalent",
-    "no gain": "showed no gain",
-    "inconclusive": "was inconclusive",
-}
+_IN_CONCLUSION = 4  # arms
 
 
 def write_reports(folder: Path) -> Report:
@@ -71,7 +66,12 @@ def _write(findings: JointFindings) -> Report:
         ]
     refused = any(own.foreign for own in findings.settings.values())
     advice = [printable(f"{sentence}\n  {command}", keep="\n") for sentence, command in _advice(findings, joint.folder)]
-    return Report(sentences, joint.folder / "report.html", refused, advice)
+    boards = tuple(
+        replace(board, title=f"With {name}. {board.title}")
+        for name, own in findings.settings.items()
+        for board in scoreboards(own).values()
+    )
+    return Report(sentences, joint.folder / "report.html", refused, advice, _conclusion(findings), boards)
 
 
 def _verdict_record(findings: JointFindings) -> dict[str, Any]:
@@ -112,7 +112,7 @@ def _sentence(findings: JointFindings, effect: Effect) -> str:
         share = "every setting" if len(names) == total else f"{len(names)} of {total} settings"
         return f"in {share}: {'; '.join(map(figures_of, names))}"
 
-    clauses = [f"{_PHRASES.get(word, 'has no verdict')} {where(names)}" for word, names in grouped.items()]
+    clauses = [f"{VERDICT_PHRASES.get(word, 'has no verdict')} {where(names)}" for word, names in grouped.items()]
     parts = [f"Stage {effect.stage}: against {effect.baseline}, {effect.arm} {'. It '.join(clauses)}."]
     if {"better", "worse"} <= grouped.keys():
         parts.append("So its effect depends on the setting.")
@@ -135,17 +135,36 @@ def _advice(findings: JointFindings, folder: Path) -> Iterator[tuple[str, str]]:
 def _document(findings: JointFindings) -> Document:
     joint = findings.joint
     first = next(iter(joint.studies.values())).plan
-    sections = {"Verdicts": _verdicts(findings), "Settings": _settings(findings), "Set-up": _setup(joint)}
+    sections = {"Settings": _settings(findings), "Set-up": _setup(joint)}
     return Document(
         title=f"One study in {counted(len(joint.studies), 'setting')}",
         subtitle=f"A two-stage GRPO ablation, planned on {first.created[:10]}",
         facts={
             "Settings": listed(joint.studies),
             "Device-hours": f"{joint.spent_hours:,.3g} of {joint.budget_hours:.4g}",
-            "A device is": "a CPU worker" if first.device == "cpu" else "a GPU",
+            "Device": "a CPU worker" if first.device == "cpu" else "a GPU",
         },
+        conclusion=_conclusion(findings),
+        lead=list(_verdicts(findings)),
         sections={title: list(blocks) for title, blocks in sections.items()},
     )
+
+
+def _conclusion(findings: JointFindings) -> str:
+    def tally(effect: Effect) -> str:
+        counts = listed(f"{word} in {len(names)}" for word, names in effect.settings_by_verdict.items())
+        is_weakened = any(all_caveats(findings.settings[name], found) for name, found in effect.by_setting.items())
+        return f"{effect.arm} against {effect.baseline}: {counts}{', with a caveat' if is_weakened else ''}"
+
+    if not findings.effects:
+        return "Each setting has a baseline alone, so there is nothing to compare within one."
+    effects = sorted(
+        findings.effects, key=lambda each: [word not in each.settings_by_verdict for word in ("better", "worse")]
+    )
+    more = f"; and {len(effects) - _IN_CONCLUSION} more below" if effects[_IN_CONCLUSION:] else ""
+    opening = "So far, of" if any(own.unfinished_runs for own in findings.settings.values()) else "Of"
+    said = "; ".join(map(tally, effects[:_IN_CONCLUSION]))
+    return printable(f"{opening} {counted(len(findings.settings), 'setting')}, {said}{more}.")
 
 
 def _verdicts(findings: JointFindings) -> Iterator[Block]:
@@ -166,8 +185,8 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
         blocks: list[Block] = [Text(_sentence(findings, effect)), table(rows, columns)]
         if drawn := [row for row in rows if row.seeds]:
             margin = next(iter(findings.joint.studies.values())).plan.config.study.margin
-            svg = figures.differences(drawn, dict.fromkeys(effect.by_setting, figures.ARM_COLOUR), margin)
-            blocks.append(Figure(f"effect-{index}", "Each dot is a seed, and the band is the margin.", svg))
+            drawing = figures.differences(drawn, dict.fromkeys(effect.by_setting, figures.ARM_COLOUR), margin)
+            blocks.append(Figure(f"effect-{index}", "Each dot is a seed, and the band is the margin.", drawing))
         yield Box("card", blocks, effect.arm, words[0] if len(words) == 1 else "mixed")
     if findings.effects:
         yield Text(
@@ -175,8 +194,6 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
             "hold together at 95%. An arm is only ever set against the baseline of its own setting.",
             "note",
         )
-    else:
-        yield Text("Each setting has a baseline alone, so there is nothing to compare within one.")
     for sentence, command in _advice(findings, Path()):
         yield from (Text(sentence), Code(command, "In the study's folder"))
 

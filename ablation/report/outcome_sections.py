@@ -3,38 +3,56 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pandas as pd
+
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
-from ablation.report.sentences import follow_up_sentence, next_step, notices, tuning_sentences, winner_sentence
+from ablation.report.scoreboard import TITLES, baseline_column, verdict_word
+from ablation.report.sentences import follow_up_sentence, next_step, tuning_sentences, winner_sentence
 from ablation.report.tables import Tables
-from ablation.report.text import ABSENT, counted, difference, factor, listed, number, percent, ratio, signed
+from ablation.report.text import ABSENT, counted, difference, factor, listed, number, ratio, signed
 from ablation.study.record.plan import Plan
 
-_STAGES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the way of training varies"}
 _COST_METHODS = {
     1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches. "
     "An arm that was added later is costed from its runs.",
     2: "Stage 2 compares the training runs, paired by seed.",
+}
+# By the name of its figure: the columns of the steps that are drawn solid and dashed, the axis, and the caption.
+_SIGNALS: dict[str, tuple[str, str | None, str, str]] = {
+    "contrast": (
+        *("contrast_rate", "predicted_contrast_rate", "Share of groups with contrast"),
+        "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "
+        "(dashed). Problems of unequal difficulty give less than predicted.",
+    ),
+    "length": ("right_length", "wrong_length", "Tokens", "The length of right (solid) and of wrong (dashed) answers."),
+    "entropy": ("entropy", None, "Entropy, nats", "The mean entropy of the tokens that were trained on."),
+    "kl": ("kl", None, "KL from the base model", "Only arms with objective.beta above 0 measure this."),
+    "update-kl": (
+        "update_kl",
+        None,
+        "KL within a rollout",
+        "Between the weights that sampled and those of later steps.",
+    ),
+    "clipped": ("clip_fraction", None, "Share of tokens clipped", "Only updates that are off policy can clip."),
 }
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
 
 
 def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block]:
     study = findings.study
-    yield from (Text(notice, "notice") for notice in notices(findings))
     for stage in STAGE_GROUPS:
         arms = findings.stage(stage)
         if arms and not study.plan.single:
-            yield Heading(_STAGES[stage])
+            yield Heading(TITLES[stage])
         for arm in arms:
             blocks: list[Block] = [Text(sentences[stage, arm.arm])]
             badge = "baseline" if len(arms) > 1 and arm.arm != "baseline" else ""
             if found := findings.comparisons.get((stage, arm.arm)):
-                badge = "failed the gate" if found.gate_passed is False else found.word or "no verdict"
-                badge = "refused" if found.refused else badge
+                badge = verdict_word(found)
                 if advice := follow_up_sentence(findings, found):
                     blocks.append(Text(advice, "note"))
             yield Box("card", blocks, "" if study.plan.single else arm.arm, badge)
@@ -52,24 +70,22 @@ def related(plan: Plan, name: str, sentences: list[str]) -> Iterator[Block]:
     yield Box("card", [*map(Text, sentences), Code(plan.command)])
 
 
+def seeds_figure(findings: Findings, stage: int) -> Figure | None:
+    study, arms = findings.study, [arm for arm in findings.stage(stage) if arm.success is not None]
+    if not arms:
+        return None
+    base = study.base.evaluation.success(study.plan.config.study.metric) if study.base else None
+    caption = "Each dot is a seed, and the tick their mean. The dashed line is the base model."
+    return Figure(f"stage{stage}-seeds", caption, figures.seeds(arms, figures.colours(findings.stage(stage)), base))
+
+
 def success(findings: Findings, tables: Tables) -> Iterator[Block]:
-    study, settings = findings.study, findings.study.plan.config.study
-    base = study.base.evaluation.success(settings.metric) if study.base else None
-    for stage, arms, colour in _stages(findings, lambda arm: arm.success is not None):
-        compared = [found for found in findings.comparisons.values() if found.stage == stage and found.seeds]
-        caption = "Each dot is a seed, and the tick their mean. The dashed line is the base model."
-        panels = [Figure(f"stage{stage}-seeds", caption, figures.seeds(arms, colour, base))]
-        if compared:
-            caption = f"Each dot is a seed, and the band is the margin, \N{PLUS-MINUS SIGN}{settings.margin:g}."
-            if any(found.difference for found in compared):
-                levels = " or ".join(dict.fromkeys(percent(found.confidence) for found in compared))
-                caption = f"The mean difference with its {levels} interval. {caption}"
-            svg = figures.differences(compared, colour, settings.margin)
-            panels.insert(0, Figure(f"stage{stage}-differences", caption, svg))
-        if len(points := tables.curves[tables.curves.stage == stage]):
-            caption = "Held-out success at each mark, from the base model on. The metric is the mean of the four dots."
-            panels.append(Figure(f"stage{stage}-curve", caption, figures.held_out_curves(points, colour, base)))
-        yield from _headed(findings, stage, Box("grid", panels))
+    study = findings.study
+    for stage, arms, _ in _stages(findings, lambda arm: arm.success is not None):
+        # Without a comparison, the seeds stand beside the scoreboard.
+        is_compared = any(found.stage == stage and found.seeds for found in findings.comparisons.values())
+        figure = seeds_figure(findings, stage) if is_compared else None
+        yield from _headed(findings, stage, Box("grid", [figure] if figure else []))
         yield _success_table(findings, arms)
     if collapsible := [arm for arm in findings.arms.values() if arm.seeds and not study.plan.single]:
         collapses, runs = sum(len(arm.collapsed_seeds) for arm in collapsible), sum(len(a.seeds) for a in collapsible)
@@ -137,6 +153,7 @@ def _success_table(findings: Findings, arms: list[ArmSummary]) -> Block:
         columns["Success over the curve"] = columns.pop("Success")
         columns["Final success"] = lambda arm: number(arm.final_success)
     if len(findings.stage(arms[0].stage)) > 1:
+        columns |= baseline_column(findings)
         columns["Minus the baseline"] = compared(lambda found: difference(found.difference))
         columns["Verdict"] = compared(lambda found: found.word or "none")
     columns |= {
@@ -167,34 +184,43 @@ def _by_difficulty(tables: Tables) -> Iterator[Block]:
         yield folded_if_long("By difficulty", levels)
 
 
+def success_figure(findings: Findings, tables: Tables, stage: int) -> Figure | None:
+    """Success during training, as far as it was measured, and each run's held-out success at its end."""
+    steps = _timed_steps(findings, tables, stage)
+    if steps.empty:
+        return None
+    runs = tables.runs
+    finals = runs[runs.held_out_success.notna() & (runs.differs_in == "") & (runs.stage == stage)]
+    if findings.study.plan.config.study.metric == "curve":
+        finals = finals.assign(held_out_success=finals.held_out_sampled.fillna(finals.held_out_success))
+    column, label, caption = "dev_success", "Dev success", "Success on the dev split."
+    if steps.dev_success.isna().all():
+        # Arms may be rewarded for different things, and all are verified alike.
+        column, label = ("pass_rate", "Pass rate") if steps.pass_rate.notna().all() else ("reward", "Reward")
+        caption = f"{label} on the problems that each arm chose to train on; eval.dev_points=N draws dev success here."
+        label = f"Training {label.lower()}"
+    caption += " Thin lines are seeds, and diamonds each run's final held-out success."
+    drawing = figures.success_curves(steps, column, label, finals, figures.colours(findings.stage(stage)))
+    staged = f"Stage {stage}. " if findings.study.plan.trains(1) else ""
+    return Figure(f"stage{stage}-success", staged + caption, drawing)
+
+
 def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
-    runs = tables.runs[tables.runs.held_out_success.notna() & (tables.runs.differs_in == "")]
     for stage, _, colour in _stages(findings, lambda arm: not arm.interpreted):
-        steps, finals = tables.steps[tables.steps.stage == stage], runs[runs.stage == stage]
+        steps = _timed_steps(findings, tables, stage)
         if steps.empty:
             continue
-        column, label, caption = "dev_success", "Dev success", "Success on the dev split."
-        if steps.dev_success.isna().all():
-            # Arms may be rewarded for different things, and all are verified alike.
-            column, label = ("pass_rate", "Pass rate") if steps.pass_rate.notna().all() else ("reward", "Reward")
-            caption = (
-                f"{label} on the problems that each arm chose to train on; eval.dev_points=N draws dev success here."
-            )
-            label = f"Training {label.lower()}"
-        caption += " Thin lines are seeds, and diamonds each run's final held-out success."
-        contrast = (
-            "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "
-            "(dashed). Problems of unequal difficulty give less than predicted."
-        )
-        panels = [
-            Figure(f"stage{stage}-success", caption, figures.success_curves(steps, column, label, finals, colour)),
-            Figure(f"stage{stage}-contrast", contrast, figures.contrast_curves(steps, colour)),
-        ]
+        # Without the curve metric, this figure leads the report.
+        has_curve = (tables.curves.stage == stage).any()
+        panels = list(filter(None, [success_figure(findings, tables, stage)] if has_curve else []))
+        for name, (solid, dashed, label, caption) in _SIGNALS.items():
+            if pd.to_numeric(steps[solid]).any() or name == "contrast" or (dashed and steps[dashed].notna().any()):
+                drawing = figures.signal_curves(steps, solid, dashed, label, colour)
+                panels.append(Figure(f"stage{stage}-{name}", caption, drawing))
         yield from _headed(findings, stage, Box("grid", panels))
     if trained := [arm for arm in findings.arms.values() if arm.steps is not None]:
         columns = _ARM | {
             "Contrast": lambda arm: number(arm.contrast_rate),
-            "Minus the baseline": lambda arm: _contrast_difference(findings, arm),
             "All fail": lambda arm: number(arm.all_fail_rate),
             "All pass": lambda arm: number(arm.all_pass_rate),
             "Length, tokens": lambda arm: number(arm.completion_length, ".1f"),
@@ -203,12 +229,26 @@ def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
         }
         yield Heading("Contrast, length and memory")
         yield table(trained, columns)
-        yield Text("Means over the steps of completed runs. Peak memory is the largest of any seed.", "note")
+        yield Text("Means over all the steps of completed runs. Peak memory is the largest of any seed.", "note")
+    if compared := [found for found in findings.comparisons.values() if found.contrast_difference]:
+        columns = _ARM | {
+            "Its contrast": lambda found: number(found.arm_contrast),
+            "Baseline": lambda found: found.baseline,
+            "The baseline's": lambda found: number(found.baseline_contrast),
+            "Difference": lambda found: difference(found.contrast_difference),
+        }
+        yield Heading("Contrast against the baseline")
+        yield table(compared, columns)
+        yield Text(
+            "Over the paired seeds. Contrast moves as a model learns, so in stage 1, where the algorithm is the same, "
+            "all three columns cover only the steps that both arms took.",
+            "note",
+        )
 
 
-def _contrast_difference(findings: Findings, arm: ArmSummary) -> str:
-    found = findings.comparisons.get((arm.stage, arm.arm))
-    return difference(found.contrast_difference) if found else ""
+def _timed_steps(findings: Findings, tables: Tables, stage: int) -> pd.DataFrame:
+    timed = [arm.arm for arm in findings.stage(stage) if not arm.interpreted]
+    return tables.steps[(tables.steps.stage == stage) & tables.steps.arm.isin(timed)]
 
 
 def time(findings: Findings) -> Iterator[Block]:
@@ -241,7 +281,12 @@ def time(findings: Findings) -> Iterator[Block]:
     if costed := [found for found in findings.comparisons.values() if found.step_cost]:
         yield Heading("Cost of a step, over the baseline's")
         costs = {"Rollout": "rollout_cost", "Update": "update_cost", "Both": "step_cost"}
-        yield table(costed, _ARM | {title: lambda c, n=name: ratio(getattr(c, n)) for title, name in costs.items()})
+        yield table(
+            costed,
+            _ARM
+            | baseline_column(findings)
+            | {title: lambda c, n=name: ratio(getattr(c, n)) for title, name in costs.items()},
+        )
         yield Text(
             " ".join([*dict.fromkeys(_COST_METHODS[c.stage] for c in costed), "Intervals are widened as for success."]),
             "note",

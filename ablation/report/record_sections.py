@@ -1,23 +1,22 @@
 """The sections that let a reader check the study: gate, budget, runs, failures, completions and set-up."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from ablation.analysis.findings import Findings
-from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
+from ablation.config import FROZEN_GROUPS
 from ablation.gate.results import Check, GateResult
 from ablation.records import Example
 from ablation.report import figures
-from ablation.report.document import Block, Box, Code, Figure, Heading, Table, Text, clipped, folded_if_long, table
+from ablation.report.document import Block, Box, Code, Figure, Heading, TableBlock, Text, clipped, folded_if_long, table
+from ablation.report.settings import flat, stage_settings, written
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
-from ablation.schema import to_plain
+from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
-from ablation.training.support import as_run
 
 _EXAMPLE_PROBLEMS, _EXAMPLE_ARMS = 3, 12
 _SPENT_ON = {
@@ -40,7 +39,7 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
         caption = "Each dot is a check that passed, and each cross one that failed. The line is the bound."
         yield Figure("gate", caption, figures.gate_errors(tables.gate))
     headings = ["Option", "Result", "Checks passed", "Worst check", "Error", "Bound"]
-    yield Table(headings, [[option, *_gate_cells(study.gates.get(option))] for option in options])
+    yield TableBlock(headings, [[option, *_gate_cells(study.gates.get(option))] for option in options])
     failed = [
         [option, *_check_cells(check), _check_detail(check)]
         for option, result in study.gates.items()
@@ -50,13 +49,13 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
     if failed:
         yield Heading("Failed checks")
         yield folded_if_long(
-            counted(len(failed), "check"), Table(["Option", "Check", *headings[-2:], "Detail"], failed)
+            counted(len(failed), "check"), TableBlock(["Option", "Check", *headings[-2:], "Detail"], failed)
         )
     if reached := [[option, result.reach] for option, result in study.gates.items() if result.sizes]:
-        yield Table(["Option", "Sizes reached, not all in one case"], reached)
+        yield TableBlock(["Option", "Sizes reached, not all in one case"], reached)
     unchecked = [[option, note] for option, result in study.gates.items() for note in result.notes]
     if unchecked:
-        yield Table(["Option", "Not checked"], unchecked)
+        yield TableBlock(["Option", "Not checked"], unchecked)
     yield Text("Every check is in tables/gate.csv.", "note")
 
 
@@ -130,7 +129,9 @@ def runs(findings: Findings, tables: Tables) -> Iterator[Block]:
         counts = tables.outcomes.pivot_table("completions", ["stage", "arm", "split"], "outcome", "sum", 0, sort=False)
         rows = [[str(key[0] or ABSENT), *key[1:], *(f"{n:,}" for n in row)] for key, *row in counts.itertuples()]
         yield Heading("Verifier outcomes")
-        yield Box("fold", [Table(["Stage", "Arm", "Split", *counts.columns], rows)], "Completions, summed over seeds")
+        yield Box(
+            "fold", [TableBlock(["Stage", "Arm", "Split", *counts.columns], rows)], "Completions, summed over seeds"
+        )
 
 
 def _run_note(findings: Findings, run: Run) -> str:
@@ -186,7 +187,7 @@ def completions(findings: Findings) -> Iterator[Block]:
     models = [("Before training", study.base.evaluation), *list(after.values())[-_EXAMPLE_ARMS:]]
     yield Text(
         "Greedy completions of the first held-out problems, each from an arm's first completed seed. "
-        "Special tokens are not shown."
+        "The tokens that end or pad a text are not shown."
     )
     for index, problem in enumerate(study.base.evaluation.examples[:_EXAMPLE_PROBLEMS]):
         answers = [
@@ -211,56 +212,27 @@ def setup(study: Study) -> Iterator[Block]:
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}
     yield folded_if_long(counted(len(plan.arms), "arm"), table(plan.arms, arms))
     yield Heading("Frozen for every run")
-    frozen = [[group, _settings(_flat(to_plain(getattr(plan.config, group))))] for group in FROZEN_GROUPS]
-    yield Table(["Group", "Settings"], frozen)
+    frozen = [[group, written(flat(to_plain(getattr(plan.config, group))))] for group in FROZEN_GROUPS]
+    yield TableBlock(["Group", "Settings"], frozen)
     hashes = [[name, value] for name, value in (plan.hashes | plan.sources).items()]
-    yield Box("fold", [Table(["Of", "SHA-256"], hashes)], "Hashes")
+    yield Box("fold", [TableBlock(["Of", "SHA-256"], hashes)], "Hashes")
     yield Heading("Hardware and versions")
     finished = [run.result for run in study.runs if run.result.hardware]
     machines = [result.hardware for result in finished] or ([study.base.hardware] if study.base else [])
     versions = [result.library_versions for result in finished] or [plan.library_versions]
     revisions = [{"model revision": result.model_revision} for result in finished if result.model_revision]
-    tables = [Table(["Hardware", ""], _tally(machines)), Table(["Version of", ""], _tally(versions + revisions))]
+    tables = [
+        TableBlock(["Hardware", ""], _tally(machines)),
+        TableBlock(["Version of", ""], _tally(versions + revisions)),
+    ]
     yield Box("grid", tables)
 
 
 def _changes(study: Study, arm: Arm) -> str:
-    """All of a baseline's settings in its stage's groups, and of another arm those that differ."""
-    baseline = study.plan.stage(arm.stage)[0]
-    stages = STAGE_GROUPS if study.plan.single else [arm.stage]
-    configs = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
-    own, usual = (
-        _flat({key: to_plain(part) for stage in stages for key, part in config.stage_settings(stage).items()})
-        for config in configs
-    )
-    changed = {key: value for key, value in own.items() if arm is baseline or usual.get(key) != value}
-    return _settings(changed)
-
-
-def _flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in settings.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
-
-
-def _settings(flat: dict[str, Any]) -> str:
-    """Classes are named only where they are the user's own: a shipped option's name says which it is."""
-    shipped = ("ablation.", "ablation_", "torch.")
-    flat = {key: _without_folders(value) for key, value in flat.items() if (key, value) != ("reward._target_", "")}
-    shown = {
-        key.removesuffix(".name"): value if key.endswith("name") else json.dumps(value, ensure_ascii=False)
-        for key, value in flat.items()
-        if not key.endswith("import_path") and not (key.endswith("_target_") and str(value).startswith(shipped))
-    }
-    return clipped(", ".join(f"{key}={value}" for key, value in shown.items()))
-
-
-def _without_folders(value: Any) -> Any:
-    """Of the reward's functions."""
-    if isinstance(value, list):
-        return [{k: v for k, v in e.items() if k != "import_path"} if isinstance(e, dict) else e for e in value]
-    return value
+    """All the settings of a stage's first arm, and of another those that differ from the first's."""
+    first = study.plan.stage(arm.stage)[0]
+    own, usual = (flat(stage_settings(study.plan, side)) for side in (arm, first))
+    return written({key: value for key, value in own.items() if arm is first or usual.get(key) != value})
 
 
 def _tally(records: list[dict[str, Any]]) -> list[list[str]]:

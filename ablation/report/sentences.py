@@ -9,26 +9,34 @@ from ablation.analysis.follow_up import FollowUp
 from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import LORA, STAGE_GROUPS
-from ablation.printable import printable
-from ablation.report.caveats import run_caveats
-from ablation.report.scoring_warnings import scoring_caveats, scoring_warnings
+from ablation.report.caveats import arm_caveats, run_caveats
+from ablation.report.scoring_warnings import scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
-from ablation.stats import POWER, Interval, size_to_detect
+from ablation.stats.intervals import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
+from ablation.text.printable import printable
 from ablation.training.support import as_run
+
+VERDICT_PHRASES = {
+    "better": "was better",
+    "worse": "was worse",
+    "equivalent": "was equivalent",
+    "no gain": "showed no gain",
+    "inconclusive": "was inconclusive",
+}
 
 _MOSTLY_TRUNCATED = 0.5
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
     """In the plan's order. Caveats follow an arm's sentence, so that nobody can quote one without the other."""
-    sentences, scoring = {}, scoring_caveats(findings.study)
+    sentences = {}
     for key, summary in findings.arms.items():
         comparison = findings.comparisons.get(key)
         parts = _compared(findings, comparison) if comparison else _baseline(findings, summary)
         tuned = tuning_sentences(findings, summary.arm) if summary.stage == 2 else []
-        caveats = scoring if summary.success is not None else []
+        caveats = arm_caveats(findings, summary)
         sentences[key] = printable(" ".join([*parts, *caveats, *tuned]))
     return sentences
 
@@ -58,10 +66,10 @@ def notices(findings: Findings) -> list[str]:
         )
     if (budget := study.plan.budget_hours) < study.spent_hours:
         found.append(f"It spent {study.spent_hours:.4g} device-hours, which is over its budget of {budget:g}.")
-    return list(map(printable, [*found, *scoring_warnings(study), *_obstacles(findings)]))
+    return list(map(printable, [*found, *scoring_warnings(study), *obstacles(findings)]))
 
 
-def _obstacles(findings: Findings) -> Iterator[str]:
+def obstacles(findings: Findings) -> Iterator[str]:
     """What kept every arm from learning, and no number of seeds would cure."""
     trained = [arm for arm in findings.arms.values() if arm.steps is not None]
     if trained and not findings.study.plan.config.budget.steps and all((a.steps or 0) < USEFUL_STEPS for a in trained):

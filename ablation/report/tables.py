@@ -1,5 +1,6 @@
 """A study as pandas frames: what `ablation.load_study` returns, and what the CSV files hold."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
@@ -14,10 +15,10 @@ from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings
 from ablation.analysis.suites import SuiteResult
 from ablation.analysis.tuning import CandidateResult
-from ablation.contrast import no_contrast_chance
 from ablation.gate.results import Check
 from ablation.records import CURVE_MARKS, Evaluation, ItemOutcome, StepRecord
 from ablation.report.frames import frame_of_records, frame_of_rows
+from ablation.stats.contrast import no_contrast_chance
 from ablation.study.record.results import RunResult
 from ablation.study.record.runs import Run
 
@@ -82,15 +83,25 @@ class Tables(Mapping[str, pd.DataFrame]):
     @cached_property
     def curves(self) -> pd.DataFrame:
         rows = [
-            (*_key(run), point.share, point.step, fmean(run.evaluation.by_problem(point.scores)))
+            (
+                *_key(run),
+                point.share,
+                point.step,
+                fmean(run.evaluation.by_problem(point.scores)),
+                self._seconds(run, point.share, point.step),
+            )
             for run in self._findings.comparable_runs
             if run.evaluation
             for point in (run.curve.points if run.curve else ())
         ]
         if self._study.plan.config.study.metric == "curve":
             diverged = [run for run in self._findings.comparable_runs if run.result.diverged]
-            rows += [(*_key(run), share, run.result.steps, 0.0) for run in diverged for share in (*CURVE_MARKS, 1.0)]
-        return frame_of_rows(rows, [*_RUN_KEY, "share", "step", "success"])
+            rows += [
+                (*_key(run), share, run.result.steps, 0.0, self._seconds(run, share, run.result.steps))
+                for run in diverged
+                for share in (*CURVE_MARKS, 1.0)
+            ]
+        return frame_of_rows(rows, [*_RUN_KEY, "share", "step", "success", "device_seconds"])
 
     @cached_property
     def tuning(self) -> pd.DataFrame:
@@ -235,6 +246,14 @@ class Tables(Mapping[str, pd.DataFrame]):
             for attempt in self._study.attempts_of(job)
         ]
         return frame_of_rows(rows, ["job", "attempt", "status", "device_seconds", "cause", "slurm_job", "log"])
+
+    def _seconds(self, run: Run, share: float, step: int) -> float:
+        """When a mark of the curve fell: at its share of the allowance, or else when its step ended."""
+        if not self._study.plan.config.budget.steps and run.result.allowance:
+            return share * run.result.allowance
+        if run.result.diverged:  # it never reached its later marks
+            return math.nan
+        return next((record.device_seconds for record in run.steps if record.step == step), 0.0)
 
     def _evaluations(self) -> Iterator[tuple[tuple, Evaluation]]:
         """The base model's, and each finished run's. A diverged run fails every item."""

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from ablation.printable import printable
-from ablation.stats import Interval
+from ablation.stats.intervals import Interval
+from ablation.text.printable import printable
 
 ABSENT = "\N{EN DASH}"
 _MINUS, _TIMES = "\N{MINUS SIGN}", "\N{MULTIPLICATION SIGN}"

@@ -159,7 +159,9 @@ def _values_of(answer: Answer) -> dict[str, Any]:
 def _prompt(problem: Problem, as_messages: bool) -> str | Sequence[dict[str, str]]:
     if isinstance(problem.prompt, str):
         return [{"role": "user", "content": problem.prompt}] if as_messages else problem.prompt
-    return as_dicts(problem.prompt) if as_messages else problem.prompt[-1].content
+    if as_messages:
+        return as_dicts(problem.prompt)
+    return next(turn.content for turn in reversed(problem.prompt) if turn.role != "assistant")
 
 
 def _place(answer: Answer) -> str:

@@ -7,7 +7,7 @@ from random import Random
 
 from ablation.config import RunConfig
 from ablation.records import Completion, Problem
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.scoring import TRUNCATED
 
 _HAS_AN_ANSWER = ("right", "wrong", "timeout")

@@ -17,6 +17,7 @@ from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree
+from ablation.model.stops import START, STOPPED, StopRule
 from ablation.model.tree_attention import tree_hidden, uploaded
 from ablation.records import Completion, Tokens
 from ablation.rollout.cache import SlotCache
@@ -38,11 +39,12 @@ class _Branch:
     slot: int
     tokens: list[int]
     logprobs: list[float]
+    stop_state: int = START
 
 
 class Branching:
-    def __init__(self, policy: Policy, head: Head, decoding: DecodingConfig, stop_tokens: frozenset[int]) -> None:
-        self.policy, self._head, self.decoding, self.stop_tokens = policy, head, decoding, stop_tokens
+    def __init__(self, policy: Policy, head: Head, decoding: DecodingConfig, stops: StopRule) -> None:
+        self.policy, self._head, self.decoding, self._stops = policy, head, decoding, stops
 
     def generate(
         self, prompts: Sequence[Tokens], samples: int, seed: int, greedy: bool, rows: int
@@ -103,8 +105,9 @@ class Branching:
                 child.position += 1
                 child.tokens.append(token)
                 child.logprobs.append(logprob)
-                if token in self.stop_tokens or len(child.tokens) == self.decoding.max_tokens:
-                    completion = Completion(tuple(child.tokens), token not in self.stop_tokens, tuple(child.logprobs))
+                child.stop_state = self._stops.step(child.stop_state, token)
+                if child.stop_state == STOPPED or len(child.tokens) == self.decoding.max_tokens:
+                    completion = Completion(tuple(child.tokens), child.stop_state != STOPPED, tuple(child.logprobs))
                     finished[child.prompt].update(dict.fromkeys(samples, completion))
                 else:
                     live.append(child)

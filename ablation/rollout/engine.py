@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.model.policy import Policy
+from ablation.model.stops import StopRule
 from ablation.records import Completion, Tokens
 
 
@@ -22,6 +24,11 @@ class Rollout(ABC):
         self.policy, self.decoding, self.seed = policy, decoding, seed
         self.stop_tokens = policy.stop_tokens(decoding)
 
+    @property
+    def stop_rule(self) -> StopRule:
+        """Where a completion ends: at one of `stop_tokens`, or at a stop string that took several tokens."""
+        return replace(self.policy.stop_rule(self.decoding), tokens=self.stop_tokens)
+
     @abstractmethod
     def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
         """`samples` independent completions of each prompt, from the policy's present weights."""
@@ -38,6 +45,11 @@ def sample_share(
         return draw(prompts, *rest)
     with policy.sampling():
         return draw(prompts, *rest) if prompts else []
+
+
+def cut_at_stop_strings(groups: list[list[Completion]], rule: StopRule) -> list[list[Completion]]:
+    """An engine that knows only `stop_tokens` runs past a stop of several tokens, and not every run is gated."""
+    return groups if rule.transitions is None else [list(map(rule.cut, group)) for group in groups]
 
 
 def build_rollout(config: RunConfig, policy: Policy) -> Rollout:

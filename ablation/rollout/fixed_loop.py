@@ -19,6 +19,7 @@ from ablation.errors import Diverged
 from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
+from ablation.model.stops import START, STOPPED, StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.draw import NOT_FINITE, prompt_uniforms
 from ablation.rollout.fixed_step import IDLE, STRETCH, FixedStep, Start, Window
@@ -41,12 +42,14 @@ class _Sample:
     uniforms: np.ndarray  # [max_tokens]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    stop_state: int = START
 
     def start(self) -> Start:
         """A new sample computes its prompt's last token once more, so that every token is drawn by the same step."""
         drawn = len(self.tokens)
         position, allowed = len(self.prompt) + drawn - 1, len(self.uniforms) - drawn
-        return Start((self.tokens or self.prompt)[-1], position, allowed, self.uniforms[drawn : drawn + STRETCH])
+        uniforms = self.uniforms[drawn : drawn + STRETCH]
+        return Start((self.tokens or self.prompt)[-1], position, allowed, uniforms, self.stop_state)
 
 
 _Seats = list[_Sample | None]  # by row
@@ -58,12 +61,12 @@ class FixedLoop:
         policy: Policy,
         head: Head,
         decoding: DecodingConfig,
-        stop_tokens: frozenset[int],
+        stops: StopRule,
         capture: bool,
         smallest_window: int | None = None,
     ) -> None:
         self._policy, self._head, self._decoding = policy, head, decoding
-        self._stop_tokens, self._capture = stop_tokens, capture
+        self._stops, self._capture = stops, capture
         self._smallest = smallest_window or _SMALLEST_WINDOW
         self.windows_used: set[Window] = set()
 
@@ -84,7 +87,7 @@ class FixedLoop:
         with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy):
             project = decoding_layer(policy, head.weight, head.bias)
             step = FixedStep(
-                policy, lambda hidden: head.transform(project(hidden)), self._decoding, self._stop_tokens, size, greedy
+                policy, lambda hidden: head.transform(project(hidden)), self._decoding, self._stops, size, greedy
             )
             with closing(StepGraphs(step, self._capture)) as graphs:
                 while waiting or any(seats):
@@ -111,7 +114,8 @@ class FixedLoop:
                 raise Diverged(NOT_FINITE)
             sample.tokens += tokens
             sample.logprobs += logprobs
-            has_stopped = tokens[-1] in self._stop_tokens
+            sample.stop_state = self._stops.after(sample.stop_state, tokens)
+            has_stopped = sample.stop_state == STOPPED
             if has_stopped or len(sample.tokens) == self._decoding.max_tokens:
                 seats[row] = None
                 yield sample.place, Completion(tuple(sample.tokens), not has_stopped, tuple(sample.logprobs))

@@ -15,6 +15,7 @@ from ablation.config import DecodingConfig
 from ablation.model.attention import Attention, Scoring, as_bias
 from ablation.model.policy import Policy
 from ablation.model.prefix_tree import PrefixTree
+from ablation.model.stops import START, STOPPED, StopRule
 from ablation.model.tree_attention import TreeAttention, padded, tree_hidden, uploaded
 from ablation.records import Tokens
 from ablation.rollout.draw import draw_unchecked
@@ -36,6 +37,7 @@ class Start(NamedTuple):
     position: int  # of that token
     allowed: int  # the tokens that it may still draw
     uniforms: Sequence[float] | np.ndarray  # one for each token of the stretch
+    stop_state: int = START
 
 
 IDLE = Start(0, 0, 0, ())
@@ -49,18 +51,20 @@ class FixedStep:
         policy: Policy,
         head: Callable[[Tensor], Tensor],
         decoding: DecodingConfig,
-        stop_tokens: frozenset[int],
+        stops: StopRule,
         size: Window,
         greedy: bool,
     ) -> None:
         """`head` gives tempered logits. With `greedy`, a negative uniform asks for the most likely token."""
         self.policy, self._head, self._decoding, self._size, self._greedy = policy, head, decoding, size, greedy
         device = policy.device
-        self._stops = uploaded(np.isin(np.arange(len(policy.head().weight)), list(stop_tokens)), device)
+        self._stops = uploaded(np.isin(np.arange(len(policy.head().weight)), list(stops.tokens)), device)
+        self._transitions = None if stops.transitions is None else uploaded(stops.transitions, device)
         self._rows, self._columns = (torch.arange(extent, device=device) for extent in size)
         self._layers: list[list[Tensor]] = []  # keys and values, each [rows, kv heads, length, D]
-        # Each row's token, its position, how many it may draw in all, and how many it has drawn since `load`.
-        self._progress = torch.zeros(4, size.rows, dtype=torch.long, device=device)
+        # Each row's token, its position, how many it may draw in all, how many it has drawn since `load`, and its
+        # state under the stop rule.
+        self._progress = torch.zeros(5, size.rows, dtype=torch.long, device=device)
         # The stretch's uniforms, and the tokens and log-probs that they gave. One type, so that one copy reads them.
         self._draws = torch.zeros(3, size.rows, STRETCH, dtype=torch.float64, device=device)
         self.state = self._progress, self._draws  # with the cache's newest entries, all that a step changes
@@ -100,7 +104,7 @@ class FixedStep:
         """Begin a stretch in the first rows."""
         progress, uniforms = np.zeros(self._progress.shape, np.int64), np.zeros(self._draws.shape[1:])
         for row, start in enumerate(starts):
-            progress[:3, row] = start.token, start.position, start.allowed
+            progress[:, row] = start.token, start.position, start.allowed, 0, start.stop_state
             uniforms[row, : len(start.uniforms)] = start.uniforms
         self._progress.copy_(uploaded(progress, self.policy.device))
         self._draws[0].copy_(uploaded(uniforms, self.policy.device))
@@ -115,14 +119,18 @@ class FixedStep:
 
     def advance(self, logits: Tensor) -> None:
         """Draw and note a token in each row, and stop the rows that are finished."""
-        tokens, positions, allowed, drawn = self._progress[:, : len(logits), None]
+        tokens, positions, allowed, drawn, stop_states = self._progress[:, : len(logits), None]
         uniforms, noted_tokens, noted_logprobs = self._draws[:, : len(logits)]
         new, logprobs = draw_unchecked(logits, uniforms.gather(1, drawn), self._decoding, self._greedy)
         # A finished row writes past its count, where nothing reads.
         noted_tokens.scatter_(1, drawn, new.double())
         noted_logprobs.scatter_(1, drawn, logprobs.double())
         drawn += drawn < allowed
-        allowed.copy_(torch.where(self._stops[new], drawn, allowed))
+        stops = self._stops[new]
+        if self._transitions is not None:
+            stop_states.copy_(self._transitions[stop_states, new])
+            stops |= stop_states == STOPPED
+        allowed.copy_(torch.where(stops, drawn, allowed))
         goes_on = drawn < allowed
         tokens.copy_(torch.where(goes_on, new, tokens))
         positions += goes_on

@@ -46,7 +46,7 @@ class ForkedRollout(Rollout):
             f"rollout=forked cannot reproduce the attention of this {policy.architecture.model_type} model. "
             "Use rollout=transformers.",
         )
-        parts = policy, policy.head(decoding.temperature), decoding, self.stop_tokens
+        parts = policy, policy.head(decoding.temperature), decoding, self.stop_rule
         is_fixed = policy.device.type == "cuda" if fixed_step is None else fixed_step
         self._loop = FixedLoop(*parts, capture) if is_fixed else Branching(*parts)
         self._max_rows, self._cache_gb = max_rows, cache_gb

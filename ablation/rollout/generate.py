@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from ablation.config import DecodingConfig
 from ablation.errors import Diverged, require
 from ablation.model.policy import Policy
+from ablation.model.stops import START, STOPPED, StopRule
+from ablation.model.tree_attention import uploaded
 from ablation.records import Completion, Tokens
 from ablation.rollout.engine import Rollout
 
@@ -32,6 +35,23 @@ class LogprobRecorder(LogitsProcessor):
     def note(self, tokens: Tensor) -> None:
         if self._latest is not None:
             self.chosen.append(self._latest.gather(1, tokens[self._rows, None]))
+
+
+class _StopStrings(StoppingCriteria):
+    """It serves one call of `generate`, which asks it once after each new token."""
+
+    def __init__(self, transitions: np.ndarray, device: torch.device) -> None:
+        self._transitions = uploaded(transitions, device)
+        self._states = torch.full((1,), START, device=device)
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        self._states = self._transitions[self._states, input_ids[:, -1]].long()
+        return self._states == STOPPED
+
+
+def stop_criteria(rule: StopRule, device: torch.device) -> StoppingCriteriaList:
+    """What `generate` needs beside `rule.tokens` as its EOS ids. It pads a row that has stopped, so cut the rows."""
+    return StoppingCriteriaList([] if rule.transitions is None else [_StopStrings(rule.transitions, device)])
 
 
 class TransformersRollout(Rollout):
@@ -80,18 +100,14 @@ class TransformersRollout(Rollout):
         width, device = max(map(len, prompts)), self.policy.device
         inputs = torch.tensor([(0,) * (width - len(prompt)) + tuple(prompt) for prompt in prompts], device=device)
         starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-        recorder = LogprobRecorder(self.decoding.temperature)
+        recorder, rule = LogprobRecorder(self.decoding.temperature), self.stop_rule
         with self.policy.autocast():
             output = self.policy.causal_lm.generate(
                 input_ids=inputs,
                 attention_mask=(torch.arange(width, device=device) >= starts[:, None]).long(),
                 logits_processor=LogitsProcessorList([recorder]),
+                stopping_criteria=stop_criteria(rule, device),
             )
         recorder.note(output[:, -1])
         rows = zip(output[:, width:].tolist(), torch.cat(recorder.chosen, 1).tolist(), strict=True)
-        return [self._cut_at_stop(tokens, logprobs) for tokens, logprobs in rows]
-
-    def _cut_at_stop(self, tokens: list[int], logprobs: list[float]) -> Completion:
-        stop = next((index for index, token in enumerate(tokens) if token in self.stop_tokens), None)
-        length = len(tokens) if stop is None else stop + 1
-        return Completion(tuple(tokens[:length]), stop is None, tuple(logprobs[:length]))
+        return [rule.cut(Completion(tuple(tokens), True, tuple(logprobs))) for tokens, logprobs in rows]

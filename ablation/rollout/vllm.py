@@ -6,13 +6,15 @@ from typing import Any
 
 from ablation.config import DecodingConfig
 from ablation.model.policy import Policy
+from ablation.model.stops import StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
 from ablation.rollout.vllm_engine import VllmEngine, engine_arguments, merged_weights, prepare_environment
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 from ablation.rollout.vllm_shared import shared_engine
-from ablation.seeds import stream_seed
+from ablation.rollout.vllm_stops import stopping_by
+from ablation.stats.seeds import stream_seed
 
 __all__ = ["VllmRollout", "engine_arguments", "gap_bound", "merged_weights", "prepare_environment"]
 
@@ -38,9 +40,10 @@ class VllmRollout(Rollout):
             sampling_parameters(self.decoding, self.stop_tokens, n=samples, seed=stream_seed(seed, index), logprobs=0)
             for index in range(len(prompts))
         ]
-        with self._engine.awake(self.sync_weights):
+        rule = self.stop_rule
+        with self._engine.awake(self.sync_weights), stopping_by(rule):
             results = self._engine.llm.generate(requests, parameters, use_tqdm=False) if prompts else []
-        return [[as_completion(output, self.stop_tokens) for output in result.outputs] for result in results]
+        return [[as_completion(output, rule) for output in result.outputs] for result in results]
 
     def close(self) -> None:
         if not self._shared:
@@ -66,11 +69,11 @@ def sampling_parameters(decoding: DecodingConfig, stop_tokens: Collection[int], 
     return SamplingParams(**usual | own)
 
 
-def as_completion(output: Any, stop_tokens: Collection[int]) -> Completion:
+def as_completion(output: Any, rule: StopRule) -> Completion:
     tokens = tuple(output.token_ids)
     scored = zip(tokens, output.logprobs, strict=True) if output.logprobs else ()
     logprobs = tuple(scores[token].logprob for token, scores in scored)
-    return Completion(tokens, truncated=tokens[-1] not in stop_tokens, logprobs=logprobs)
+    return rule.cut(Completion(tokens, truncated=True, logprobs=logprobs))
 
 
 def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOptions) -> float:

@@ -8,13 +8,15 @@ import torch
 from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import Diverged
 from ablation.model.policy import Policy
+from ablation.model.stops import StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
 from ablation.rollout.vllm import as_completion, sampling_parameters
 from ablation.rollout.vllm_limits import GAP_FACTOR
 from ablation.rollout.vllm_shared import share_engine
-from ablation.seeds import stream_seed
+from ablation.rollout.vllm_stops import stopping_by
+from ablation.stats.seeds import stream_seed
 
 _PROBE_ROWS, _PROBE_PROMPT, _PROBE_TOKENS = 8, 8, 4
 
@@ -47,14 +49,17 @@ class VllmEvaluation(Rollout):
         probe = torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0)).tolist()
         # Without a temperature or a cut, both of vLLM's kinds of log-prob are the model's own.
         plain = DecodingConfig(max_tokens=min(_PROBE_TOKENS, self.decoding.max_tokens))
-        requests = [{"prompt_token_ids": list(prompt)} for prompt in (probe, *(prompts[index] for index, _ in asked))]
-        parameters = [sampling_parameters(plain, (), n=_PROBE_ROWS, seed=0, logprobs=0), *(each for _, each in asked)]
+        probing = sampling_parameters(plain, (), n=_PROBE_ROWS, seed=0, logprobs=0)
+        requests, rule = [{"prompt_token_ids": list(prompts[index])} for index, _ in asked], self.stop_rule
         with self._engine.awake(self._engine.sync_weights):
-            probed, *results = self._engine.llm.generate(requests, parameters, use_tqdm=False)
-        self._check(probe, [as_completion(output, ()) for output in probed.outputs])
+            generate = self._engine.llm.generate
+            (probed,) = generate([{"prompt_token_ids": probe}], probing, use_tqdm=False)  # nothing may stop these rows
+            with stopping_by(rule):
+                results = generate(requests, [each for _, each in asked], use_tqdm=False) if asked else []
+        self._check(probe, [as_completion(output, StopRule(frozenset())) for output in probed.outputs])
         groups: list[list[Completion]] = [[] for _ in prompts]
         for (index, _), result in zip(asked, results, strict=True):
-            groups[index] += [as_completion(output, self.stop_tokens) for output in result.outputs]
+            groups[index] += [as_completion(output, rule) for output in result.outputs]
         return groups
 
     def _parameters(self, **own: Any) -> Any:

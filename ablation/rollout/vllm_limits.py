@@ -7,7 +7,7 @@ from typing import Any
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import require
-from ablation.schema import from_plain
+from ablation.storage.schema import from_plain
 
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 GAP_FACTOR = 10.0

@@ -14,7 +14,7 @@ from ablation.records import Group, Problem
 from ablation.sampling.features import prompt_text
 from ablation.sampling.pass_rates import PassRates
 from ablation.sampling.uniform import RollOut, UniformSampler
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 
 
 class CurriculumSampler:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ablation.config import SamplingConfig
 from ablation.records import Group, Problem
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 
 RollOut = Callable[[Sequence[Problem]], list[Group]]
 

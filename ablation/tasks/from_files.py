@@ -1,24 +1,24 @@
 """Tasks that are read: from a user's files, or from a data set on the Hugging Face hub."""
 
-import re
-from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from ablation.errors import UsageError, require, suggest
-from ablation.files import digest_file
+from ablation.storage.files import digest_file
+from ablation.tasks.answers import warn_of_rounding, with_decimal_points, without_float_zero
+from ablation.tasks.choice_answers import letter_answers
 from ablation.tasks.columns import Columns
+from ablation.tasks.formats.table import Table
+from ablation.tasks.given_splits import share_out
 from ablation.tasks.items import Item, TaskData
-from ablation.tasks.tables import Table, read_table
+from ablation.tasks.reading import Reading
+from ablation.tasks.rows import read_items
+from ablation.tasks.tables import files_of, is_saved_data_set, read_tables
 
 Paths = str | list[str] | None
 
 _HUB_SPLITS = {"train": "train", "dev": "validation", "held_out": "test"}
-_SEPARATED = re.compile(r"[-+\N{MINUS SIGN}]?[$€£]?\d[\d\s']*[.,][\d.,]*\d(?:[eE][-+]?\d+)?\s?[%€]?")
-_GROUPED = {
-    ".": re.compile(r"\D*(?:[1-9]\d{0,2}(?:[,\s']\d{3})+|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?\D*"),
-    ",": re.compile(r"\D*(?:[1-9]\d{0,2}(?:[.\s']\d{3})+|\d+)(?:,\d+)?(?:[eE][-+]?\d+)?\D*"),
-}
 
 
 def read_task(
@@ -36,15 +36,20 @@ def read_task(
     encoding: str | None = None,
     decimal: str | None = None,
     answer_use: str = "required",
+    reading: Reading | None = None,
 ) -> TaskData:
     """A split comes from its files if it has any. Without training files, the others come from `dataset`.
 
-    `answer_use` comes from the verifier's signature.
+    `answer_use` comes from the verifier's signature, and `reading` from the rest of the config.
     """
     require(
         train or dataset, "This task needs a file of problems: add task.train=PATH, and perhaps task.held_out=PATH."
     )
-    columns = Columns(prompt_column, answer_column, difficulty_column, key_column, answer_use)
+    columns = Columns(
+        prompt_column, answer_column, difficulty_column, key_column, answer_use, reading=reading or Reading()
+    )
+    if not train and is_saved_data_set(Path(str(dataset)).expanduser()):
+        train = dataset
     tables = {} if train else hub_tables(str(dataset), subset, revision, _HUB_SPLITS)
     return read_splits({"train": train, "dev": dev, "held_out": held_out}, tables, columns, encoding, decimal)
 
@@ -55,18 +60,31 @@ def read_splits(
     """A split's `files` take the place of its `tables`."""
     require(decimal in (None, "point", "comma"), f"task.decimal must be point or comma, not {decimal!r}.")
     data = TaskData({})
-    for split, given in files.items():
-        if given:
-            paths = [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
-            tables[split] = [read_table(path, columns.is_header, encoding) for path in paths]
-            data.sources |= {str(path.resolve()): digest_file(path) for path in paths}
-    for split, parts in tables.items():
-        data.splits[split] = [
-            item for table in parts for item in _with_decimal_points(columns.items(table), table, decimal)
-        ]
-        data.faults += [fault for table in parts for fault in table.faults]
-        data.warnings += [warning for table in parts for warning in table.warnings]
+    named = {split: _paths(paths) for split, paths in files.items() if paths}
+    read = {path: read_tables(path, columns.is_header, encoding) for path in dict.fromkeys(chain(*named.values()))}
+    data.sources = {str(file.resolve()): digest_file(file) for path in read for file in files_of(path)}
+    sources = {split: [own] for split, own in tables.items()}
+    sources |= {split: [read[path] for path in paths] for split, paths in named.items()}
+    shared = share_out(sources, columns.reading.task.split_column, data.warnings)
+    parts = {split: [(table, _items(table, columns, decimal)) for table in own] for split, own in shared.items()}
+    every = list(chain(*parts.values()))
+    if not columns.reading.is_own_verifier or columns.reading.task.choice_answers:
+        letter_answers(every, columns.reading.task.choice_answers)
+    data.splits = {split: [item for _, items in own for item in items] for split, own in parts.items()}
+    # The pieces of one table each repeat what was said of it.
+    data.faults += dict.fromkeys(fault for table, _ in every for fault in table.faults)
+    data.warnings += dict.fromkeys(warning for table, _ in every for warning in table.warnings)
     return data
+
+
+def _items(table: Table, columns: Columns, decimal: str | None) -> list[Item]:
+    items = with_decimal_points(read_items(table, columns), table, decimal)
+    warn_of_rounding(items, table)
+    return without_float_zero(items) if columns.reading.compares_values else items
+
+
+def _paths(given: str | list[str]) -> list[Path]:
+    return [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
 
 
 def hub_tables(dataset: str, subset: str | None, revision: str | None, names: dict[str, str]) -> dict[str, list[Table]]:
@@ -87,30 +105,3 @@ def hub_tables(dataset: str, subset: str | None, revision: str | None, names: di
         for split, name in names.items()
         if name in loaded
     }
-
-
-def _with_decimal_points(items: list[Item], table: Table, decimal: str | None) -> list[Item]:
-    """Spreadsheets that separate cells with semicolons write two and a half as 2,5, and a thousand as 1.000."""
-    numbers = [item for item in items if _SEPARATED.fullmatch(item.answer)]
-    fitting = [mark for mark, form in _GROUPED.items() if all(form.fullmatch(item.answer) for item in numbers)]
-    if numbers and decimal is None and table.delimiter == ";":
-        require(
-            len(fitting) == 1,
-            f"{numbers[0].source}: the answers of this file, such as {numbers[0].answer!r}, do not show whether the "
-            "point or the comma marks decimals. Set task.decimal=point or task.decimal=comma.",
-        )
-        decimal = "comma" if fitting == [","] else "point"
-    elif decimal is None and fitting == [","]:
-        example = next(item for item in numbers if not _GROUPED["."].fullmatch(item.answer))
-        raise UsageError(
-            f"{example.source}: the answer {example.answer!r} could be one number with a decimal comma, or a list. "
-            "Set task.decimal=comma for the first, or task.decimal=point for the second."
-        )
-    if decimal != "comma":
-        return items
-    return [
-        replace(item, answer=re.sub(r"[.\s']", "", item.answer).replace(",", "."))
-        if _SEPARATED.fullmatch(item.answer) and _GROUPED[","].fullmatch(item.answer)
-        else item
-        for item in items
-    ]

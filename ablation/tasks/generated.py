@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.items import SPLIT_NAMES, Item, TaskData
 
 Level = Callable[[Random], Item | None]  # draws one problem, or None to be asked again

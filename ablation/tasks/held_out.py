@@ -1,4 +1,4 @@
-"""The only way to the held-out split and the suites. An import rule keeps it to `ablation.evaluate`."""
+"""The only way to the held-out split and the suites. An import rule keeps it to `ablation.study.evaluate`."""
 
 from pathlib import Path
 

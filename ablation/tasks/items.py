@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ablation.records import Message
 
@@ -20,6 +20,11 @@ _LOOKALIKES = str.maketrans(
 _INVISIBLE = re.compile("[\u00ad\u200b-\u200f\u2060\ufeff]")
 
 
+class Choice(NamedTuple):
+    label: str  # the data's own, such as "b" or "2", or blank; the prompt letters choices from A
+    text: str
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     prompt: str | tuple[Message, ...]
@@ -29,12 +34,16 @@ class Item:
     source: str = ""  # "train.csv, row 12"
     solution: str = ""  # shown if the item becomes a worked example
     columns: dict[str, Any] = field(default_factory=dict, compare=False)  # all of its row but a column called "prompt"
+    also_accepted: tuple[str, ...] = ()
+    choices: tuple[Choice, ...] = ()  # that its prompt offers
+    fields: tuple[tuple[str, str], ...] = ()  # the names in the template that are columns, each with its cell
 
     @property
     def text(self) -> str:
-        """The problem itself: of chat messages, what the user says."""
+        """The problem itself, with the cells that the template adds; of chat messages, what the user says."""
         if isinstance(self.prompt, str):
-            return self.prompt
+            cells = [cell for _, cell in self.fields if cell]
+            return "\n".join([*cells, self.prompt]).rstrip() if cells else self.prompt
         return "\n".join(message.content for message in self.prompt if message.role == "user")
 
 

@@ -12,7 +12,7 @@ from ablation.config import DecodingConfig, ModelConfig
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.records import Problem
-from ablation.tasks.prompts import as_dicts
+from ablation.tasks.prompts import rendered
 
 _ADDED_TOKENS = 4  # a BOS and a leading space, with room to spare
 _BATCH = 4096
@@ -45,7 +45,7 @@ class PromptRuler:
         """The index of each problem whose prompt does not fit, and why."""
         limit, reason = self._limit
         # A token covers a byte at least, so most prompts are cleared without loading the tokenizer.
-        texts = enumerate(map(self._text, problems))
+        texts = enumerate(map(self.text, problems))
         doubtful = [(index, text) for index, text in texts if len(text.encode()) + _ADDED_TOKENS > limit]
         faults = {}
         for start in range(0, len(doubtful), _BATCH):
@@ -58,9 +58,9 @@ class PromptRuler:
 
     def lengths(self, problems: Sequence[Problem]) -> PromptLengths:
         """In tokens, from a sample and from the prompts with the most characters."""
-        usual = [self._text(problem) for problem in problems[:: max(1, len(problems) // _SAMPLED_PROMPTS)]]
+        usual = [self.text(problem) for problem in problems[:: max(1, len(problems) // _SAMPLED_PROMPTS)]]
         longest = nlargest(_SAMPLED_PROMPTS, problems, key=lambda problem: len(str(problem.prompt)))
-        texts = [_common_start(min(usual), max(usual)), *usual, *map(self._text, longest)]
+        texts = [_common_start(min(usual), max(usual)), *usual, *map(self.text, longest)]
         if self._file("tokenizer.json"):
             shared, *counts = self._count(texts)
         else:  # converting an older tokenizer would import torch
@@ -78,11 +78,11 @@ class PromptRuler:
         require(room > 0, f"{self._length_key} must be below the model's context of {context:,} tokens. Lower it.")
         return room, f"the model's context of {context:,} leaves {room:,} beside {self._length_key}"
 
-    def _text(self, problem: Problem) -> str:
+    def text(self, problem: Problem) -> str:
+        """As the model reads it."""
         if isinstance(problem.prompt, str):
             return problem.prompt
         from jinja2 import TemplateError
-        from transformers.utils.chat_template_utils import render_jinja_template
 
         require(
             self.chat_template,
@@ -90,18 +90,20 @@ class PromptRuler:
             "Use a chat model, or give prompts as text with task.chat=false.",
         )
         try:
-            rendered, _ = render_jinja_template(
-                [as_dicts(problem.prompt)],
-                chat_template=self.chat_template,
-                add_generation_prompt=True,
-                **self._special_tokens,
-            )
-        except TemplateError as error:
+            return rendered(problem, self._apply_chat_template)
+        except (TemplateError, TypeError, ValueError) as error:
             raise UsageError(
                 f"{problem.source or problem.id}: the model's chat template refuses these messages ({error}). "
-                "Change their roles, or task.system."
+                "Change their roles, task.system or task.chat_template_kwargs."
             ) from error
-        return rendered[0]
+
+    def _apply_chat_template(self, messages: list[dict[str, str]], **arguments: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        texts, _ = render_jinja_template(
+            [messages], chat_template=self.chat_template, **self._special_tokens | arguments
+        )
+        return texts[0]
 
     def _count(self, texts: Sequence[str]) -> list[int]:
         """As `encode_prompt` counts."""

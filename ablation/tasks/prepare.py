@@ -5,20 +5,30 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ablation.config import RunConfig, TaskConfig
-from ablation.config.task import WorkedExample
+from ablation.config.task import PLACEHOLDER
 from ablation.errors import UsageError, require
-from ablation.records import Problem
-from ablation.seeds import stream_seed
+from ablation.records import ChatOptions, Problem
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.columns import Columns
+from ablation.tasks.formats.table import Table
+from ablation.tasks.idle_keys import idle_file_keys, idle_keys
 from ablation.tasks.items import SPLIT_NAMES, SUITE, Item, TaskData, listing
+from ablation.tasks.leaks import check_leaks
 from ablation.tasks.lengths import PromptRuler
+from ablation.tasks.reading import Reading
 from ablation.tasks.references import read_references
+from ablation.tasks.rows import read_items
 from ablation.tasks.scoring import VerifierArguments, build_verifier, close_verifier
-from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, near_duplicates, shuffle_evaluated
+from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, shuffle_evaluated
 from ablation.tasks.store import problem_id, write_split
 from ablation.tasks.suites import add_suites
-from ablation.tasks.tables import Table
 from ablation.tasks.templates import Template
+from ablation_verifiers import MathVerifier, NumberVerifier
+
+NO_DEV = (
+    "The training data is one problem, which leaves none for the dev split that eval.dev_points, study.tune or a "
+    "sweeper that optimises reads. Give task.dev=PATH, or leave that out."
+)
 
 _FILES = "ablation.tasks.from_files.read_task"
 
@@ -38,32 +48,43 @@ def prepare_splits(config: RunConfig) -> Splits:
     verifier = build_verifier(config.verifier)
     asks = VerifierArguments(verifier, config.verifier)
     close_verifier(verifier)
-    data = _load(task, asks.answer_use)
+    reading = Reading(
+        task,
+        frozenset(asks.columns),
+        is_own_verifier=not config.verifier.target.startswith("ablation_verifiers."),
+        compares_values=isinstance(verifier, MathVerifier | NumberVerifier),
+    )
+    data = _load(reading, asks.answer_use)
     if not task.skip_invalid:
         _report_faults(data, task)
     shuffle_evaluated(data)
     complete_splits(data, task)
+    has_dev = bool(data.splits["dev"])
     check_overlap(data, task)
     deal_variants(data)
-    add_suites(data, task, asks.answer_use)
+    add_suites(data, reading, asks.answer_use)
     _require_columns(data, asks.required_columns, config.verifier.target)
     # Which rows are skipped must not depend on how fast the machine is.
     read_references(data, config.verifier, thorough=task.skip_invalid)
     _report_faults(data, task)
-    _warn_of_near_duplicates(data)
+    check_leaks(data, task)
 
     ruler = PromptRuler(config.model, config.decoding)
     chat = bool(ruler.chat_template) if task.chat is None else task.chat
-    template = Template(task, [*task.examples, *_take_shots(data, task)], chat)
+    data.warnings += idle_keys(data, task, ruler.chat_template, chat)
+    template = Template(task, _take_shots(data, task), chat)
+    options = ChatOptions(task.chat_template_kwargs or {}, task.chat_date or ChatOptions.date)
     problems = {}
     for split, items in data.splits.items():
-        problems[split] = _problems(split, items, template)
+        problems[split] = _problems(split, items, template, options)
         if too_long := ruler.too_long(problems[split]):
             data.faults += too_long.values()
-            problems[split] = _problems(split, [item for i, item in enumerate(items) if i not in too_long], template)
+            fitting = [item for index, item in enumerate(items) if index not in too_long]
+            problems[split] = _problems(split, fitting, template, options)
     _report_faults(data, task)
-    for split in problems:
+    for split in (split for split in problems if split != "dev" or has_dev):
         require(problems[split], f"No problem is left in the {split} split.{listing(data.warnings)}")
+    require(has_dev or not (config.eval.dev_points or config.study.tune), NO_DEV)
     suites = {name: problems.pop(SUITE + name) for name in task.named_suites}
     return Splits(problems["train"], problems["dev"], problems["held_out"], data.warnings, data.sources, suites)
 
@@ -75,12 +96,21 @@ def write_splits(splits: Splits, folder: Path) -> dict[str, str]:
     return {split: write_split(folder, split, problems) for split, problems in named.items()}
 
 
-def _load(task: TaskConfig, answer_use: str) -> TaskData:
+def _load(reading: Reading, answer_use: str) -> TaskData:
+    task = reading.task
+    if task.target == _FILES:
+        return replace(task, options=task.options | {"answer_use": answer_use, "reading": reading}).build()
+    data = _from_code(reading, answer_use)
+    data.warnings += idle_file_keys(task)
+    return data
+
+
+def _from_code(reading: Reading, answer_use: str) -> TaskData:
     """A user's task gives records, or a mapping from splits to records."""
-    given = (
-        replace(task, options=task.options | {"answer_use": answer_use}) if task.target == _FILES else task
-    ).build()
+    task = reading.task
+    given = task.build()
     if isinstance(given, TaskData):
+        require(PLACEHOLDER in task.template, f"task={task.name} has no columns. Put {PLACEHOLDER} in task.template.")
         return given
     parts = given if isinstance(given, Mapping) else {"train": given}
     if "train" not in parts or not all(split in SPLIT_NAMES and isinstance(parts[split], Iterable) for split in parts):
@@ -92,7 +122,8 @@ def _load(task: TaskConfig, answer_use: str) -> TaskData:
     for split, records in parts.items():
         table = Table(f"{task.target} ({split})" if len(parts) > 1 else task.target, list(enumerate(records, 1)))
         keyed = any(isinstance(record, Mapping) and "key" in record for _, record in table.rows)
-        data.splits[split] = Columns(key="key" if keyed else None, answer_use=answer_use).items(table)
+        columns = Columns(key="key" if keyed else None, answer_use=answer_use, reading=reading, joins=False)
+        data.splits[split] = read_items(table, columns)
         data.faults += table.faults
         data.warnings += table.warnings
     return data
@@ -118,37 +149,25 @@ def _report_faults(data: TaskData, task: TaskConfig) -> None:
         data.faults = []
 
 
-def _warn_of_near_duplicates(data: TaskData) -> None:
-    # Generated problems, which have no source, are all alike by design, and their keys keep them apart.
-    sealed = (items for split, items in data.splits.items() if split not in ("train", "dev"))
-    held_out = [item for items in sealed for item in items if item.source]
-    if held_out and (near := near_duplicates(held_out, [*data.splits["train"], *data.splits["dev"]])):
-        data.warnings.append(
-            f"{len(near):,} held-out problem(s) have a near-duplicate in train or dev, "
-            f"which may flatter held-out success. Questions made from one template are alike by design; "
-            f"to keep variants of one problem in one split, name a task.key_column:{listing(near)}"
-        )
-
-
-def _take_shots(data: TaskData, task: TaskConfig) -> list[WorkedExample]:
+def _take_shots(data: TaskData, task: TaskConfig) -> list[Item]:
     """Worked examples out of the training split. They leave it, since every prompt then shows their answers."""
-    if not task.shots:
-        return []
     train = data.splits["train"]
-    texts = {item.text: item for item in train if isinstance(item.prompt, str)}
+    texts = {item.text: item for item in train if isinstance(item.prompt, str)} if task.shots else {}
+    if not texts:
+        return []
     require(task.shots < len(texts), f"task.shots={task.shots} needs more training problems, given as plain text.")
     shots = [texts[text] for text in sorted(texts, key=lambda text: stream_seed(task.split_seed, text))[: task.shots]]
     shown = {shot.key or shot.text for shot in shots}
     data.splits["train"] = [item for item in train if (item.key or item.text) not in shown]
-    return [WorkedExample(problem=shot.text, completion=shot.solution or shot.answer) for shot in shots]
+    return shots
 
 
-def _problems(split: str, items: list[Item], template: Template) -> list[Problem]:
+def _problems(split: str, items: list[Item], template: Template, chat: ChatOptions) -> list[Problem]:
     problems, firsts = [], dict[str, str]()
     for index, item in enumerate(items):
         name = problem_id(split, index)
         first = firsts.setdefault(item.key, name) if item.key and split != "train" else name
         family = "" if first == name else first
-        prompt = template.apply(item.prompt)
-        problems.append(Problem(name, prompt, item.answer, item.difficulty, item.source, family, item.columns))
+        rest = item.difficulty, item.source, family, item.columns, item.also_accepted
+        problems.append(Problem(name, template.apply(item), item.answer, *rest, chat))
     return problems

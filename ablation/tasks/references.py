@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from ablation.config import VerifierConfig
-from ablation.tasks.items import Item, TaskData
+from ablation.tasks.items import Item, TaskData, listing
 from ablation.tasks.scoring import build_verifier, close_verifier
 
 TRAIN_CHECK_SECONDS = 10.0
@@ -21,24 +21,38 @@ def read_references(data: TaskData, config: VerifierConfig, thorough: bool) -> N
     read = getattr(verifier, "read_reference", str)
     check = cache(getattr(verifier, "check_reference", bool))
     checking, unchecked = 0.0, 0
+    unreadable: list[str] = []
     try:
         for split, items in data.splits.items():
             kept: list[Item] = []
             for item in items:
-                try:
-                    answer = read(item.answer)
-                    if split == "train" and not thorough and checking > TRAIN_CHECK_SECONDS:
-                        unchecked += 1
-                    else:
-                        started = time.perf_counter()
-                        check(answer)
-                        checking += time.perf_counter() - started
-                    kept.append(item if answer == item.answer else replace(item, answer=answer))
-                except ValueError as error:
-                    data.faults.append(f"{item.source or repr(item.text)}: the answer {error}")
+                is_checked = split != "train" or thorough or checking <= TRAIN_CHECK_SECONDS
+                unchecked += not is_checked
+                given, readable, faults = [item.answer, *item.also_accepted], [], []
+                for answer in given:
+                    try:
+                        answer = read(answer)
+                        if is_checked:
+                            started = time.perf_counter()
+                            check(answer)
+                            checking += time.perf_counter() - started
+                        readable.append(answer)
+                    except ValueError as error:
+                        faults.append(f"{item.source or repr(item.text)}: the answer {error}")
+                if not readable:
+                    data.faults.append(faults[0])
+                    continue
+                unreadable += [] if item.choices else faults  # a choice's letter is enough
+                kept.append(
+                    item if readable == given else replace(item, answer=readable[0], also_accepted=tuple(readable[1:]))
+                )
             data.splits[split] = kept
     finally:
         close_verifier(verifier)
+    if unreadable:
+        data.warnings.append(
+            f"Left out {len(unreadable):,} accepted answer(s) of problems that have others:{listing(unreadable)}"
+        )
     if unchecked:
         data.warnings.append(
             f"To keep planning short, the last {unchecked:,} training answers were checked for form but not parsed. "

@@ -13,12 +13,13 @@ from typing import Any, Literal, SupportsFloat
 from ablation.config import VerifierConfig
 from ablation.errors import UsageError
 from ablation.records import PASS_SCORE, Problem, graded
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation_verifiers import Outcome, Verdict
 
 TRUNCATED = "truncated"
 MAX_ERRORS, ERROR_WINDOW = 10, 200  # so many errors among so many latest verdicts stop the run
 
+_TELLING = (Outcome.RIGHT, Outcome.ERROR, Outcome.TIMEOUT, Outcome.WRONG, Outcome.NO_ANSWER)  # the first speaks for all
 _log = logging.getLogger(__name__)
 
 
@@ -63,8 +64,8 @@ class VerifierArguments:
         ]
         self._taken = {"completion", "answer", "prompt", *(() if inspect.isclass(config.resolve()) else config.options)}
         self._answer_has_default = "answer" in named and named["answer"].default is not inspect.Parameter.empty
-        self._columns = [name for name in named if name not in self._taken]
-        self.required_columns = [name for name in self._columns if named[name].default is inspect.Parameter.empty]
+        self.columns = [name for name in named if name not in self._taken]
+        self.required_columns = [name for name in self.columns if named[name].default is inspect.Parameter.empty]
 
     @property
     def answer_use(self) -> Literal["required", "optional", "unused"]:
@@ -72,15 +73,15 @@ class VerifierArguments:
             return "unused"
         return "optional" if self.required_columns or self._rest or self._answer_has_default else "required"
 
-    def of(self, problem: Problem, text: str) -> dict[str, Any]:
+    def of(self, problem: Problem, text: str, answer: str) -> dict[str, Any]:
         # Another `**` may pass its keys on to a function that has no use for columns.
         takes_all = self._rest == "columns" or (self._rest and not problem.answer)
-        wanted = problem.columns.keys() - self._taken if takes_all else problem.columns.keys() & self._columns
+        wanted = problem.columns.keys() - self._taken if takes_all else problem.columns.keys() & self.columns
         # An empty cell leaves a parameter its default.
         wanted -= {
-            name for name in self._columns if name not in self.required_columns and problem.columns.get(name) is None
+            name for name in self.columns if name not in self.required_columns and problem.columns.get(name) is None
         }
-        given = {"completion": text, "answer": problem.answer, "prompt": problem.prompt}
+        given = {"completion": text, "answer": answer, "prompt": problem.prompt}
         return {name: problem.columns[name] for name in wanted} | {name: given[name] for name in self.own}
 
 
@@ -100,20 +101,19 @@ class Scorer:
         rewards = tuple(reward for reward, _ in judged)
         self.graded_scores = graded((*self.graded_scores, *rewards))
         if self._random_reward is not None:
-            # Seeded by the group rather than by a counter, so that a resumed run draws the same rewards.
-            random = Random(stream_seed(self._seed, "random reward", problem.id, repr(list(texts))))
-            rewards = tuple(float(random.random() < self._random_reward and text is not None) for text in texts)
+            rewards = self.coin_flips(problem, texts)
         return rewards, tuple(outcome for _, outcome in judged)
+
+    def coin_flips(self, problem: Problem, texts: Sequence[str | None]) -> tuple[float, ...]:
+        """Seeded by the group rather than by a counter, so that a resumed run draws the same rewards."""
+        random = Random(stream_seed(self._seed, "random reward", problem.id, repr(list(texts))))
+        return tuple(float(random.random() < (self._random_reward or 0.0) and text is not None) for text in texts)
 
     def close(self) -> None:
         close_verifier(self._verifier)
 
     def _judge(self, problem: Problem, text: str) -> tuple[float, str]:
-        cause = None
-        try:
-            reward, verdict = _interpret(self._verifier(**self._arguments.of(problem, text)))
-        except Exception as error:
-            reward, verdict, cause = 0.0, Verdict(Outcome.ERROR, repr(error)), error
+        reward, verdict, cause = self._best(problem, text)
         failed = verdict.outcome == Outcome.ERROR
         with self._lock:
             self._recent_errors.append(problem.id if failed else None)
@@ -128,6 +128,18 @@ class Scorer:
                 ) from cause
             _log.warning("%s", message)
         return reward, str(verdict.outcome)
+
+    def _best(self, problem: Problem, text: str) -> tuple[float, Verdict, Exception | None]:
+        """Over the accepted answers."""
+        tried: list[tuple[float, Verdict, Exception | None]] = []
+        for answer in problem.answer, *problem.also_accepted:
+            try:
+                tried.append((*_interpret(self._verifier(**self._arguments.of(problem, text, answer))), None))
+            except Exception as error:
+                tried.append((0.0, Verdict(Outcome.ERROR, repr(error)), error))
+            if tried[-1][1].correct:
+                break
+        return max(tried, key=lambda each: (each[0], -_TELLING.index(each[1].outcome)))
 
 
 def _interpret(result: object) -> tuple[float, Verdict]:

@@ -1,21 +1,15 @@
 """Makes the splits that a task lacks, and checks that no problem is in two of them."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import zip_longest
 
 from ablation.config import TaskConfig
 from ablation.errors import require
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.items import Item, TaskData, fold, listing
 
-NEAR_DUPLICATE = 0.7  # the share of a held-out problem's three-word runs that another problem repeats
-MAX_COMPARED = 10_000  # held-out problems searched for near-duplicates
-
-_BOILERPLATE = 4  # a run of words that is in more held-out problems than this points to none of them
-_WORD = re.compile(r"\w+|[-+*/^=<>]")
 _DIGITS_APART = re.compile(r"\d \d")
 
 
@@ -40,6 +34,8 @@ def complete_splits(data: TaskData, task: TaskConfig) -> None:
     wanted = {split: rows[split] or usual[split] for split in rows}
     for split in [split for split in wanted if split not in data.splits]:
         taken = data.splits[split] = []
+        if split == "dev" and not rows[split] and len(families) == 1:
+            continue  # training on one problem is an experiment of its own, and most runs never read dev
         for count, name in enumerate(order, 1):
             taken += families.pop(name)
             if (len(taken) if rows[split] else count) >= wanted[split]:
@@ -106,26 +102,3 @@ def check_overlap(data: TaskData, task: TaskConfig) -> None:
         data.warnings.append(
             f"{len(repeats):,} held-out or dev problem(s) are repeats, and are left out:{listing(repeats)}"
         )
-
-
-def near_duplicates(held_out: Sequence[Item], others: Sequence[Item]) -> list[str]:
-    """A line for each held-out problem that one of `others` nearly repeats."""
-    runs_of = lru_cache(maxsize=2000)(lambda index: _word_runs(held_out[index]))
-    holders = defaultdict(list)
-    for index in range(min(len(held_out), MAX_COMPARED)):
-        for run in runs_of(index):
-            holders[run].append(index)
-    telling = {run for run, indices in holders.items() if len(indices) <= _BOILERPLATE}
-    found: dict[int, str] = {}
-    for other in others:
-        runs = _word_runs(other)
-        votes = Counter(index for run in runs & telling for index in holders[run])
-        for index in sorted(votes, key=lambda index: (-votes[index], index))[:2]:
-            if index not in found and len(runs & runs_of(index)) >= NEAR_DUPLICATE * len(runs_of(index)):
-                found[index] = f"{held_out[index].source} is close to {other.source}"
-    return list(found.values())
-
-
-def _word_runs(item: Item) -> set[tuple[str, ...]]:
-    words = _WORD.findall(fold(item.text))
-    return set(zip(words, words[1:], words[2:], strict=False))

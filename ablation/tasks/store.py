@@ -5,11 +5,12 @@ import hashlib
 import json
 import zlib
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 from ablation.errors import UsageError, require
-from ablation.files import FORMAT_VERSION, replacing
-from ablation.records import Message, Problem
+from ablation.records import ChatOptions, Message, Problem
+from ablation.storage.files import FORMAT_VERSION, replacing
 
 
 def read_train(data: Path) -> list[Problem]:
@@ -29,9 +30,14 @@ def write_split(data: Path, split: str, problems: Sequence[Problem]) -> str:
     stored = {"format_version": FORMAT_VERSION, "problems": rows, "sources": [p.source for p in problems]}
     stored["families"] = [p.family for p in problems]
     stored["columns"] = [p.columns for p in problems]
+    chat = problems[0].chat if problems else ChatOptions()
+    further: dict[str, object] = {} if chat == ChatOptions() else {"chat": asdict(chat)}
+    if any(p.also_accepted for p in problems):
+        further["also_accepted"] = [p.also_accepted for p in problems]
+    stored |= further
     with replacing(data / f"{split}.json.gz") as scratch:
         scratch.write_bytes(gzip.compress(_as_json(stored, split).encode(), compresslevel=4, mtime=0))
-    return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+    return hashlib.sha256(json.dumps([rows, further] if further else rows).encode()).hexdigest()
 
 
 def _as_json(stored: dict, split: str) -> str:
@@ -54,7 +60,8 @@ def _read_split(data: Path, split: str) -> list[Problem]:
         raise UsageError(f"The frozen split {path} is missing or damaged ({error}). Restore it from a copy.") from error
     require(stored["format_version"] <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade this one.")
     families = stored.get("families") or [""] * len(stored["problems"])
-    columns = stored.get("columns")
+    columns, also_accepted = stored.get("columns"), stored.get("also_accepted")
+    chat = ChatOptions(**stored.get("chat", {}))
     return [
         Problem(
             problem_id(split, index),
@@ -64,6 +71,8 @@ def _read_split(data: Path, split: str) -> list[Problem]:
             stored["sources"][index],
             families[index],
             columns[index] if columns else {},
+            tuple(also_accepted[index]) if also_accepted else (),
+            chat,
         )
         for index, (prompt, answer, difficulty) in enumerate(stored["problems"])
     ]

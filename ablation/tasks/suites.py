@@ -1,13 +1,15 @@
 """Further held-out sets. Each is read as a task's files are, and is kept apart from all that trains or tunes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ablation.config import TaskConfig
+from ablation.config.task import AnswerLists, ChoiceAnswers
 from ablation.errors import UsageError, require
-from ablation.schema import from_plain
+from ablation.storage.schema import from_plain
 from ablation.tasks.columns import Columns
 from ablation.tasks.from_files import hub_tables, read_splits
 from ablation.tasks.items import SUITE, TaskData, listing
+from ablation.tasks.reading import Reading
 from ablation.tasks.splitting import check_overlap, deal_variants, normalise, shuffle_evaluated
 
 _ROLES = ("prompt", "answer", "difficulty", "key")
@@ -26,15 +28,18 @@ class _Source:
     key_column: str | None = None
     encoding: str | None = None
     decimal: str | None = None
+    answer_lists: AnswerLists | None = None
+    choice_answers: ChoiceAnswers | None = None
 
 
-def add_suites(data: TaskData, task: TaskConfig, answer_use: str) -> None:
+def add_suites(data: TaskData, reading: Reading, answer_use: str) -> None:
     """Each becomes a split of `data`. It may share problems with the held-out split, or with another suite."""
+    task = reading.task
     for name, given in task.named_suites.items():
         source = from_plain(_Source, given if isinstance(given, dict) else {"path": given}, f"task.suites.{name}")
         require(source.path or source.dataset, f"task.suites.{name} needs a file's path, or a `dataset`.")
         try:
-            suite = _read(source, task, answer_use)
+            suite = _read(source, reading, answer_use)
         except UsageError as error:
             raise UsageError(
                 f"Cannot read the suite '{name}'. Give it a file, as task.suites.{name}=PATH, or leave it out with "
@@ -52,10 +57,13 @@ def add_suites(data: TaskData, task: TaskConfig, answer_use: str) -> None:
         _keep_apart(data, task)
 
 
-def _read(source: _Source, task: TaskConfig, answer_use: str) -> TaskData:
+def _read(source: _Source, reading: Reading, answer_use: str) -> TaskData:
+    task = reading.task
+    own = {key: value for key in ("answer_lists", "choice_answers") if (value := getattr(source, key))}
+    reading = replace(reading, task=replace(task, **own))
     named = {role: getattr(source, f"{role}_column") for role in _ROLES}
     likely = {role: str(name) for role in _ROLES if (name := task.options.get(f"{role}_column"))}
-    columns = Columns(**named, answer_use=answer_use, likely=likely)
+    columns = Columns(**named, answer_use=answer_use, likely=likely, reading=reading)
     paths = list(source.path) if isinstance(source.path, tuple) else source.path
     tables = (
         {} if paths else hub_tables(str(source.dataset), source.subset, source.revision, {"held_out": source.split})

@@ -1,30 +1,68 @@
 """Turns a problem into a prompt: raw text or chat messages, after any worked examples."""
 
+import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from ablation.config.task import PLACEHOLDER, TaskConfig, WorkedExample
 from ablation.records import Message
+from ablation.tasks.cells import plain_name
+from ablation.tasks.items import Item
+
+ROW = "row."  # before a name, it insists on the column
+
+# Not str.format: other braces are text, and so are LaTeX's, as in \boxed{answer}, \frac{a}{b} and x^{n}.
+_BRACES = re.compile(
+    r"\{problem\}|(?P<latex>(?:\\(?![nrt]\{)[a-zA-Z]+|(?<!\})[_^])(?:\{(?!problem\})[^{}]*\})+)|\{(?P<name>[^{}\n]+)\}"
+)
+
+
+@lru_cache(maxsize=64)
+def named_in(template: str) -> tuple[str, ...]:
+    """The plain names that a template has in braces, `{problem}` apart. Those that are no columns stay text."""
+    return tuple(dict.fromkeys(plain_name(found["name"]) for found in _BRACES.finditer(template) if found["name"]))
 
 
 class Template:
-    def __init__(self, task: TaskConfig, examples: Sequence[WorkedExample], chat: bool) -> None:
-        self._text, self._chat = task.template, chat
+    def __init__(self, task: TaskConfig, shots: Sequence[Item], chat: bool) -> None:
+        self._text, self._chat, self._prefill = task.template, chat, task.prefill
         self._opening_messages = [Message("system", task.system)] if task.system else []
         self._opening_text = f"{task.system}\n\n" if task.system else ""
-        for example in examples:
-            asked = self._fill(example.problem)
-            self._opening_messages += Message("user", asked), Message("assistant", example.completion)
-            shown = asked + ("" if asked[-1:].isspace() else " ") + example.completion
+        examples = [(self._ask(example), example.completion) for example in task.examples]
+        for asked, completion in *examples, *((self._fill(shot), shot.solution or shot.answer) for shot in shots):
+            self._opening_messages += Message("user", asked), Message("assistant", completion)
+            shown = _followed_by(asked, completion)
             self._opening_text += shown + ("\n\n" if "\n" in shown else "\n")
 
-    def apply(self, problem: str | tuple[Message, ...]) -> str | tuple[Message, ...]:
-        """Chat messages are somebody's finished prompt, and stay as they are."""
-        if not isinstance(problem, str):
-            return problem
-        if self._chat:
-            return (*self._opening_messages, Message("user", self._fill(problem)))
-        return self._opening_text + self._fill(problem)
+    def apply(self, item: Item) -> str | tuple[Message, ...]:
+        """Chat messages are somebody's finished prompt, and get nothing but the prefill."""
+        if not isinstance(item.prompt, str):
+            messages = item.prompt
+        elif self._chat:
+            messages = (*self._opening_messages, Message("user", self._fill(item)))
+        else:
+            asked = self._fill(item)
+            return self._opening_text + (_followed_by(asked, self._prefill) if self._prefill else asked)
+        if self._prefill and messages[-1].role != "assistant":
+            return (*messages, Message("assistant", self._prefill))
+        return messages
 
-    def _fill(self, problem: str) -> str:
-        # Not str.format: any other braces, as in \boxed{}, are text.
-        return self._text.replace(PLACEHOLDER, problem)
+    def _ask(self, example: WorkedExample) -> str:
+        """An example has no columns, so under a template of columns alone it is shown as it is written."""
+        return self._fill(Item(example.problem, "")) if PLACEHOLDER in self._text else example.problem
+
+    def _fill(self, item: Item) -> str:
+        if not item.fields:
+            return self._text.replace(PLACEHOLDER, str(item.prompt))
+        cells = dict(item.fields)
+
+        def filled(found: re.Match[str]) -> str:
+            if found[0] == PLACEHOLDER:
+                return str(item.prompt)
+            return cells.get(plain_name(found["name"]), found[0]) if found["name"] else found[0]
+
+        return _BRACES.sub(filled, self._text)
+
+
+def _followed_by(asked: str, reply: str) -> str:
+    return asked + ("" if asked[-1:].isspace() else " ") + reply

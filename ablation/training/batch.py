@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ablation.errors import require
-from ablation.objective import LossBatch, Objective
+from ablation.loss.objective import LossBatch, Objective
 from ablation.records import Group, Tokens
 from ablation_kernels.transfers import select_rows, upload
 

@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ablation.errors import UsageError, require
-from ablation.files import FORMAT_VERSION, replacing_from_folder
 from ablation.model.policy import Policy
 from ablation.model.sharding import whole
+from ablation.storage.files import FORMAT_VERSION, replacing_from_folder
 from ablation.training.ranks import Ranks
 from ablation.training.trainer import Trainer
 

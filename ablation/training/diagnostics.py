@@ -2,8 +2,8 @@
 
 import torch
 
+from ablation.loss.objective import LossBatch, Objective, kl_estimate
 from ablation.loss.tally import Tally
-from ablation.objective import LossBatch, Objective, kl_estimate
 from ablation.training.update import UpdateOutput
 
 

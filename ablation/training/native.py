@@ -19,8 +19,8 @@ from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.rewards.grader import Grader
 from ablation.rollout.drift import DriftGuard
-from ablation.rollout.engine import build_rollout, sample_share
-from ablation.seeds import stream_seed
+from ablation.rollout.engine import build_rollout, cut_at_stop_strings, sample_share
+from ablation.stats.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.batch import Batch, make_batch
 from ablation.training.diagnostics import observe, observe_gap
@@ -87,7 +87,8 @@ class NativeTrainer(Trainer):
         return now(self.policy.device) - start, sampled
 
     def _sample_share(self, prompts: Sequence[Tokens], size: int, seed: int) -> list[list[Completion]]:
-        return sample_share(self.rollout, self.policy, prompts, self.rollout.sample, size, seed)
+        sampled = sample_share(self.rollout, self.policy, prompts, self.rollout.sample, size, seed)
+        return cut_at_stop_strings(sampled, self.policy.stop_rule(self.config.decoding))
 
     def learn(self, groups: Sequence[Group]) -> Learned:
         objective = self.update.objective

@@ -10,9 +10,9 @@ import torch
 
 from ablation.config import RunConfig
 from ablation.errors import Interrupted
-from ablation.files import append_line, read_lines
 from ablation.records import STEPS, Clock, DeviceUse, StepRecord
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
+from ablation.storage.files import append_line, read_lines
 from ablation.training.pace import Pace
 from ablation.training.ranks import Ranks
 from ablation.training.samples import keep_sample

@@ -13,7 +13,7 @@ import torch.distributed as distributed
 from torch import Tensor
 
 from ablation.errors import Diverged
-from ablation.seeds import stream_seed
+from ablation.stats.seeds import stream_seed
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from ablation.config import RunConfig
-from ablation.files import read_lines, write_text
 from ablation.model.policy import Policy, load_policy
 from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.rollout.evaluating import prepare_evaluation
+from ablation.storage.files import read_lines, write_text
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
 from ablation.training.progress import Expected, Observer, Progress
 from ablation.training.ranks import Ranks

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from ablation.files import append_line, read_lines, write_text
 from ablation.records import SAMPLES, Group
 from ablation.sampling.features import prompt_text
+from ablation.storage.files import append_line, read_lines, write_text
 
 MAX_STEPS, MAX_COMPLETIONS, MAX_CHARACTERS = 32, 8, 4000
 

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ablation.config import RunConfig, UpdateConfig
-from ablation.head_loss import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
+from ablation.loss.head import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
+from ablation.loss.objective import Objective
+from ablation.loss.own_objective import build_objective
 from ablation.loss.tally import read_together
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
 from ablation.model.stopwatch import Stopwatch
-from ablation.objective import Objective
-from ablation.own_objective import build_objective
 from ablation.training.batch import Batch
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.transfers import on_host, upload

@@ -4,6 +4,7 @@ margin: 0.02
 seeds: []
 stage1: {}
 stage2: {}
+against: null
 looks: 1
 tune: []
 tune_seeds: 2

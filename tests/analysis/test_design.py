@@ -1,6 +1,6 @@
 """Seeded simulations of whole stages, through the code that rules on a look and plans the next.
 
-`make test-simulation` prints the figures that docs/statistics.md gives. The scenario is fitted to the example study.
+`make test-simulation` prints the figures that docs/measurements.md gives. The scenario is fitted to `study=cpu`.
 """
 
 from bisect import bisect_left

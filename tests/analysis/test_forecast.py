@@ -1,6 +1,5 @@
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +9,6 @@ from ablation.analysis.verdicts import rule
 from ablation.cli.main import dispatch
 from ablation.config import StudyConfig
 from ablation.errors import UsageError
-
-EXAMPLE = Path(__file__).parents[2] / "multirun" / "example"
 
 
 @pytest.fixture
@@ -40,10 +37,10 @@ def test_the_seeds_that_plan_names_halve_it(forecast):
     assert forecast(f"seed=range({seeds:.0f})")[0][2] <= difference / 2 < forecast(f"seed=range({seeds - 1:.0f})")[0][2]
 
 
-def test_an_earlier_study_gives_the_spread_that_it_measured(forecast, tmp_path):
-    prior = read_prior(StudyConfig(prior=str(EXAMPLE)))
+def test_an_earlier_study_gives_the_spread_that_it_measured(forecast, first_example, tmp_path):
+    prior = read_prior(StudyConfig(prior=str(first_example)))
     assert 0.04 < prior.seed < 0.06 and prior.item > 0
-    assert forecast("seed=range(5)", f"study.prior={EXAMPLE}") != forecast("seed=range(5)")
-    shutil.copy(EXAMPLE / "plan.json", tmp_path)
+    assert forecast("seed=range(5)", f"study.prior={first_example}") != forecast("seed=range(5)")
+    shutil.copy(first_example / "plan.json", tmp_path)
     with pytest.raises(UsageError, match="no comparison on 3 seeds"):
         read_prior(StudyConfig(prior=str(tmp_path)))

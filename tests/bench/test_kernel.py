@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from ablation.bench import kernel
-from ablation.bench.measure import interleaved_seconds, paired_ratio, peak_bytes
+from ablation.bench.measure import interleaved_seconds, peak_bytes
 from ablation.errors import UsageError
 
 CPU = torch.device("cpu")
@@ -23,7 +23,7 @@ def test_every_kernel_stands_beside_the_bare_products(tiny_config, capsys):
     ("settings", "message"),
     [
         ({"repeat": "7"}, "Did you mean 'repeats'"),
-        ({"repeats": "2"}, "at least 6"),
+        ({"repeats": "1"}, "at least 2"),
         ({"shapes": "8x0x8"}, "TOKENSxHIDDENxVOCABULARY"),
         ({"shapes": "900000000x4096x151936"}, "GiB"),
         ({"kernels": "fused,fast"}, "has no 'fast'"),
@@ -40,11 +40,6 @@ def test_rounds_are_interleaved_and_rotate():
     seconds = interleaved_seconds({name: lambda name=name: calls.append(name) for name in "ab"}, 2, CPU)
     assert "".join(calls) == "baabba"
     assert [len(times) for times in seconds.values()] == [2, 2]
-
-
-@pytest.mark.parametrize(("count", "expected"), [(7, (4, 1, 7)), (9, (5, 2, 8)), (20, (10.5, 6, 15))])
-def test_the_interval_is_the_sign_tests(count, expected):
-    assert paired_ratio([2.0] * count, [2.0 * rank for rank in range(count, 0, -1)]) == expected
 
 
 def test_peak_memory_counts_what_is_held_at_once():

@@ -1,9 +1,9 @@
 import pytest
 
-from ablation.bench import contest, flops
+from ablation.bench import contest, flops, summary
 from ablation.cli.bench import main
 from ablation.errors import UsageError
-from ablation.files import read_json
+from ablation.storage.files import read_json
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +30,7 @@ def in_this_process(monkeypatch):
 def test_a_forced_shape_gives_every_contender_the_same_lengths_and_contrast(bench, in_this_process, capsys):
     shapes = bench("step", "bench.shapes=gsm8k_half,task", "bench.repeats=2")
     assert list(shapes) == ["task", "gsm8k_half"]
-    contenders, ratios = shapes["gsm8k_half"].values()
+    contenders, ratios, cost_ratios = shapes["gsm8k_half"].values()
     assert list(contenders) == ["trl", "dense", "fast"]
     for result in contenders.values():
         assert (result["completion_length"], result["contrast_rate"]) == (64, 0.5)
@@ -40,7 +40,16 @@ def test_a_forced_shape_gives_every_contender_the_same_lengths_and_contrast(benc
     low, high = sorted(slow / quick for slow, quick in zip(*times, strict=True))
     assert ratios["trl/fast"]["step"] == pytest.approx({"median": (low + high) / 2, "low": low, "high": high})
     assert all(result["completion_length"] < 6 for result in shapes["task"]["contenders"].values())
-    assert "dense/fast" in capsys.readouterr().out
+    shown, ratio = capsys.readouterr().out, cost_ratios["trl/fast"]["step"]
+    assert ratio["mean"] == pytest.approx((low * high) ** 0.5) and ratio["low"] < low < high < ratio["high"]
+    assert "dense/fast" in shown and "{mean:.2f} [{low:.2f}, {high:.2f}]".format(**ratio) in shown
+
+
+@pytest.mark.parametrize(("count", "expected"), [(7, (4, 1, 7)), (9, (5, 2, 8)), (20, (10.5, 6, 15))])
+def test_the_files_median_keeps_the_sign_tests_bounds(count, expected):
+    seconds = {"fast": [2.0] * count, "trl": [2.0 * rank for rank in range(count, 0, -1)]}
+    results = {name: contest.Result({"step": times}, [1] * count, 0.5, 1, 1) for name, times in seconds.items()}
+    assert tuple(summary.summarise("step", results, 1)["ratios"]["trl/fast"]["step"].values()) == expected
 
 
 def test_updates_are_timed_on_the_same_batches(bench, in_this_process):

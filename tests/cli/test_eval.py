@@ -2,7 +2,7 @@ import pytest
 
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
-from ablation.files import read_json
+from ablation.storage.files import read_json
 from ablation.training.run import save_model
 
 

@@ -84,3 +84,8 @@ def test_a_file_saved_on_windows_reads_the_same(imported, encoding):
 def test_a_bad_file_is_refused(imported, text, message):
     with pytest.raises(UsageError, match=message):
         imported(text)
+
+
+def test_arguments_of_the_chat_template_are_carried(imported):
+    config, _ = imported("chat_template_kwargs: {enable_thinking: false, style: 'a, b'}")
+    assert config.task.chat_template_kwargs == {"enable_thinking": False, "style": "a, b"}

@@ -9,7 +9,7 @@ import pytest
 from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
-from ablation.source import keywords_of
+from ablation.host.source import keywords_of
 from ablation.study.planning.effects import with_effects
 from ablation.study.planning.problems import unknown_keys
 
@@ -124,6 +124,6 @@ def test_sweeper_params_are_the_sweep_as_if_typed(plan, experiment, tiny_model, 
 def test_a_plain_grid_says_its_total_before_it_launches(plan, experiment, tiny_model, tmp_path, monkeypatch, capsys):
     assert "up to 12 device-hours in all" in plan("hydra/sweeper=basic", *experiment)
     assert "up to 8 device-hours in all" in plan("hydra/sweeper=basic", "budget.hours=1,3", "seed=0,1")
-    monkeypatch.setattr("ablation.cli.app._start_hydra", lambda _: print("launched") or 0)
+    monkeypatch.setattr("ablation.cli.app.start_hydra", lambda _: print("launched") or 0)
     dispatch(["-m", "hydra/sweeper=basic", "seed=0,1,2,3", "budget.hours=2", f"hydra.sweep.dir={tmp_path / 'grid'}"])
     assert capsys.readouterr().out.endswith("budget.hours=2 of its own: up to 8 device-hours in all.\nlaunched\n")

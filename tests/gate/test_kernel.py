@@ -11,8 +11,8 @@ from ablation.gate import built_in, reference
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
 from ablation.gate.run import check_option
-from ablation.objective import Objective
-from ablation.own_kernel import adapt
+from ablation.loss.objective import Objective
+from ablation.loss.own_kernel import adapt
 from ablation_kernels import FusedKernel, Head, Kernel, ReferenceKernel, TritonKernel, chunked
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")

@@ -233,7 +233,7 @@ def test_an_engine_that_serves_one_model_is_judged_on_that_one(judge, tiny_model
 
 
 def test_a_trainer_that_cuts_long_rows_is_rejected(tiny_config, data, tmp_path, monkeypatch):
-    from ablation.training.trl_stock import TimedGRPOTrainer
+    from ablation.training.trl_arm.stock import TimedGRPOTrainer
 
     generate = TimedGRPOTrainer._generate_single_turn
 

@@ -11,7 +11,7 @@ from ablation.gate.trainer import check_trainer, gradient_error, gradients, move
 from ablation.model.policy import load_policy
 from ablation.records import Completion, Group, Problem
 from ablation.tasks.prepare import prepare_splits, write_splits
-from ablation.training import trl_settings
+from ablation.training.trl_arm import settings as trl_settings
 
 EOS = 1
 REWARDS = [(1.0, 0.0, 0.0, 1.0), (0.0, 0.0, 0.0, 0.0), (0.25, 1.0, 0.5, 0.0)]

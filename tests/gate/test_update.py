@@ -9,8 +9,8 @@ from ablation.errors import UsageError
 from ablation.gate.capture import capture_groups, read_groups, write_groups
 from ablation.gate.run import check_option
 from ablation.gate.update import check_update
+from ablation.loss.objective import Objective
 from ablation.model.policy import load_policy
-from ablation.objective import Objective
 from ablation.training.dense import DenseUpdate
 from ablation.training.packed import PackedUpdate
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from ablation.bench.measure import peak_bytes
-from ablation.trl_kernel import TrlKernel
+from ablation.loss.trl_kernel import TrlKernel
 from ablation_kernels import FusedKernel, Head, ReferenceKernel, TritonKernel, token_logprobs
 
 needs_triton = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")

@@ -21,9 +21,10 @@ def sampled(engine, seed=0):
     return [*chain(*engine.sample_with_greedy(PROMPTS, 2, seed))]
 
 
-def test_a_token_costs_the_host_one_replay_and_less_than_one_wait(gpu, load_tiny):
+@pytest.mark.parametrize("stop", [[], ["decoding.stop=[answer]"]])
+def test_a_token_costs_the_host_one_replay_and_less_than_one_wait(gpu, load_tiny, stop):
     def costs(tokens):
-        engine = evaluation_engine(*load_tiny(f"decoding.max_tokens={tokens}"))
+        engine = evaluation_engine(*load_tiny(f"decoding.max_tokens={tokens}", *stop))
         gpu.reset()
         assert max(len(completion.tokens) for completion in sampled(engine)) == tokens
         return gpu.waits.total(), gpu.launches
@@ -40,7 +41,7 @@ def test_a_token_costs_the_host_one_replay_and_less_than_one_wait(gpu, load_tiny
     [
         ("qwen2", []),
         ("gemma2", ["decoding.top_k=9", "decoding.top_p=0.9", "decoding.temperature=0.7"]),
-        ("gpt2", []),
+        ("gpt2", ["decoding.stop=[a,b,c,de,fgh]"]),
         ("llama", ["model.lora.rank=2", "runtime.precision=fp32"]),
     ],
 )
@@ -77,6 +78,14 @@ def test_replays_sample_what_the_plain_step_does_as_weights_and_windows_change(g
             weight += 0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)).cuda()
     assert before != sampled(engine) == sampled(plain)
     assert capture_failure(policy) is None
+
+
+def test_replays_end_on_a_stop_of_several_tokens(gpu, load_tiny, make_tagged_model, check_stops):
+    config, policy = load_tiny(
+        f"model.name={make_tagged_model()}", "decoding.stop=['</answer>']", "decoding.max_tokens=18"
+    )
+    assert check_stops(policy, build_rollout(config, policy).sample([(0, 14)], 100, 0)[0], 18)
+    assert gpu.replays and capture_failure(policy) is None
 
 
 def test_a_rollout_leaves_no_cache_or_graph_behind(load_tiny, monkeypatch):

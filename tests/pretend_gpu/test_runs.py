@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from ablation.errors import Interrupted
-from ablation.evaluate import evaluate
-from ablation.files import read_lines
 from ablation.gate.describe import describe
 from ablation.gate.run import check_option
 from ablation.records import STEPS, Problem
+from ablation.storage.files import read_lines
+from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.training.run import train
 

@@ -9,10 +9,10 @@ import pytest
 
 from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
-from ablation.files import append_line, write_json
 from ablation.gate.results import Check, GateResult
 from ablation.records import STEPS, Evaluation, Example, ItemOutcome, StepRecord
-from ablation.schema import to_plain
+from ablation.storage.files import append_line, write_json
+from ablation.storage.schema import to_plain
 from ablation.study.record.ledger import Charge, Ending, Reservation, reserve
 from ablation.study.record.plan import PLAN, Estimate, Plan
 from ablation.study.record.processes import Process

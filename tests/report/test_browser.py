@@ -19,8 +19,11 @@ WIDTHS = (360, 1280)
 PROBE = """<script>
 onload = () => document.body.textContent = JSON.stringify([...document.querySelectorAll("iframe")].map(frame => {
   const page = frame.contentDocument, root = page.documentElement;
+  const bottom = selector => page.querySelector(selector)?.getBoundingClientRect().bottom;
+  const lead = [".conclusion", ".scoreboard table", ".scoreboard img"].map(bottom);
   page.querySelectorAll("details").forEach(fold => fold.open = true);
   return {
+    lead,
     overflow: root.scrollWidth - root.clientWidth,
     images: [...page.images].map(image => image.naturalWidth && image.getBoundingClientRect().width),
     figures: page.querySelectorAll("figure").length,
@@ -68,3 +71,7 @@ def test_hostile_text_stays_text(seen):
     assert (page["injected"], page["title"]) == (0, seen["whole", 1280]["title"])
     assert "</code></pre><script>document.title='run'</script><img src=x onerror=alert(1)> {{ 7*7 }}" in page["text"]
     assert "\\x1b[2J\\u202e" in page["text"]
+
+
+def test_the_first_screen_holds_the_conclusion_and_a_scoreboard_with_its_plot(seen):
+    assert all(0 < bottom <= 900 for bottom in seen["whole", 1280]["lead"])

@@ -41,7 +41,7 @@ def test_runs_csv_has_a_row_for_every_planned_run(whole_study):
 def test_verdict_json_holds_the_gate_the_winner_the_comparisons_and_the_budget(whole_study):
     made, report = whole_study
     verdict = verdict_of(made)
-    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (4, True, "fused")
+    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (5, True, "fused")
     assert (verdict["budget_hours"], verdict["spent_hours"]) == (0.5, pytest.approx((50 + 18 * 64) / 3600))
     assert verdict["gates"]["kernel=triton"]["passed"]
     first = verdict["comparisons"][0]
@@ -51,7 +51,7 @@ def test_verdict_json_holds_the_gate_the_winner_the_comparisons_and_the_budget(w
 
 def test_the_page_stands_alone_and_markdown_links_the_same_figures(whole_study):
     made, _ = whole_study
-    page, markdown = read(made, "report.html"), read(made, "report.md")
+    page, markdown = read(made, "report.html"), read(made, "report.md") + read(made, "appendix.md")
     embedded = [base64.b64decode(data).decode() for data in re.findall(r'src="data:[^,]*,([^"]*)', page)]
     assert embedded == [read(made, name) for name in re.findall(r"\]\((figures/.*)\)", markdown)]
     assert len(embedded) == 11
@@ -64,14 +64,14 @@ def test_the_page_stands_alone_and_markdown_links_the_same_figures(whole_study):
 
 def test_the_command_rewrites_the_same_bytes_from_a_copy_without_torch(whole_study, tmp_path):
     made, report = whole_study
-    written = shutil.ignore_patterns("report.*", "*.csv", "verdict.json", "figures")
+    written = shutil.ignore_patterns("report.*", "appendix.md", "*.csv", "verdict.json", "figures")
     copy = shutil.copytree(made.folder, tmp_path / "moved", ignore=written)
     script = (
         "import sys; from ablation.cli.main import dispatch; sys.exit(dispatch(sys.argv[1:]) or 'torch' in sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script, "report", copy], capture_output=True, text=True, check=True)
     assert report.sentences[0] in done.stdout
-    for name in "report.html", "report.md", "runs.csv", "verdict.json":
+    for name in "report.html", "report.md", "appendix.md", "runs.csv", "verdict.json", "figures/stage1-differences.pdf":
         assert (copy / name).read_bytes() == (made.folder / name).read_bytes()
 
 
@@ -128,7 +128,7 @@ def test_a_study_reports_at_every_moment_of_its_life(make_study):
 def test_a_study_whose_gate_failed_says_so_first(make_study):
     made = make_study(stage2=["baseline"], items=20).check(failing=["fused"])
     assert write_report(made.folder).sentences[0].startswith("Nothing could train.")
-    assert "| kernel=fused | failed | 3/5 | plain, gradient, fp32 | 1.0e\u221201 |" in read(made, "report.md")
+    assert "| kernel=fused | failed | 3/5 | plain, gradient, fp32 | 1.0e\u221201 |" in read(made, "appendix.md")
 
 
 def test_an_interpreters_times_are_not_shown_as_speed(make_study):
@@ -136,7 +136,7 @@ def test_an_interpreters_times_are_not_shown_as_speed(make_study):
     assert "interpreter" in write_report(made.folder).sentences[0]
     [arm] = verdict_of(made)["arms"]
     assert (arm["success"], arm["gain_per_device_hour"], arm["update_seconds"]) == (0.5, None, None)
-    assert [path.name for path in (made.folder / "figures").iterdir()] == ["stage2-seeds.svg"]
+    assert {path.name for path in (made.folder / "figures").iterdir()} == {"stage2-seeds.svg", "stage2-seeds.pdf"}
 
 
 def test_the_command_exits_1_after_a_refusal_and_shows_a_related_study(make_study, whole_study, capsys):
@@ -145,7 +145,7 @@ def test_the_command_exits_1_after_a_refusal_and_shows_a_related_study(make_stud
     shutil.copytree(whole_study[0].folder, made.folder / "related" / "equal-steps")
     assert command.main([str(made.folder)]) == 1
     assert "The comparison is refused" in capsys.readouterr().out
-    assert re.search("equal-steps.*was better, 0.710 against 0.510", read(made, "report.md"), re.DOTALL)
+    assert re.search("equal-steps.*was better, 0.710 against 0.510", read(made, "appendix.md"), re.DOTALL)
 
 
 def test_a_folder_without_a_study_is_refused_and_left_alone(tmp_path):
@@ -169,10 +169,12 @@ def test_hostile_text_stays_text_in_terminals_spreadsheets_and_figures(hostile_s
 def test_hostile_text_stays_text_in_markdown(hostile_study):
     from markdown_it import MarkdownIt
 
-    tokens = MarkdownIt("commonmark").enable("table").parse(read(hostile_study[0], "report.md"))
+    text = read(hostile_study[0], "report.md") + "\n" + read(hostile_study[0], "appendix.md")
+    tokens = MarkdownIt("commonmark").enable("table").parse(text)
     inline = [child for token in tokens for child in token.children or ()]
-    assert {child.type for child in inline} == {"text", "image"}
+    markup = [child.attrs.get("href", child.type) for child in inline if child.type not in ("text", "image")]
+    assert markup == ["strong_open", "strong_close", "appendix.md", "link_close", "report.md", "link_close"]
     assert not [token for token in tokens if token.type == "html_block"]
-    assert sum(token.tag == "h1" for token in tokens) == 2
+    assert sum(token.tag == "h1" for token in tokens) == 4
     assert any("<script>document.title='run'</script>" in child.content for child in inline)
     assert any("\n```\n# heading" in token.content for token in tokens if token.type == "fence")

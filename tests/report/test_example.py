@@ -1,44 +1,40 @@
-"""The example study is also a stored study that every later release must open whole."""
+"""The example study: its published report follows from its records, and so do the figures that the docs quote."""
 
 import json
-import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 
-import ablation
 from ablation.cli.main import dispatch
 
-EXAMPLE = Path(__file__).parents[2] / "multirun" / "example"
+ROOT = Path(__file__).parents[2]
+EXAMPLE = ROOT / "multirun" / "example"
 
 
-@pytest.fixture(scope="module")
-def rebuilt(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("example") / "study"
-    report_files = shutil.ignore_patterns("report.*", "verdict.json", "runs.csv", "tables", "figures")
-    shutil.copytree(EXAMPLE, folder, ignore=report_files)
-    assert dispatch(["report", str(folder)]) == 0
-    return folder
+def verdicts(folder):
+    return json.loads((folder / "verdict.json").read_bytes())
 
 
-def test_it_opens_whole():
-    tables = ablation.load_study(EXAMPLE)
-    assert list(tables.runs.status) == ["completed"] * 55
-    assert len(tables.steps) == tables.runs.steps.sum()
-    assert len(tables.held_out) >= 55 * 128
-
-
-def test_its_stored_files_give_the_verdicts_that_were_published(rebuilt):
-    new, kept = (json.loads((folder / "verdict.json").read_text(encoding="utf-8")) for folder in (rebuilt, EXAMPLE))
-    assert (new["finished"], new["winner"]) == (True, kept["winner"])
-    assert new["spent_hours"] == pytest.approx(kept["spent_hours"])
-    assert len(new["comparisons"]) == 9
+def test_its_records_give_the_verdicts_that_were_published(tmp_path):
+    with tarfile.open(EXAMPLE / "records.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    assert dispatch(["report", str(tmp_path)]) == 0
+    new, kept = verdicts(tmp_path), verdicts(EXAMPLE)
+    assert (new["finished"], new["winner"], new["tuned"]) == (True, kept["winner"], kept["tuned"])
+    assert len(new["comparisons"]) == 6
     for found, published in zip(new["comparisons"], kept["comparisons"], strict=True):
         assert (found["arm"], found["verdict"]) == (published["arm"], published["verdict"])
         assert found["difference"] == pytest.approx(published["difference"])
+    assert len((tmp_path / "report.md").read_text(encoding="utf-8").splitlines()) < 300
 
 
-def test_its_report_compares_the_fast_path_with_trl_at_equal_time_and_at_equal_steps(rebuilt):
-    lines = (rebuilt / "report.md").read_text(encoding="utf-8").splitlines()
-    assert any("fast passed the gate and differs from trl" in line and "at equal device time" in line for line in lines)
-    assert any("differs from trainer=trl" in line and "at an equal 20 steps" in line for line in lines)
+def test_its_page_quotes_every_interval_as_published():
+    page = (ROOT / "docs" / "example.md").read_text(encoding="utf-8").replace("\N{MINUS SIGN}", "-")
+    for comparison in verdicts(EXAMPLE)["comparisons"]:
+        [row] = [line for line in page.splitlines() if line.startswith(f"| `{comparison['arm']}` |")]
+        assert "{mean:+.3f} ({low:+.3f} to {high:+.3f})".format(**comparison["difference"]) in row
+
+
+def test_it_stays_small():
+    assert sum(path.stat().st_size for path in EXAMPLE.rglob("*") if path.is_file()) < 2_000_000

@@ -5,11 +5,11 @@ import pytest
 from ablation.analysis.findings import draw_findings
 from ablation.analysis.verdicts import judge
 from ablation.bench.timing import HeadTiming
-from ablation.files import write_json
 from ablation.records import STEPS
 from ablation.report.sentences import arm_sentences, follow_up_sentence, notices
-from ablation.schema import to_plain
-from ablation.stats import Interval, compare
+from ablation.stats.intervals import Interval, compare
+from ablation.storage.files import write_json
+from ablation.storage.schema import to_plain
 from ablation.study.record.ledger import Ending
 from ablation.study.record.results import HELD_OUT
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from ablation.files import write_text
 from ablation.report.build import write_report
+from ablation.storage.files import write_text
 from ablation.study.record.scoring_rule import first_rule, scoring_rule
 
 BASELINE, WORSE = (0.6, 0.61, 0.62), (0.43, 0.45, 0.44)

@@ -14,8 +14,7 @@ from scipy.stats import chisquare
 from ablation.bench.arms import time_arms
 from ablation.bench.heads import HeadGoal
 from ablation.errors import Diverged, UsageError
-from ablation.evaluate import evaluate
-from ablation.files import read_json, read_lines
+from ablation.gate.rollout import STRING_STOPS
 from ablation.gate.run import check_option
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy, load_policy
@@ -26,10 +25,13 @@ from ablation.rollout.vllm import VllmRollout, engine_arguments, merged_weights,
 from ablation.rollout.vllm_evaluation import VllmEvaluation
 from ablation.rollout.vllm_limits import VllmOptions, evaluation_fraction
 from ablation.rollout.vllm_shared import release_engine
+from ablation.storage.files import read_json, read_lines
+from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train
 from ablation.training.run import train
 from ablation.training.support import check_supported
+from ablation.training.trainer import build_trainer
 
 UNLIMITED = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: 1e6, stop_requested=lambda: False)
 LEARNS = ("verifier=random", "optimizer.lr=0.003", "sampling.prompts_per_step=2", "budget.steps=4")
@@ -188,6 +190,52 @@ def test_trl_trains_with_the_same_engine(configure, tmp_path, trl_variables):
     assert all(step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4 for step in steps)
     engine = read_json(tmp_path / "trl.json")["engine"]
     assert (engine["seed"], engine["dtype"]) == (7, "float32")
+
+
+@pytest.fixture
+def tagged(make_tagged_model):
+    model = make_tagged_model(hidden_size=64, head_dim=32)
+    return f"model.name={model}", "decoding.stop=['</answer>']", "decoding.max_tokens=10", "sampling.group_size=100"
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("user", ["trainer=native", "trainer=trl", "eval.engine=vllm"])
+def test_it_stops_generating_at_a_stop_of_several_tokens(
+    configure, tagged, check_stops, trl_variables, monkeypatch, user
+):
+    import vllm
+
+    written, generate = [], vllm.LLM.generate
+
+    def noting(*given, **keywords):
+        results = generate(*given, **keywords)
+        written[:] = [tuple(output.token_ids) for result in results for output in result.outputs]
+        return results
+
+    monkeypatch.setattr(vllm.LLM, "generate", noting)
+    config, prompts = configure(*tagged, user), [(0, 14, 15), (0, 10), (0, 3, 5), (0, 14, 3, 5, 8)]
+    policy = load_policy(config.model, config.runtime)
+    if user == "eval.engine=vllm":
+        groups = evaluation_engine(config, policy).sample_with_greedy(prompts, 100, 0)
+    else:
+        with closing(build_trainer(config, policy, [])) as trainer:
+            trainer.prepare(8)
+            groups = trainer.sample(prompts, 0)[1]
+    rows = [row for group in groups for row in group]
+    assert len(check_stops(policy, rows, 10)) > 10
+    assert [row.tokens for row in rows] == written
+
+
+@pytest.mark.vllm
+def test_the_gate_passes_with_a_stop_of_several_tokens(configure, tmp_path):
+    result = check_option("rollout", configure("decoding.stop=[answer]"), tmp_path, tmp_path / "gate")
+    assert result.passed and STRING_STOPS in {check.case for check in result.checks}
+
+
+@pytest.mark.vllm
+def test_trl_trains_on_stops_of_several_tokens(configure, tagged, tmp_path, trl_variables):
+    steps = run(configure(*LEARNS, *tagged, "trainer=trl", "objective.mask_truncated=true", "budget.steps=2"), tmp_path)
+    assert [step["grad_norm"] > 0 and step["logprob_gap"] < 1e-4 for step in steps] == [True, True]
 
 
 @pytest.mark.vllm

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from ablation.files import read_json
-from ablation.schema import to_plain
+from ablation.storage.files import read_json
+from ablation.storage.schema import to_plain
 from ablation.study.store import read_study
 
 pytestmark = pytest.mark.vllm

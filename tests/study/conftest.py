@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -11,10 +12,10 @@ from ablation.analysis.decisions import due_addition
 from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
-from ablation.files import write_json
 from ablation.gate.results import Check, GateResult
 from ablation.records import Evaluation, ItemOutcome
-from ablation.schema import to_plain
+from ablation.storage.files import write_json
+from ablation.storage.schema import to_plain
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance
 from ablation.study.planning.draft import create_study
@@ -22,6 +23,7 @@ from ablation.study.record.ledger import Charge, Ending
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import Process
 from ablation.study.record.results import BaseResult, RunResult, TimingResult
+from ablation.study.record.scoring_rule import scoring_rule
 
 OWN_OPTIONS = str(Path(__file__).parent / "own_options")
 
@@ -109,7 +111,9 @@ class Rehearsal:
                 job = self.study.plan.jobs[attempt.reservation.job]
                 path = self._study.job_folder(job) / "result.json"
                 if job.kind == "base":
-                    base = BaseResult(evaluation=self.EVALUATION, startup_seconds=4.0, hardware={})
+                    base = BaseResult(
+                        evaluation=self.EVALUATION, startup_seconds=4.0, hardware={}, scoring_rule=self._rule
+                    )
                     write_json(self._study.folder / "base.json", base)
                 elif job.kind == "gate":
                     check = Check("case", "loss", "fp32", 0.0, 1.0, passed=job.option not in failing)
@@ -126,6 +130,7 @@ class Rehearsal:
         result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=9)
         result = replace(result, allowance=terms.allowance, allowance_used=terms.allowance, evaluation_seconds=5.0)
         described = {"hashes": study.plan.hashes_of(job.arm), "config": to_plain(study.config_of(job))}
+        described["scoring_rule"] = self._rule
         success = {"split": "dev"} if job.is_tuning else {"held_out_success": 0.5}
         result = replace(result, **described | success | {"hardware": {"device": "A"}} | changes)
         if not job.is_tuning:
@@ -146,6 +151,10 @@ class Rehearsal:
                 self.complete(attempt, replace(self.EVALUATION, items=items), **found | changes)
                 played.append(job)
         return played
+
+    @cached_property
+    def _rule(self):
+        return scoring_rule(self._study.folder, self._study.plan.config.verifier)
 
     def _latest_plan(self):
         self._study = replace(self._study, plan=with_additions(self._study.plan, self._study.folder))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from ablation.errors import Interrupted
-from ablation.files import read_lines
 from ablation.records import Problem
+from ablation.storage.files import read_lines
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.jobs.curve import CurveRecorder
 from ablation.study.record.runs import checkpointed_seconds

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from ablation.cli.driving import conclude
 from ablation.errors import UsageError
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.jobs.device_watch import other_processes
 from ablation.study.launch import local
 from ablation.study.launch.reserving import BUDGET_SPENT
@@ -86,7 +86,7 @@ def test_what_a_kill_left_of_a_checkpoint_is_removed(rehearse):
     (attempt,) = play.launch(*play.due())
     folder = play.study.runs[0].folder
     program = (
-        "import os, pathlib, sys; from ablation.files import replacing_from_folder\n"
+        "import os, pathlib, sys; from ablation.storage.files import replacing_from_folder\n"
         "with replacing_from_folder(pathlib.Path(sys.argv[1])) as scratch:\n"
         "    scratch.with_name('.the-writers-own').write_text('half'); os.kill(os.getpid(), 9)"
     )

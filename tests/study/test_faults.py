@@ -13,7 +13,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 
 pytestmark = pytest.mark.faults

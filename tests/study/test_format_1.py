@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 
 STORED = Path(__file__).parent / "format_1"

@@ -7,7 +7,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 from ablation.tasks.held_out import read_held_out
 

@@ -246,3 +246,55 @@ def test_an_arm_that_cannot_differ_gets_no_verdict_and_no_further_look(rehearse,
     assert (found.verdict, found.word) == (None, "no effect") and "objective.iterations=2" in found.reason
     with pytest.raises(UsageError, match="can have no effect"):
         extend(play, "objective.epsilon=0.1", "budget.hours=1")
+
+
+def test_each_rung_of_a_ladder_is_judged_against_the_one_below_it(rehearse):
+    ladder = "sampling.group_size=2,4,8,16", "study.against=previous"
+    play = rehearse(*ladder, "seed=0,1,2", *FIXED, "study.looks=2")
+    play.pass_checks()
+    steady = {2: 0.2, 4: 0.5, 8: 0.8}
+    play.train(lambda job: steady.get(job.arm.config.sampling.group_size) or (0.7, 0.9)[job.seed % 2])
+    found = list(draw_findings(play.study).comparisons.values())
+    assert [(each.baseline.partition("=")[2], each.verdict, each.look) for each in found] == [
+        ("2", "better", 1),
+        ("4", "better", 1),
+        ("8", "inconclusive", 2),
+    ]
+    # The second look ran the undecided rung and the one below it, and did not judge that one anew.
+    assert {name: len(seeds) for name, seeds in seeds_of(play).items()} == {"2": 3, "4": 3, "8": 6, "16": 6}
+    assert found[1].difference.mean == pytest.approx(0.3) and found[1].seeds == (0, 1, 2)
+    board = write_report(play.study.folder).scoreboards[0]
+    assert board.rows[-1].verdict == ("inconclusive", "against sampling.group_size=8")
+    assert "or against the arm that a verdict names. Their intervals are at 99.17% on 3 or 6 seeds," in board.caption
+
+
+def test_an_arm_names_an_earlier_arm_of_its_stage_and_steps_over_one_that_is_only_gated(rehearse):
+    arms = "+study.stage1={a:['kernel=reference'],b:['kernel=fused'],c:['kernel=triton'],d:['update=dense']}"
+    for pair, cause in ("b=d", "must come before it"), ("d=e", "'e', which is no arm"):
+        with pytest.raises(UsageError, match=cause):
+            rehearse(arms, f"study.against.{pair}")
+    plan = rehearse(arms, "study.against={c:b,d:c}").study.plan
+    assert [plan.baseline_of(arm).name for arm in plan.stage(1)[1:]] == ["a", "b", "b"]
+
+
+def test_the_conclusion_of_a_ladder_names_the_rung_that_lost(rehearse):
+    play = rehearse("sampling.group_size=2,4,8", "study.against=previous", "seed=0,1,2")
+    play.pass_checks()
+    play.train(lambda job: {2: 0.8, 4: 0.2, 8: 0.5}[job.arm.config.sampling.group_size] + job.seed / 100)
+    conclusion = write_report(play.study.folder).conclusion
+    assert "size=4 was worse than sampling.group_size=2" in conclusion and "size=8 was better than" in conclusion
+
+
+def test_a_rung_that_fails_the_gate_costs_the_next_no_verdict(rehearse):
+    arms = "+study.stage1={a:['kernel=reference'],b:['kernel=fused'],c:['kernel=reference','update=dense']}"
+    play = rehearse(arms, "study.against=previous", "seed=0,1,2")
+    play.pass_checks(failing=["kernel=fused"])
+    play.train(lambda job: (0.8 if job.arm.name == "c" else 0.3) + job.seed / 100)
+    found = comparison(play, "c", stage=1)
+    assert (found.baseline, found.verdict) == ("a", "better")
+
+
+def test_a_scoreboard_says_when_a_difference_covers_fewer_seeds_than_a_success(rehearse):
+    play = finished(rehearse, *ARMS, *FIXED, "study.looks=2")
+    (board,) = write_report(play.study.folder).scoreboards
+    assert [row.marks for row in board.rows] == [(), (), (1,)] and "only the 3 that it was judged on" in board.notes[0]

@@ -10,7 +10,7 @@ from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
 from ablation.config import ModelConfig
 from ablation.errors import UsageError
-from ablation.files import write_json
+from ablation.storage.files import write_json
 from ablation.study.budget import memory
 from ablation.study.budget.estimates import price_plan
 from ablation.study.budget.job_memory import job_memory, needs
@@ -21,6 +21,7 @@ from ablation.study.launch.worker_command import on_ranks, worker_environment
 from ablation.study.planning.draft import draft_plan
 from ablation.study.planning.model_files import find_model, read_shape
 from ablation.study.record.doctor import Examination, Finding, Measured, implementation_key, setup_of
+from ablation.study.record.sizing import ModelShape, Sizing
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN = {"1.5B": ((1536, 8960, 28, 12, 2), 151_936, True), "7B": ((3584, 18944, 28, 28, 4), 152_064, False)}
@@ -30,9 +31,9 @@ QWEN = {"1.5B": ((1536, 8960, 28, 12, 2), 151_936, True), "7B": ((3584, 18944, 2
 def overrides(tiny_model, tmp_path, monkeypatch):
     """For a machine with eight GPUs and vLLM, a model that has Qwen2.5's config and no weights, and a small task."""
     monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
-    monkeypatch.setattr("ablation.machine.visible_gpus", lambda: {str(index): "H100" for index in range(8)})
-    monkeypatch.setattr("ablation.machine.gpu_memory_bytes", lambda: 79.6 * GIB)
-    monkeypatch.setattr("ablation.machine.memory_bytes", lambda: 512 * GIB)
+    monkeypatch.setattr("ablation.host.machine.visible_gpus", lambda: {str(index): "H100" for index in range(8)})
+    monkeypatch.setattr("ablation.host.machine.gpu_memory_bytes", lambda: 79.6 * GIB)
+    monkeypatch.setattr("ablation.host.machine.memory_bytes", lambda: 512 * GIB)
     for size, (sizes, vocabulary, is_tied) in QWEN.items():
         folder = shutil.copytree(tiny_model, tmp_path / size, ignore=shutil.ignore_patterns("*.safetensors"))
         shape = dict(zip(KEYS, sizes, strict=True)) | {"vocab_size": vocabulary, "tie_word_embeddings": is_tied}
@@ -58,7 +59,8 @@ def run_of(plan):
 
 def test_the_defaults_that_the_estimate_repeats_are_the_real_ones():
     from ablation.rollout import forked
-    from ablation.training import trl_settings, update
+    from ablation.training import update
+    from ablation.training.trl_arm import settings as trl_settings
     from ablation_kernels import chunked
 
     assert (update._TOKEN_BUDGETS, trl_settings.MICRO_BATCH_TOKENS) == (memory.TOKEN_BUDGETS, memory.TRL_TOKEN_BUDGETS)
@@ -103,7 +105,7 @@ def test_what_cannot_fit_is_refused_with_keys_that_do(plan, line, size, named):
 def test_a_close_fit_is_a_warning_and_a_small_host_a_refusal(plan, monkeypatch):
     needed = max(need.memory.device for need in needs(plan("study=gpu")) if need.job.kind == "run") / GIB
     assert any("Memory is tight" in each for each in plan(f"study=gpu study.device_memory_gb={needed + 2}").warnings)
-    monkeypatch.setattr("ablation.machine.memory_bytes", lambda: 12 * GIB)
+    monkeypatch.setattr("ablation.host.machine.memory_bytes", lambda: 12 * GIB)
     with pytest.raises(UsageError, match=r"host memory of this machine is 12\.0 GiB"):
         plan("study=gpu")
 
@@ -119,10 +121,18 @@ def test_each_setting_moves_the_estimate_by_what_it_holds(plan):
     assert device("kernel=reference") > usual + 2 * 4 * 3000 * 151_936
 
 
+def test_the_estimate_of_trl_on_a_cpu_is_near_its_recorded_peak(tiny_config):
+    config = tiny_config("task=minimum_short", "sampling.prompts_per_step=4", "trainer=trl")
+    layers = {"layers": 30, "width": 576, "inner": 1536, "query_width": 576, "key_width": 192}
+    smollm2 = ModelShape(parameters=134_479_872, vocabulary=49_152, is_tied=True, stored_bytes=2, **layers)
+    sizing = Sizing(shape=smollm2, usual_prompt=33, longest_prompt=46, shared_prompt=16)
+    assert memory.run_memory(config, sizing, "cpu").host == pytest.approx(5.2 * GIB, rel=0.1)
+
+
 def test_slurm_is_asked_for_each_jobs_memory_and_cpus_unless_the_user_has(plan, monkeypatch):
     monkeypatch.setattr("ablation.study.launch.slurm_cluster.largest_node", lambda _: Node(500 * GIB, 16))
     stock = read_request(["hydra/launcher=submitit_slurm", "hydra.launcher.timeout_min=60"], None).slurm
-    monkeypatch.setattr("ablation.machine.core_count", lambda: 32)  # four threads a GPU
+    monkeypatch.setattr("ablation.host.machine.core_count", lambda: 32)  # four threads a GPU
     found = plan("study=cluster runtime.devices=2")
 
     def asked(name, **keys):
@@ -176,13 +186,13 @@ def test_idle_ranks_and_the_engines_start_are_priced(plan):
 
 
 def test_a_model_for_a_gpu_is_refused_for_the_lack_of_one(plan, monkeypatch):
-    monkeypatch.setattr("ablation.machine.visible_gpus", dict)
+    monkeypatch.setattr("ablation.host.machine.visible_gpus", dict)
     with pytest.raises(UsageError, match=r"^This machine has no GPU"):
         plan("study=gpu")
 
 
 def test_a_plan_is_priced_and_sized_from_the_doctors_result(plan, overrides, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ablation.machine.gpu_memory_bytes", lambda: None)
+    monkeypatch.setattr("ablation.host.machine.gpu_memory_bytes", lambda: None)
     guessed = plan("study=gpu")
     timing = {"startup_seconds": 200.0, "step_seconds": 7.0, "longest_step_seconds": 20.0}
     fused = Measured(name="fused", **timing, peak_memory_mb=30 * 2**10, peak_host_memory_mb=9000.0)

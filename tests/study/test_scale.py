@@ -5,7 +5,7 @@ from dataclasses import fields, replace
 import pytest
 
 from ablation.records import ItemOutcome, StepRecord
-from ablation.schema import to_plain
+from ablation.storage.schema import to_plain
 
 pytestmark = pytest.mark.faults
 

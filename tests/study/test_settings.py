@@ -8,7 +8,7 @@ import ablation
 from ablation.cli.main import dispatch
 from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
-from ablation.files import read_json, write_json
+from ablation.storage.files import read_json, write_json
 from ablation.study.budget.settlement import choose_winner
 from ablation.study.planning.joint import create_joint
 from ablation.study.record.joint import read_joint
@@ -111,7 +111,7 @@ def test_suites_get_verdicts_of_their_own_at_a_level_that_covers_them_all(rehear
     suites = ablation.load_study(study.folder).suites.query("arm == @ARM")
     assert list(suites.verdict) == ["better", "equivalent"] and list(suites.confidence) == pytest.approx([0.975] * 2)
     assert dispatch(["report", str(study.folder)]) == 0
-    assert "On the suites: a better, b equivalent." in (study.folder / "report.md").read_text()
+    assert "On the suites: a better, b equivalent." in (study.folder / "appendix.md").read_text()
 
 
 @pytest.mark.faults

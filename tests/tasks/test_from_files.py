@@ -1,3 +1,4 @@
+import gzip
 import json
 
 import pandas as pd
@@ -68,7 +69,10 @@ def test_a_file_gives_the_same_problems_however_it_was_saved(name, read):
         ("a.csv", "question,answer,answer\n1+1,2,3\n", "several columns named 'answer'"),
         ("a.csv", "question;answer\nA thousand?;1.000\n", "row 2.*task.decimal"),
         ("a.csv", 'question,answer\nHalf of 5?,"2,5"\n', "row 2.*task.decimal"),
-        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3 is not valid UTF-8"),
+        ("a.csv", b"question,answer\n\x81\xd8\xd8,12\n", "cannot be read as text"),
+        ("a.csv.gz", gzip.compress(CSV.encode(), mtime=0)[:-9], "not a whole gzip file"),
+        ("a.csv.gz", gzip.compress(b"\x1f\x8b", mtime=0), "compressed twice"),
+        ("a.arrow", b"ARROW1\0\0 cut", "not a whole Arrow file"),
         ("a.xlsx", b"PK\x03\x04...", "Save the sheet as CSV"),
         ("a.jsonl", JSONL + '{"question": "cut', "line 4.*not valid JSON"),
         ("a.jsonl", '{"text": "1+1", "answer": 2}', "task.prompt_column"),

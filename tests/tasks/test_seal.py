@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train
 

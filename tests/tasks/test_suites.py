@@ -1,7 +1,7 @@
 import pytest
 
 from ablation.errors import UsageError
-from ablation.evaluate import evaluate
+from ablation.study.evaluate import evaluate
 from ablation.tasks.levels import of_levels
 from ablation.tasks.prepare import prepare_splits, write_splits
 

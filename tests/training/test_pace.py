@@ -1,7 +1,7 @@
 import pytest
 
-from ablation.files import read_lines
 from ablation.records import STEPS, Completion, DeviceUse, Group, Problem
+from ablation.storage.files import read_lines
 from ablation.study.record.runs import summarise_steps
 from ablation.training.progress import Expected, Progress, StepWork
 

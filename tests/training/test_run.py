@@ -9,8 +9,8 @@ import torch
 from transformers import get_scheduler
 
 from ablation.errors import Diverged, Interrupted
-from ablation.files import read_lines
 from ablation.records import CHECKPOINT, SAMPLES, Completion, Group, Problem
+from ablation.storage.files import read_lines
 from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import Expected, Progress

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from ablation.errors import UsageError
-from ablation.files import read_lines
 from ablation.records import Problem
+from ablation.storage.files import read_lines
 from ablation.training.run import train
 from ablation.training.support import check_supported
 

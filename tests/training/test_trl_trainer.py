@@ -10,16 +10,17 @@ import torch
 import trl
 
 from ablation.errors import Diverged, Interrupted
-from ablation.files import read_json, read_lines
 from ablation.gate import evidence
 from ablation.gate.stock import stock_distributions
 from ablation.model.policy import load_policy
 from ablation.records import Problem
+from ablation.storage.files import read_json, read_lines
 from ablation.training.progress import Progress
 from ablation.training.run import train
 from ablation.training.trainer import build_optimizer, build_trainer
-from ablation.training.trl_loop import TrlLoop
-from ablation.training.trl_settings import micro_batch_rows
+from ablation.training.trl_arm.loop import TrlLoop
+from ablation.training.trl_arm.settings import micro_batch_rows
+from ablation.training.trl_arm.stock import TimedGRPOTrainer
 
 PROBLEMS = [Problem(str(index), f"min({index}, {index * 7}) =", "1") for index in range(7)]
 SMALL = ("sampling.prompts_per_step=3", "sampling.group_size=4", "optimizer.lr=0.01", "decoding.stop=[a,b,c,d,e,f]")
@@ -71,6 +72,28 @@ def test_trl_gets_the_native_loops_prompts_and_stop_tokens(tiny_config, tmp_path
     for row in rows:
         assert not stops & set(row.tokens[:-1])
         assert len(row.tokens) == 6 if row.truncated else row.tokens[-1] in stops
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_trl_trains_on_a_stop_string_and_on_nothing_after_it(
+    tiny_config, make_tagged_model, check_stops, tmp_path, steps, monkeypatch, masked
+):
+    trained, loss = [], TimedGRPOTrainer._compute_loss
+
+    def noting(trainer, model, inputs):
+        rows = zip(inputs["completion_ids"], inputs["completion_mask"].bool(), strict=True)
+        trained.extend((tuple(ids[mask].tolist()), int(inputs["num_items_in_batch"])) for ids, mask in rows)
+        return loss(trainer, model, inputs)
+
+    monkeypatch.setattr(TimedGRPOTrainer, "_compute_loss", noting)
+    tags = f"model.name={make_tagged_model()}", "decoding.stop=['</answer>']", "sampling.group_size=200"
+    config = tiny_config(*LEARNS, *tags, "budget.steps=1", "objective=dapo", f"objective.mask_truncated={masked}")
+    policy = run(config, tmp_path)
+    rows = [row for group in steps[0].groups for row in group.completions]
+    assert {2, 6} <= {len(row.tokens) for row in check_stops(policy, rows, 6)}
+    expected = [() if masked and row.truncated else row.tokens for row in rows]
+    assert sorted(trained) == sorted((tokens, sum(map(len, expected))) for tokens in expected)
+    assert steps[0].grad_norm > 0 and steps[0].logprob_gap < 1e-4
 
 
 def test_a_run_records_its_phases_and_settings_and_leaves_the_model_stock(tiny_config, tmp_path, capsys):

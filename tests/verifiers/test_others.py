@@ -54,6 +54,9 @@ def test_exact_can_mind_case():
         (r"\boxed{\frac{8}{3 - \frac{8}{3}} = 24}", "right"),
         ("Try 8 * 3.\nAnswer: 24 = 8 ÷ (3 - 8 ÷ 3)", "right"),
         ("<answer>8/(3-8/3)</answer> Done.", "right"),
+        ("The answer is 24.\n8 / (3 - 8 / 3)", "right"),
+        ("#### 8 / (3 - 8 / 3) = 24\nIt is 24.", "right"),
+        ("<answer>24</answer>\n8 / (3 - 8 / 3)", "wrong"),
         ("8 * 3", "wrong"),
         ("8 * 3 * 3 / 3 * 8 / 8", "wrong"),
         ("8 + 8 + 3 + 3 = 24", "wrong"),
@@ -68,3 +71,49 @@ def test_exact_can_mind_case():
 )
 def test_countdown_wants_each_number_once_and_the_exact_target(completion, outcome):
     assert CountdownVerifier()(completion=completion, answer="24 from 3, 3, 8, 8").outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("verifier", "answer", "right", "wrong"),
+    [
+        (NumberVerifier(), "43", "43", "53"),
+        (ExactVerifier(), "St. Louis", "St. Louis", "Paris"),
+        (ExactVerifier(), "no answer < 5", "no answer < 5", "Paris"),
+        (CountdownVerifier(), "24 from 3, 4, 2", "3 * (4 * 2)", "3 + 4 + 2"),
+    ],
+)
+@pytest.mark.parametrize(
+    "form",
+    [
+        r"<think>\boxed{OTHER}</think> GIVEN",
+        r"\boxed{OTHER} <answer> GIVEN </answer> Checked in 2 ways.",
+        "GIVEN</answer>",
+        "Answer: OTHER\n\\boxed{GIVEN}\nAnswer: OTHER",
+        "Try OTHER.\n**Answer:** GIVEN\n\nChecked in 2 ways.",
+        "Try OTHER.\nAnswer: GIVEN, which I checked twice.",
+        "#### 1. Try one\nOTHER\n#### GIVEN",
+    ],
+)
+def test_every_verifier_follows_the_order_of_marks(verifier, answer, right, wrong, form):
+    assert verifier(completion=form.replace("GIVEN", right).replace("OTHER", wrong), answer=answer).correct
+    assert not verifier(completion=form.replace("GIVEN", wrong).replace("OTHER", right), answer=answer).correct
+    assert not verifier(completion=f"<answer>{wrong}</answer> or <answer>{right}</answer>", answer=answer).correct
+    assert verifier(completion=f"<think>{right}</think>", answer=answer).outcome == "no_answer"
+
+
+def test_number_stays_strict_after_thinking():
+    assert NumberVerifier()(completion="<think>Hm.</think> It is 43", answer="43").outcome == "no_answer"
+
+
+@pytest.mark.parametrize(
+    "text", ["The answer is blowing in the wind", "Answer: yes", "<think>", "1. Mix well", "**a**"]
+)
+@pytest.mark.parametrize("form", ["%s", "So:\n#### %s", r"\boxed{%s}"])
+def test_exact_matches_text_that_looks_like_a_mark(text, form):
+    verifier = ExactVerifier()
+    assert verifier(completion=form % text, answer=verifier.read_reference(text)).correct
+
+
+def test_exact_needs_no_bracketed_unit_but_any_other_brackets():
+    assert ExactVerifier()(completion="17", answer="17 (marbles)").correct
+    assert not ExactVerifier()(completion="Mercury", answer="Mercury (planet)").correct

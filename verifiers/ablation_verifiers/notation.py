@@ -13,15 +13,28 @@ _SYMBOLS = str.maketrans(
     | dict.fromkeys("\N{ZERO WIDTH SPACE}\N{ZERO WIDTH NO-BREAK SPACE}\N{LEFT-TO-RIGHT MARK}", "")
     | {"\N{MULTIPLICATION SIGN}": r"\times ", "\N{MIDDLE DOT}": r"\cdot ", "\N{DIVISION SIGN}": "/"}
     | {"\N{FRACTION SLASH}": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
+    | {"∈": r"\in ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "\N{UNION}": r"\cup "}
 )
 _SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
+_SUBSCRIPT = re.compile("[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _ROOT = re.compile(r"√\s*(\d+(?:\.\d+)?|[a-z]|\([^()]*\))")
+_CODE_POWER = re.compile(r"(?<=[\da-z)])(?<![a-z]{2})\*\*(\d++)(?![.,]\d|[^*]{0,20}(?<=\w)\*\*(?!\d))")
+_BRACKETED_DIGITS = re.compile(r"\(([\dA-F]+)\)(?=_\{?\d)")
 _GROUP_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!\s*|\\[,;:! ]|['\N{RIGHT SINGLE QUOTATION MARK}])(?=\d{3}(?!\d))")
 
 _SPACING = re.compile(r"(?<!\\)\\[,;:! ]|\\q?quad|~|\\(?:displaystyle|left|right)(?![a-zA-Z])")
 _FONT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox|boldsymbol|bm)\s*\{([^{}]*)\}")
 _DECORATION = re.compile(r"\\?[$€£¥₹]|(?<!\\)\\[()\[\]]|\^\s*\{?\\circ\}?|°(?:\s?[CF]\b)?|\\degree|`")
+_TH = r"\s?(?:st|nd|rd|th)\s?"
+_ORDINAL = re.compile(
+    rf"(?<=\d)\s?(?:\^|\\textsuperscript)\s?(\{{)?(?:\\rm)?(?:\\[a-z]{{4,10}}\s?\{{{_TH}\}}|{_TH})(?(1)\}})"
+)
+_IDLE_POINT = re.compile(r"(?<=\d)\.(?=\s?[/*)}\]^]|[eE][-+]?\d|[-+,]|\s?\\(?:times|cdot|pi|sqrt)| [-+] | ?[a-z]$)")
+_BRACKETED_UNIT = re.compile(
+    r"(?P<space> ?)(?:\\(?:text|mathrm|mbox) ?\{ ?(?=[(\[]))?"
+    r"[(\[](?P<unit>(?:[^\W\d_]|[ /.'%{}\\-]|\^\{?-?[123]|(?<=m)[23])*)[)\]] ?\}?$"
+)
 
 _DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:(?:,\d{3})+|(?:[ ]\d{3})+)|\d+)(?:\.\d+)?|\.\d+)"
 _VALUE = re.compile(
@@ -44,6 +57,10 @@ _NOT_A_UNIT = re.compile(
     r"and|not|maybe|perhaps|plus|minus|times|over|point|squared|cubed|factorial|sqrt|root|sin|cos|tan|log|exp|abc|xyz"
     r"|half|halves|(?:third|fourth|fifth|tenth|hundredth)s?|least|most|one|two|three|four|five|six|seven|eight|nine|ten"
 )
+_NOT_IN_BRACKETS = re.compile(
+    "or|not?|wrong|incorrect|maybe|perhaps|possibly|least|most|squared|cubed|factorial|sqrt|sin|cos|tan|log"
+)
+_PLAIN_UNIT = re.compile(r"(?:(?<=[\d}])|(?<=\\pi)) (?:[kcm]m|kg|ft|mph|sq ft)(?:\^\{?[23]\}?)?$")
 
 
 class Number(NamedTuple):
@@ -62,14 +79,21 @@ def to_latex(text: str) -> str:
     """Unicode maths as LaTeX, with digits grouped by commas. NFKC would not do: it turns 2² into 22."""
     if not text.isascii():
         text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0])}}}", text)
+        text = _SUBSCRIPT.sub(lambda found: f"_{{{unicodedata.normalize('NFKC', found[0])}}}", text)
         text = _VULGAR_FRACTION.sub(lambda found: f" {unicodedata.normalize('NFKC', found[0])}", text)
         text = _ROOT.sub(r"\\sqrt{\1}", text).translate(_SYMBOLS)
+    if "**" in text:
+        text = _CODE_POWER.sub(r"^{\1}", text)
+    if ")_" in text:
+        text = _BRACKETED_DIGITS.sub(r"\1", text)
     return _GROUP_SEPARATOR.sub(",", text)
 
 
 def undress(text: str) -> str:
     """An answer without what does not bear on its value: spacing, currency, degrees, emphasis, a full stop."""
     text = _DECORATION.sub("", _SPACING.sub(" ", to_latex(text)))
+    if "." in text or "^" in text or "script" in text:
+        text = _IDLE_POINT.sub("", _ORDINAL.sub("", text))
     return " ".join(text.split()).strip("*_ ").rstrip(".,;*_ ")
 
 
@@ -79,9 +103,30 @@ def without_fonts(text: str) -> str:
 
 
 def without_unit(text: str) -> str:
-    r"""An expression without a closing `\text{ cm}^2`."""
-    found = re.search(_FONT.pattern + r"(?:\^\{?[23]\}?)?$", text)
-    return text[: found.start()] if found and found.start() and _is_unit(f" {found[1]}") else text
+    r"""An expression without a closing `\text{ cm}^2`, `(metres)` or `cm`."""
+    text = without_bracketed_unit(text)
+    if found := re.search(_FONT.pattern + r"(?:\^\{?[23]\}?)?$", text):
+        return text[: found.start()] if found.start() and _is_unit(f" {found[1]}") else text
+    plain = _PLAIN_UNIT.search(text)
+    return text[: plain.start()] if plain else text
+
+
+def without_bracketed_unit(text: str) -> str:
+    """`23 (pencils)` as `23`. The brackets of `2(x)`, `2 (ab)` and `5 (or more)` hold a part of the value."""
+    found = _BRACKETED_UNIT.search(text) if text.endswith((")", "]", "}")) else None
+    if not found or not re.search(r"(?:[\d}%]|\\pi)$", text[: found.start()]):
+        return text
+    unit = without_fonts(found["unit"])
+    words = re.findall(r"[^\W\d_]+", unit)
+    is_argument = re.search(r"(?:log|sin|cos|tan)[\^_]\{?\w+\}?$", text[: found.start()])
+    if is_argument or "\\" in unit.replace("\\%", ""):
+        return text
+    is_named = any(len(word) > 2 and word not in ("abc", "xyz") for word in words)
+    is_symbol = all(_SHORT_UNIT.fullmatch(word) for word in words) and bool(found["space"] or len(unit) > 1)
+    is_unit = (is_named or is_symbol) and not any(_NOT_IN_BRACKETS.fullmatch(word.lower()) for word in words)
+    if not is_unit or (not is_named and re.search("[ ]-|-[ a-z]", unit)):
+        return text
+    return text[: found.start()] + ("%" if unit.strip("\\ ") in ("%", "percent") else "")
 
 
 def read_number(text: str) -> Number | None:
@@ -90,7 +135,7 @@ def read_number(text: str) -> Number | None:
         return None
     if text.isdecimal():
         return Number(Fraction(int(text)))
-    found = _VALUE.fullmatch(without_fonts(undress(text)).rstrip("."))
+    found = _VALUE.fullmatch(without_fonts(without_bracketed_unit(undress(text))).rstrip("."))
     if not found or (value := _magnitude(found)) is None:
         return None
     rest = found["rest"]
@@ -109,13 +154,16 @@ def _magnitude(found: re.Match[str]) -> Fraction | None:
         return Fraction(digits.replace(",", "").replace(" ", ""))
 
     if found["decimal"]:
-        return part("decimal") * Fraction(10) ** int(part("power", "power2", "power3"))
+        power = found["power"] or found["power2"] or found["power3"]
+        return part("decimal") * Fraction(10) ** int(power) if power else part("decimal")
     bottom = part("bottom", "bottom1", "bottom2")
     return part("whole", "whole2") + part("top", "top1", "top2") / bottom if bottom else None
 
 
 def _is_unit(text: str) -> bool:
     """Short words are units only if they are known ones: `2x`, `3i` and `2 pi` are not 2 or 3."""
+    if text in ("", " times"):
+        return True
     words = re.findall(r"[^\W\d_]+", text)
     if words == ["a"] or not _UNIT_WORDS.fullmatch(text) or re.match(r"\s*[\^/-]|[a-zA-Z](?![a-zA-Z])", text):
         return False

@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ablation.config import DecodingConfig, RunConfig
-from ablation.files import digest
 from ablation.records import CURVE_MARKS
+from ablation.storage.files import digest
 from ablation.study.record.plan import Estimate, Job, Plan
 from ablation.study.record.waves import Arm
 from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, uses_vllm
 
 USEFUL_STEPS = 3
 
-_SHORT_COMPLETION = 16  # tokens, when a stop string ends it
+_SHORT_COMPLETION = 16  # tokens, when the end of a line ends it
 _ROLLOUT_SHARE = 0.3  # of the work on a token
 _PLAIN_COST = 2.0  # of a row that is computed whole: padded, and never skipped
 _TRL_CPU_COST = 1.8  # of its update over the dense one, since its head covers the prompts there
@@ -105,7 +105,9 @@ def estimate_costs(
 
 
 def usual_length(decoding: DecodingConfig) -> float:
-    return min(decoding.max_tokens, _SHORT_COMPLETION if decoding.stop else _SHORT_COMPLETION + decoding.max_tokens / 2)
+    """A stop such as a newline or a full stop comes soon. A longer one, such as `</answer>`, follows the reasoning."""
+    ends_soon = any(len(stop) == 1 or stop.isspace() for stop in decoding.stop)
+    return min(decoding.max_tokens, _SHORT_COMPLETION if ends_soon else _SHORT_COMPLETION + decoding.max_tokens / 2)
 
 
 def _engine_start(config: RunConfig) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ablation.config import RunConfig
-from ablation.files import digest
+from ablation.storage.files import digest
 from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_memory
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Job, Plan, with_implementation

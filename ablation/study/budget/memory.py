@@ -27,6 +27,8 @@ CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
 CPU_CACHE_GB = 2.0
 MAX_ROWS = 256
 _TRL_TILE = 4096, 32768  # tokens and vocabulary
+# Without Triton, TRL's backward pass holds about ten fp32 copies of a tile, and they leave holes in the heap.
+_TRL_TILE_COPIES = {"cpu": 14, "cuda": 2}
 _CHUNKED_KERNELS = ("ablation_kernels.FusedKernel", "ablation_kernels.TritonKernel")
 _TILED_KERNEL = "ablation.trl_kernel.TrlKernel"
 _WHOLE_LOGITS = 3  # fp32 copies at the peak of a plain head's backward pass
@@ -197,7 +199,8 @@ class Footprint:
         own = _FP32 * shape.head * (not config.model.lora.rank)  # its gradient, before it is added to the step's
         own += self._itemsize * shape.head * (self._itemsize < _FP32)
         if uses_trl(config) or config.kernel.target == _TILED_KERNEL:
-            return own + 2 * _FP32 * min(tokens, _TRL_TILE[0]) * min(shape.vocabulary, _TRL_TILE[1])
+            tile = min(tokens, _TRL_TILE[0]) * min(shape.vocabulary, _TRL_TILE[1])
+            return own + _TRL_TILE_COPIES[self._device] * _FP32 * tile
         is_whole = config.kernel.target == "ablation_kernels.ReferenceKernel"
         if is_whole or (self._longest and config.kernel.target not in _CHUNKED_KERNELS):
             return own + _WHOLE_LOGITS * _FP32 * tokens * shape.vocabulary

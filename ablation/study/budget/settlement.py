@@ -80,8 +80,8 @@ def unsupported(configs: Sequence[RunConfig]) -> str | None:
 
 
 def _cheapest(study: Study, seconds: dict[str, list[float]]) -> tuple[str, str]:
-    from ablation.bench.head_claim import claim_of  # here, because scipy would slow the start of every job
-    from ablation.stats import cost_ratio
+    from ablation.bench.head_claim import claim_of  # here, because numpy would slow the start of every job
+    from ablation.stats.ratios import cost_ratio
 
     baseline, *others = seconds
     if not others:

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from ablation.files import write_json
+from ablation.storage.files import write_json
 from ablation.study.doctor.fixes import KILLED, TIMED_OUT, fix_for
-from ablation.study.doctor.probes import PLANNED, Probe, Reading, estimated_mb, probe_file, probes_of, scratch
+from ablation.study.doctor.probes import PLANNED, Probe, ProbeReading, estimated_mb, probe_file, probes_of, scratch
 from ablation.study.launch.worker_command import on_ranks, worker_environment
 from ablation.study.record.doctor import DOCTOR, Examination, Finding, Measured, implementation_key, setup_of
 from ablation.study.record.ledger import Ending
@@ -49,14 +49,14 @@ def time_limit(plan: Plan, probe: Probe) -> float:
     return min(patience, _MEETING_SECONDS) if probe.kind == "device" else patience
 
 
-def _read(folder: Path, plan: Plan, number: int, probe: Probe) -> Reading:
+def _read(folder: Path, plan: Plan, number: int, probe: Probe) -> ProbeReading:
     runtime, log, limit = plan.config.runtime, probe_file(folder, number, "log"), time_limit(plan, probe)
     arguments = _PROBE, folder, number
     command = on_ranks(runtime, *arguments) if runtime.world_size > 1 else python_command(*arguments)
     log.parent.mkdir(exist_ok=True)
     with log.open("wb") as output:
         status = _run(command, plan, output.fileno(), limit)
-    if status == 0 and (reading := read_record(Reading, probe_file(folder, number, "json"))):
+    if status == 0 and (reading := read_record(ProbeReading, probe_file(folder, number, "json"))):
         return _with_memory(reading, plan, probe)
     if status is None:
         cause = f"{TIMED_OUT} in {limit:.0f} s."
@@ -68,7 +68,7 @@ def _read(folder: Path, plan: Plan, number: int, probe: Probe) -> Reading:
         last = log.read_text(errors="replace").strip().rpartition("\n")[2]
         cause = f"Its process ended with status {status}. {last}"
     fix = fix_for(cause, probe.kind == "device" and runtime.world_size > 1)
-    return Reading(findings=(Finding(probe.subject, False, cause, f"{fix} See {log}".lstrip()),))
+    return ProbeReading(findings=(Finding(probe.subject, False, cause, f"{fix} See {log}".lstrip()),))
 
 
 def _run(command: list[str], plan: Plan, output: int, limit: float) -> int | None:
@@ -89,7 +89,7 @@ def _run(command: list[str], plan: Plan, output: int, limit: float) -> int | Non
             process.wait()
 
 
-def _with_memory(reading: Reading, plan: Plan, probe: Probe) -> Reading:
+def _with_memory(reading: ProbeReading, plan: Plan, probe: Probe) -> ProbeReading:
     if probe.kind != "longest":
         return reading
     peak, host = (reading.values[key] / 1024 for key in ("peak_memory_mb", "peak_host_memory_mb"))
@@ -99,7 +99,7 @@ def _with_memory(reading: Reading, plan: Plan, probe: Probe) -> Reading:
 
 
 def _with_reading(
-    found: Examination, plan: Plan, probe: Probe, reading: Reading, of_arm: dict[str, float]
+    found: Examination, plan: Plan, probe: Probe, reading: ProbeReading, of_arm: dict[str, float]
 ) -> Examination:
     """`of_arm` gathers the values of one implementation's probes."""
     values, findings = dict(reading.values), [replace(one, fix="") if one.passed else one for one in reading.findings]

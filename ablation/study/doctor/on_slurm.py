@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ablation.files import write_text
+from ablation.storage.files import write_text
 from ablation.study.doctor.examine import UNFINISHED
 from ablation.study.doctor.probes import probes_of
 from ablation.study.launch import slurm

@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from ablation.files import write_json
+from ablation.storage.files import write_json
 from ablation.study.doctor.probes import PLANNED, probe_file, probes_of, scratch
 from ablation.study.jobs.worker import ending_of
 from ablation.study.record.processes import STARTED_AT
@@ -14,9 +14,9 @@ from ablation.study.record.study import read_study
 def main(folder: Path, number: int) -> int:
     study = read_study(folder / PLANNED)
     try:
-        from ablation.study.doctor.trials import run_trial
+        from ablation.study.doctor.probing import run_probe
 
-        reading = run_trial(study, probes_of(study.plan)[number], scratch(folder), float(os.environ[STARTED_AT]))
+        reading = run_probe(study, probes_of(study.plan)[number], scratch(folder), float(os.environ[STARTED_AT]))
     except Exception as error:
         ending = ending_of(error)
         print(ending.traceback, file=sys.stderr, flush=True)

@@ -24,7 +24,7 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class ProbeReading:
     findings: tuple[Finding, ...]
     values: dict[str, float] = field(default_factory=dict)
     device: str = ""

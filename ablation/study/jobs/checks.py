@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from ablation import machine
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
-from ablation.evaluate import evaluate, evaluate_mark
-from ablation.files import digest, write_json
+from ablation.host import machine
+from ablation.loss.own_objective import build_objective
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, check_adapter
-from ablation.own_objective import build_objective
 from ablation.records import Split
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
+from ablation.storage.files import digest, write_json
 from ablation.study.budget.estimates import head_timing_cap
+from ablation.study.evaluate import evaluate, evaluate_mark
 from ablation.study.record.plan import SPLITS, Job
 from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, TimingResult
 from ablation.study.record.scoring_rule import scoring_rule

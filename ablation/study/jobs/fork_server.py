@@ -19,7 +19,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from ablation.schema import to_plain
+from ablation.storage.schema import to_plain
 from ablation.study.jobs import worker
 from ablation.study.jobs.preload import leaving_cuda_alone, preloads, reseed
 from ablation.study.record.plan import read_plan

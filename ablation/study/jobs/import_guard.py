@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 
-from ablation.source import Module, is_own
+from ablation.host.source import Module, is_own
 from ablation.study.record.code import CodeChanged, changed_code, freeze_source, frozen_sources
 
 

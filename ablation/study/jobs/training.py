@@ -8,17 +8,17 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from ablation import machine
 from ablation.config import RunConfig
 from ablation.errors import Diverged, UsageError
-from ablation.evaluate import evaluate, evaluate_mark
-from ablation.files import write_json
+from ablation.host import machine
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy
 from ablation.records import CHECKPOINT, Evaluation, graded
-from ablation.schema import to_plain
+from ablation.storage.files import write_json
+from ablation.storage.schema import to_plain
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.budget.settlement import settle
+from ablation.study.evaluate import evaluate, evaluate_mark
 from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base, write_on_main
 from ablation.study.jobs.curve import CurveRecorder
 from ablation.study.jobs.device_watch import DeviceWatch

@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ablation.errors import OUT_OF_MEMORY, Interrupted, UsageError, is_out_of_memory
-from ablation.files import write_json
+from ablation.storage.files import write_json
 from ablation.study.jobs.device_watch import DeviceWatch
 from ablation.study.jobs.import_guard import guard_imports
 from ablation.study.record.code import CodeChanged

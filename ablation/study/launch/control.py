@@ -2,7 +2,7 @@
 
 import time
 
-from ablation.files import write_json
+from ablation.storage.files import write_json
 from ablation.study.launch import local, slurm
 from ablation.study.launch.schedule import advance
 from ablation.study.record.study import CONTROL, Control, Study

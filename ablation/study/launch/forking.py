@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from ablation.schema import from_plain
+from ablation.storage.schema import from_plain
 from ablation.study.launch.worker_command import worker_environment
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.processes import MESSAGE_BYTES, Process, python_command

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ablation.errors import require
-from ablation.files import read_json, write_json
+from ablation.storage.files import read_json, write_json
 from ablation.study.launch import slurm_options
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study

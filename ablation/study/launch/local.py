@@ -5,7 +5,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from ablation import machine
+from ablation.host import machine
 from ablation.study.launch.forking import DOOR, ForkServer, fork_server
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance, close, is_alive

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from ablation.files import remove_partial, write_json
 from ablation.records import CHECKPOINT
-from ablation.schema import to_plain
+from ablation.storage.files import remove_partial, write_json
+from ablation.storage.schema import to_plain
 from ablation.study.budget.settlement import settle
 from ablation.study.record.code import changed_code
 from ablation.study.record.ledger import Attempt, Ending, read_attempt

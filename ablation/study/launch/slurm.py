@@ -12,7 +12,7 @@ from contextlib import suppress
 from itertools import groupby
 
 from ablation.errors import UsageError
-from ablation.files import write_text
+from ablation.storage.files import write_text
 from ablation.study.launch.launcher_keys import launching_plan
 from ablation.study.launch.reserving import amounts_of, reserve_jobs
 from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive, still_due

@@ -5,9 +5,10 @@ from dataclasses import fields, replace
 from importlib.util import find_spec
 
 from ablation.config import STAGE_GROUPS, RunConfig
-from ablation.errors import require
-from ablation.files import digest
+from ablation.config.study import StudyConfig
+from ablation.errors import require, suggest
 from ablation.gate.results import SHARDING
+from ablation.storage.files import digest
 from ablation.study.record.waves import Arm
 from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, uses_trl, uses_vllm
 
@@ -31,6 +32,29 @@ def check_arm(arm: Arm, first: RunConfig) -> None:
 def identity(arm: Arm) -> str:
     """Equal for arms that would train alike."""
     return digest([as_run(config) for config in arm.configs])
+
+
+def with_baselines(arms: Sequence[Arm], settings: StudyConfig) -> tuple[list[Arm], list[str]]:
+    """Gives each arm the baseline that `study.against` names. Also returns a warning for each pair that is gone."""
+    names, warnings = {arm.name for arm in arms}, []
+    pairs = dict(settings.against) if isinstance(settings.against, dict) else {}
+    for name, rival in list(pairs.items()):
+        for absent in sorted({name, rival} - names):
+            is_declared = absent in settings.stage1 or absent in settings.stage2  # and then replaced or left out
+            require(is_declared, f"study.against names '{absent}', which is no arm. {suggest(absent, names)}")
+            if pairs.pop(name, None):
+                warnings.append(f"study.against has no effect on '{name}', because this study has no arm '{absent}'.")
+    paired = []
+    for index, arm in enumerate(arms):
+        earlier = [other.name for other in arms[:index] if other.stage == arm.stage]
+        against = earlier[-1] if earlier and settings.against == "previous" else pairs.get(arm.name)
+        paired.append(replace(arm, against=against) if against in earlier else arm)
+    for name, rival in pairs.items():
+        require(
+            any((arm.name, arm.against) == (name, rival) for arm in paired),
+            f"study.against compares '{name}' with '{rival}', which must come before it in the same stage.",
+        )
+    return paired, warnings
 
 
 def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ablation import machine
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
-from ablation.files import write_json
+from ablation.host import machine
 from ablation.records import STEPS, Split
+from ablation.storage.files import write_json
 from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning
 from ablation.study.budget.settlement import unsupported
 from ablation.study.launch import slurm_options
@@ -34,7 +34,7 @@ from ablation.study.record.sizing import Sizing
 from ablation.study.record.study import Study, read_study
 from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
 from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
-from ablation.tasks.prepare import Splits, prepare_splits, write_splits
+from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits, write_splits
 from ablation.training.support import check_supported
 
 _FEW_DEV_ITEMS = 32
@@ -142,6 +142,7 @@ def unpriced_draft(request: Request) -> Draft:
     prompt_tokens = fmean(len(str(problem.prompt)) for problem in splits.train[:1000]) / CHARACTERS_A_TOKEN
     dev_items = len(splits.dev[: config.eval.dev_items])
     if request.split == "dev":  # what is not stored cannot be read
+        require(dev_items, NO_DEV)
         splits = replace(splits, held_out=[], suites={})
     items = len(splits.held_out[: config.eval.items]) or dev_items
     suite_items = sum(len(suite[: config.eval.items]) for suite in splits.suites.values())

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ablation.config import RunConfig
-from ablation.schema import to_plain
-from ablation.study.record.waves import Arm
+from ablation.storage.schema import to_plain
+from ablation.study.record.waves import Arm, baseline_of
 from ablation.training.support import NATIVE_TRAINER, STOCK_OBJECTIVE, TRL_TRAINER, has_exact_engine
 
 _CLIPS = (
@@ -26,10 +26,11 @@ _NOT_SETTINGS = ("name", "import_path")
 def with_effects(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
     """Marks the stage-2 arms that must train as their baseline does. Also returns a warning for each idle key."""
     implementations = [arm.config for arm in arms if arm.stage == 1]
-    baseline = next((arm for arm in arms if arm.stage == 2), None)
+    opening = next((arm for arm in arms if arm.stage == 2), None)
     marked, warnings = [], []
     for arm in arms:
-        if baseline and arm.stage == 2 and arm is not baseline:
+        if arm.stage == 2 and arm is not opening:
+            baseline = baseline_of(arm, arms)
             # Tuning may give two arms any pair of their candidates, so only like candidates prove an arm empty.
             pairs = list(zip(baseline.configs, arm.configs, strict=False))
             changed = {key: why for pair in pairs for key, why in _changes(*pair, implementations).items() if why}
@@ -41,7 +42,7 @@ def with_effects(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
                 outcome = f"It would train as '{baseline.name}' does, and gets no verdict." if is_empty else ""
                 warnings.append(f"In the arm '{arm.name}', {said} {outcome}".rstrip())
         marked.append(arm)
-    first, *candidates = baseline.configs if baseline else [arms[0].config]
+    first, *candidates = opening.configs if opening else [arms[0].config]
     if idle := {key: why for each in candidates for key, why in _changes(first, each, implementations).items() if why}:
         warnings.append(f"Among the tuned keys, {_sentences(idle)}")
     return marked, warnings

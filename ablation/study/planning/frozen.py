@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from ablation import machine
 from ablation.errors import UsageError, require
-from ablation.files import digest, digest_file, read_json
+from ablation.host import machine
+from ablation.storage.files import digest, digest_file, read_json
 from ablation.study.planning.model_files import find_model, fingerprint
 from ablation.study.planning.own_code import own_modules
 from ablation.study.record.code import changed_code, frozen_sources

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ablation.errors import UsageError, require
-from ablation.files import digest, write_json
+from ablation.storage.files import digest, write_json
 from ablation.study.budget.estimates import price_plan, rounded_up, shortfall
 from ablation.study.launch import slurm_options
 from ablation.study.planning.draft import (

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ablation import machine
 from ablation.errors import require
+from ablation.host import machine
 from ablation.study.budget.job_memory import largest, run_configs
 from ablation.study.budget.memory import run_memory
 from ablation.study.record.doctor import Examination, Measured, implementation_key, read_examination, setup_of

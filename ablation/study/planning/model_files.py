@@ -9,7 +9,7 @@ from typing import Any
 from ablation.config import ModelConfig
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
-from ablation.files import digest, digest_file, safetensors_header
+from ablation.storage.files import digest, digest_file, safetensors_header
 from ablation.study.record.sizing import ModelShape
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ablation.errors import UsageError
-from ablation.source import Module, is_own, modules_along
+from ablation.host.source import Module, is_own, modules_along
 from ablation.study.record.code import CodeChanged, freeze_source
 from ablation.study.record.waves import Arm
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
-from ablation import machine
 from ablation.config import RunConfig
 from ablation.errors import require
+from ablation.host import machine
 from ablation.study.budget.job_memory import run_configs
 from ablation.study.budget.memory import GIB, run_memory
 from ablation.study.launch import slurm_cluster, slurm_options

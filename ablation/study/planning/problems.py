@@ -6,8 +6,8 @@ from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import suggest
-from ablation.schema import to_plain
-from ablation.source import keywords_of
+from ablation.host.source import keywords_of
+from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm
 from ablation.training.support import FORKED_ROLLOUT, PACKED_UPDATE, uses_trl
 

@@ -4,8 +4,8 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from ablation.files import claim, digest_file
-from ablation.source import Module
+from ablation.host.source import Module
+from ablation.storage.files import claim, digest_file
 from ablation.study.record.results import read_record
 
 CODE = "frozen_code"

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ablation.files import read_json
-from ablation.schema import from_plain
+from ablation.storage.files import read_json
+from ablation.storage.schema import from_plain
 from ablation.study.record.plan import SETTINGS
 from ablation.study.record.study import Study, read_study
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ablation.files import append_line, claim, write_json
-from ablation.schema import from_plain
+from ablation.storage.files import append_line, claim, write_json
+from ablation.storage.schema import from_plain
 from ablation.study.record.processes import Process
 from ablation.study.record.results import read_record
 

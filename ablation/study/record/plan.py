@@ -11,12 +11,12 @@ from typing import Any, Literal
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
 from ablation.config.run import component_groups
 from ablation.errors import require
-from ablation.files import claim, digest, read_versioned
 from ablation.gate.results import SHARDING
 from ablation.records import Split
-from ablation.schema import OWN_KEYS, from_plain, to_plain
+from ablation.storage.files import claim, digest, read_versioned
+from ablation.storage.schema import OWN_KEYS, from_plain, to_plain
 from ablation.study.record.sizing import Sizing
-from ablation.study.record.waves import Addition, Arm, Choice, Wave, planned_waves, single_wave
+from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of, planned_waves, single_wave
 
 PLAN = "plan.json"
 ADDITIONS = "additions"
@@ -111,16 +111,20 @@ class Plan:
         return any(wave.stage == stage for wave in self.waves)
 
     def looks_at(self, arm: Arm) -> list[Wave]:
-        return [
-            wave for wave in self.waves if (wave.purpose, wave.stage) == ("look", arm.stage) and arm.name in wave.arms
-        ]
+        """Those that judge it. The first arm of a stage is never judged, and gets all that it runs in."""
+        looks = (wave for wave in self.waves if (wave.purpose, wave.stage) == ("look", arm.stage))
+        is_first = arm.name == self.stage(arm.stage)[0].name
+        return [look for look in looks if arm.name in (look.arms if is_first else look.judged)]
+
+    def baseline_of(self, arm: Arm) -> Arm:
+        return baseline_of(arm, self.arms)
 
     def hashes_of(self, arm: Arm) -> dict[str, str]:
         """What a run of `arm` must have been made under."""
         return self.hashes | ({"arm": self.arm_hashes[arm.key]} if arm.key in self.arm_hashes else {})
 
     @cached_property
-    def choices(self) -> dict[str, Choice]:
+    def choices(self) -> dict[str, TunedChoice]:
         """What tuning has chosen so far, by `Arm.key`."""
         return {key: choice for addition in self.additions for key, choice in addition.choices.items()}
 
@@ -244,12 +248,15 @@ def addition_path(folder: Path, number: int) -> Path:
 
 
 def _with_own_keys(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """Before format 3 no group had a yielding key, so one of that name belongs to the user's own option."""
-    for arm in stored.get("arms", ()) if version < 3 else ():
+    """A yielding key that its group did not have yet belongs to the user's own option."""
+    gained = {group: list(kind.yielding_keys()) for group, kind in component_groups().items()}
+    if version >= 3:  # which brought the first ones; format 5 brought those of the task but `suites`
+        gained = {"task": [key for key in gained["task"] if key != "suites"]} if version < 5 else {}
+    for arm in stored.get("arms", ()):
         for config in (each["config"] for each in (arm, *arm.get("candidates", ()))):
-            for group, kind in component_groups().items():
-                if own := [key for key in kind.yielding_keys() if key in config.get(group, ())]:
-                    config[group][OWN_KEYS] = own
+            for group, keys in gained.items():
+                if own := [key for key in keys if key in config.get(group, ())]:
+                    config[group][OWN_KEYS] = [*config[group].get(OWN_KEYS, ()), *own]
     return stored
 
 

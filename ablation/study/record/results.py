@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any, Literal, TypeVar
 
 from ablation.bench.timing import ArmTiming, HeadTiming
-from ablation.files import read_json
 from ablation.records import Evaluation, Split
-from ablation.schema import from_plain
+from ablation.storage.files import read_json
+from ablation.storage.schema import from_plain
 
 T = TypeVar("T")
 Status = Literal["completed", "failed", "interrupted", "skipped"]

@@ -9,8 +9,8 @@ from typing import Any
 
 from ablation.config import Metric
 from ablation.errors import UsageError
-from ablation.files import read_lines, safetensors_header
 from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord, graded
+from ablation.storage.files import read_lines, safetensors_header
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record

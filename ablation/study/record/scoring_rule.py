@@ -4,9 +4,9 @@ import ast
 from pathlib import Path
 
 import ablation_verifiers
-from ablation import machine
 from ablation.config import VerifierConfig
-from ablation.files import digest
+from ablation.host import machine
+from ablation.storage.files import digest
 from ablation.study.record.code import frozen_sources
 from ablation.study.record.study import Study
 

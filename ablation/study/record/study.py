@@ -156,11 +156,18 @@ class Study:
         interpreter = "Without a GPU it runs in Triton's interpreter, so it is gated and not trained."
         return self._gate_failure(arm) or (interpreter if self.is_interpreted(arm) else None)
 
+    def baseline_of(self, arm: Arm) -> Arm:
+        """A rung of a ladder that failed the gate is stepped over too. The gate comes before any result."""
+        baseline = self.plan.baseline_of(arm)
+        while self.exclusion(baseline) and (below := self.plan.baseline_of(baseline)) is not baseline:
+            baseline = below
+        return baseline
+
     def reason_to_skip(self, job: Job) -> str | None:
         """Why a run will not train, if so. A baseline's new runs are only there for the arms added beside them."""
         if (exclusion := self.exclusion(job.arm)) or not (job.wave and job.wave.after_results):
             return exclusion
-        added = (self.plan.arm(job.wave.stage, name) for name in job.wave.arms[1:])
+        added = (self.plan.arm(job.wave.stage, name) for name in job.wave.judged)
         return "The arms that it was to be compared with cannot train." if all(map(self.exclusion, added)) else None
 
     @cached_property

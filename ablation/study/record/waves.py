@@ -33,6 +33,7 @@ class Arm:
     candidates: tuple[Candidate, ...] = ()  # if it has any, its looks wait until tuning has chosen one
     added: int = 0  # the number of the addition that brought it; 0 if it was planned
     no_effect: str | None = None  # why it must train as its baseline does, if planning could tell
+    against: str | None = None  # the earlier arm that is its baseline, if that is not its stage's first
 
     @property
     def key(self) -> str:
@@ -50,17 +51,23 @@ class Wave:
 
     purpose: Literal["single", "tuning", "look"]
     stage: int
-    arms: tuple[str, ...]  # in a look, the baseline is the first
+    arms: tuple[str, ...]  # in a look, the first is a baseline
     seeds: tuple[int, ...]
     split: Split = "held_out"
     look: int = 1
     confidence: float = 0.95  # of each of a look's intervals
     after_results: bool = False  # it was decided on after results were seen, and shares no run with what was planned
     prices: dict[str, float] = field(default_factory=dict)  # by arm, if a run is expected to need less than it may use
+    supporting: tuple[str, ...] = ()  # arms after the first that run only as the baselines of others
+
+    @property
+    def judged(self) -> tuple[str, ...]:
+        """The arms that a look gives a verdict on."""
+        return tuple(name for name in self.arms[1:] if name not in self.supporting)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class TunedChoice:
     """What tuning chose for an arm."""
 
     candidate: int
@@ -74,9 +81,16 @@ class Addition:
     waves: tuple[Wave, ...] = ()
     arms: tuple[Arm, ...] = ()
     arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
-    choices: dict[str, Choice] = field(default_factory=dict)  # by `Arm.key`
+    choices: dict[str, TunedChoice] = field(default_factory=dict)  # by `Arm.key`
     hours: float = 0.0
     command: str | None = None  # None if the study decided on it by itself
+
+
+def baseline_of(arm: Arm, arms: Sequence[Arm]) -> Arm:
+    """The one of `arms` that `arm` is compared with. A rung of a ladder that is only gated is stepped over."""
+    own = [other for other in arms if other.stage == arm.stage]
+    named = next((other for other in own if other.name == arm.against), own[0])
+    return baseline_of(named, own) if named.interpreted and named is not own[0] else named
 
 
 def confidence_level(comparisons: int, looks: int = 1) -> float:

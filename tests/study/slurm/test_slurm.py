@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from ablation.files import read_lines
+from ablation.storage.files import read_lines
 from ablation.study.launch.schedule import advance
 from ablation.study.launch.slurm import move_on
 from ablation.study.store import read_study

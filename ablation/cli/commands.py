@@ -1,0 +1,25 @@
+"""What the subcommands are called, and how any of them reports a failure."""
+
+import sys
+
+from ablation.text.printable import printable
+
+COMMANDS = (
+    "plan",
+    "doctor",
+    "check",
+    "bench",
+    "contrast",
+    "status",
+    "resume",
+    "extend",
+    "cancel",
+    "report",
+    "eval",
+    "import-trl",
+)
+
+
+def complain(message: str, status: int) -> int:
+    print("ablate:", printable(message, keep="\n"), file=sys.stderr)
+    return status

@@ -1,0 +1,1 @@
+"""What this machine has, and what its Python files declare, found without importing torch."""

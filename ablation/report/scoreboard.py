@@ -1,0 +1,124 @@
+"""A stage at a glance: a row for each arm, with what weakens its verdict."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from ablation.analysis.arms import ArmSummary
+from ablation.analysis.comparisons import Comparison
+from ablation.analysis.findings import Findings
+from ablation.report.caveats import all_caveats, arm_caveats
+from ablation.report.document import Cell, Scoreboard, ScoreRow
+from ablation.report.sentences import metric_words, tuning_sentences
+from ablation.report.settings import differences, fixed_groups
+from ablation.report.text import ABSENT, bounds, counted, factor, listed, number, percent, signed
+from ablation.stats.intervals import Interval
+
+TITLES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the way of training varies"}
+
+
+def scoreboards(findings: Findings) -> dict[int, Scoreboard]:
+    """Of the stages that are judged on held-out items."""
+    stages = {wave.stage for wave in findings.study.plan.waves if wave.split == "held_out"}
+    return {stage: _scoreboard(findings, stage) for stage in sorted(stages)}
+
+
+def verdict_word(found: Comparison) -> str:
+    return (
+        "refused" if found.refused else "failed the gate" if found.gate_passed is False else found.word or "no verdict"
+    )
+
+
+def _scoreboard(findings: Findings, stage: int) -> Scoreboard:
+    arms = findings.stage(stage)
+    caveats = [_caveats(findings, arm) for arm in arms]
+    notes = list(dict.fromkeys(caveat for own in caveats for caveat in own))
+    rows = [
+        _row(findings, arm, tuple(sorted({notes.index(caveat) + 1 for caveat in own})))
+        for arm, own in zip(arms, caveats, strict=True)
+    ]
+    return Scoreboard("" if findings.study.plan.single else TITLES[stage], rows, notes, _caption(findings, stage))
+
+
+def _caveats(findings: Findings, arm: ArmSummary) -> list[str]:
+    found = findings.comparisons.get((arm.stage, arm.arm))
+    caveats = [*(all_caveats(findings, found) if found else ()), *arm_caveats(findings, arm)]
+    # A baseline that was badly tuned flatters the arm.
+    sides = [arm, *([findings.arms[arm.stage, found.baseline]] if found and found.difference else [])]
+    for side in sides if arm.stage == 2 else ():
+        warnings = tuning_sentences(findings, side.arm)[1:]
+        caveats += (warning.replace("Warning: ", f"In tuning {side.arm}, ") for warning in warnings)
+    if found and found.difference and any(side.seeds != found.seeds for side in sides):
+        caveats.append(
+            f"Success covers all of an arm's seeds, and this difference only the {len(found.seeds)} that it was judged "
+            f"on, where it was {number(found.arm_success)} against {number(found.baseline_success)}."
+        )
+    if arm.collapsed_seeds and not found:
+        caveats.append(f"{counted(len(arm.collapsed_seeds), 'run')} collapsed.")
+    return caveats
+
+
+def _row(findings: Findings, arm: ArmSummary, marks: tuple[int, ...]) -> ScoreRow:
+    plan, found = findings.study.plan, findings.comparisons.get((arm.stage, arm.arm))
+    name = "the run" if plan.single else arm.arm
+    contrast, interval = Cell(number(arm.contrast_rate, ".2f")), arm.success_interval
+    success = Cell(number(arm.success), f"{number(interval.low)} to {number(interval.high)}" if interval else "")
+    if not found:
+        chosen = [result.candidate for result in findings.tuning.get(arm.arm, ()) if result.chosen and arm.stage == 2]
+        verdict = Cell("baseline" if len(findings.stage(arm.stage)) > 1 else "")
+        return ScoreRow(name, ", ".join(chosen), Cell(""), Cell(""), contrast, success, Cell(""), verdict, marks)
+    keys = ", ".join(key for own in differences(findings.study, plan.arm(arm.stage, arm.arm)).values() for key in own)
+    difference = Cell(signed(found.difference.mean), bounds(found.difference)) if found.difference else Cell(ABSENT)
+    is_ladder = found.baseline != plan.stage(arm.stage)[0].name
+    word = "gated only" if arm.interpreted and found.gate_passed else verdict_word(found)
+    verdict = Cell(word, f"against {found.baseline}" if is_ladder else "")
+    costs = _cost(found.rollout_cost), _cost(found.update_cost)
+    return ScoreRow(name, keys, *costs, contrast, success, difference, verdict, marks)
+
+
+def _cost(ratio: Interval | None) -> Cell:
+    if not ratio:
+        return Cell(ABSENT)
+    return Cell(factor(ratio.mean), " to ".join(factor(end)[:-1] for end in (ratio.low, ratio.high)))
+
+
+def _caption(findings: Findings, stage: int) -> str:
+    study, plan = findings.study, findings.study.plan
+    success = f"Success is held-out {metric_words(study)}"
+    success += (
+        f"; the base model's is {number(study.base.evaluation.success(plan.config.study.metric))}."
+        if study.base
+        else "."
+    )
+    compared = [found for found in findings.comparisons.values() if found.stage == stage]
+    if not compared:
+        return success
+    fixed = fixed_groups(study, plan.stage(stage))
+    if stage == 2 and study.winner and plan.trains(1):
+        fixed[fixed.index("implementation")] = f"implementation ({study.winner})"
+    if steps := plan.config.budget.steps:
+        fixed.append(f"steps ({steps:,} a run)")
+    elif study.settlement and not study.settlement.refusal:
+        fixed.append(f"allowance ({study.settlement.allowance:,.0f} device-seconds a run)")
+    relative = "Costs of a step and differences are against the baseline"
+    if any(found.baseline != plan.stage(stage)[0].name for found in compared):
+        relative += ", or against the arm that a verdict names"
+    return f"Fixed for every arm: the {listed(fixed)}. {success} {relative}.{_levels(compared)}"
+
+
+def _levels(compared: list[Comparison]) -> str:
+    seed_counts: dict[str, set[int]] = defaultdict(set)
+    for found in compared:
+        if found.difference:
+            seed_counts[percent(found.confidence)].add(len(found.seeds))
+    levels = " or ".join(
+        f"{level} on {' or '.join(map(str, sorted(counts)))} seeds" for level, counts in seed_counts.items()
+    )
+    return f" Their intervals are at {levels}, and that of an arm's own success at 95%." if levels else ""
+
+
+def baseline_column(findings: Findings) -> dict[str, Callable[[Any], object]]:
+    """For a table of differences whose rows have a `stage` and an `arm`, if the study has a ladder."""
+    if not any(arm.against for arm in findings.study.plan.arms):
+        return {}
+    return {"Baseline": lambda row: found.baseline if (found := findings.comparisons.get((row.stage, row.arm))) else ""}

@@ -1,0 +1,1 @@
+"""How records are checked, written and read back."""

@@ -1,0 +1,239 @@
+"""What each probe does. Every rank does it, through the code that a study's own jobs use."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import replace
+from heapq import nlargest
+from pathlib import Path
+from statistics import fmean
+from types import MethodType
+
+import torch
+
+from ablation.bench.workload import EndlessPolicy
+from ablation.config import Component, RewardConfig, RunConfig
+from ablation.errors import Interrupted
+from ablation.gate.rollout import SHAKES
+from ablation.gate.stock import shaker, stock_distributions
+from ablation.model.device import now, peak_memory_mb, pick_device, pick_precision, prepare_process
+from ablation.model.policy import Policy
+from ablation.model.sharding import own_part
+from ablation.records import STEPS, Problem, StepRecord
+from ablation.rollout.evaluating import evaluation_engine
+from ablation.storage.files import read_json, read_lines, write_json
+from ablation.study.doctor.probes import Probe, ProbeReading, held_out_over_dev
+from ablation.study.evaluate import evaluate
+from ablation.study.jobs.checks import build_components, describe_hardware
+from ablation.study.record.doctor import Finding
+from ablation.study.record.plan import SPLITS
+from ablation.study.record.study import Study
+from ablation.tasks.prompts import encode_prompt
+from ablation.tasks.store import read_train
+from ablation.training.ranks import Ranks
+from ablation.training.run import load_run_policy, save_model, train
+from ablation.training.support import UNIFORM_SAMPLER, uses_vllm
+
+_MIB = 2**20
+_TASK_STEPS = 3  # the first is not timed
+_SENT_BYTES = 64 * _MIB
+_CLEAR_CHANGE = 0.5  # of a token's log-prob: far above any precision's rounding
+_RESUMED, _SUMS = "resumed", "sums.json"
+
+
+def run_probe(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
+    prepare_process(probe.config.runtime)
+    action = {"device": _device, "task": _task, "longest": _longest, "resume": _resume}[probe.kind]
+    return action(study, probe, scratch, launched)
+
+
+class _Watch:
+    """A run's clock, which never runs out, and its observer."""
+
+    def __init__(self, policy: Policy, stop_after: int | None = None) -> None:
+        self.policy, self._stop_after = policy, stop_after
+        self.records: list[StepRecord] = []
+        self.began = self.stopped = 0.0
+
+    def spent(self) -> float:
+        return 0.0
+
+    def wall_seconds_left(self) -> float:
+        return math.inf
+
+    def stop_requested(self) -> bool:
+        self.stopped = time.monotonic()
+        return len(self.records) == self._stop_after
+
+    def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer, self.step_at_start, self.sums_at_start = optimizer, step, _sums(self.policy, optimizer)
+
+    def before_step(self, step: int, expected_seconds: float) -> None:
+        self.began = self.began or time.time()
+
+    def after_step(self, record: StepRecord) -> None:
+        self.records.append(record)
+
+
+class _Shaking(_Watch):
+    """Changes the weights clearly before the second step, so that an engine which kept the old ones would show."""
+
+    def __init__(self, policy: Policy, problem: Problem, temperature: float) -> None:
+        super().__init__(policy)
+        prompt = encode_prompt(policy.tokenizer, problem)[-16:]
+        self._rows, self._temperature, self.change = [(prompt[:1], prompt)], temperature, 0.0
+
+    def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        optimizer.register_step_post_hook(self._weigh)
+
+    def _weigh(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        """The gradients are still there."""
+        weights = list(self.policy.model.parameters())
+        tensors = [
+            *weights,
+            *(weight.grad for weight in weights if weight.grad is not None),
+            *_state(self.policy, optimizer),
+        ]
+        self.held = sum(own_part(tensor).nbytes for tensor in tensors), sum(tensor.nbytes for tensor in tensors)
+
+    @torch.no_grad()
+    def before_step(self, step: int, expected_seconds: float) -> None:
+        if step != 1:
+            return
+        before, shake = self._scores(), shaker(self.policy)
+        for size in SHAKES:
+            shake(size)
+            self.change = Ranks.current().from_main(
+                float((before.exp() * (self._scores() - before).abs()).sum(1).mean())
+            )
+            if self.change > _CLEAR_CHANGE:
+                break
+
+    def _scores(self) -> torch.Tensor:
+        return stock_distributions(self.policy, self._rows, self._temperature)
+
+
+def _device(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
+    runtime, ranks = probe.config.runtime, Ranks.current()
+    device, name = pick_device(runtime), describe_hardware(probe.config)["device"]
+    precision = pick_precision(runtime, device)
+    ones = torch.ones(64, 64, dtype=precision, device=device)
+    values = {"device_memory_mb": torch.cuda.mem_get_info(device)[1] / _MIB} if device.type == "cuda" else {}
+    size = f" with {values['device_memory_mb'] / 1024:.0f} GiB" if values else ""
+    names = list(dict.fromkeys(ranks.gather(name)))
+    detail = f"{ranks.count} x {' or '.join(names)}{size}, in {str(precision).removeprefix('torch.')}"
+    findings = [
+        Finding("device", bool((ones @ ones == 64).all()), detail, "It multiplies wrongly. Use another device.")
+        if len(names) == 1
+        else Finding("device", False, detail, "A run's devices must be alike. Name one kind, with a constraint.")
+    ]
+    if ranks.count > 1:
+        ranks.add_up([torch.ones(1, device=device)])  # the first one makes the connections
+        sent, start = torch.full((_SENT_BYTES // 4,), ranks.index + 1.0, device=device), now(device)
+        ranks.add_up([sent])
+        rate, is_right = _SENT_BYTES / (now(device) - start) / 1e9, (sent == sum(range(ranks.count + 1))).all()
+        detail = f"a sum over {ranks.count} ranks on {runtime.nodes} node(s), at {rate:.2g} GB/s"
+        fix = "The sum is wrong. Try NCCL_P2P_DISABLE=1, and tell the cluster's administrators."
+        findings.append(Finding("collectives", all(ranks.gather(bool(is_right))), detail, fix))
+    return ProbeReading(findings=tuple(findings), values=values, device=name)
+
+
+def _task(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
+    config = _briefly(probe.config, _TASK_STEPS + probe.checkpoints)
+    policy, folder = load_run_policy(config), scratch / (_RESUMED if probe.checkpoints else "task")
+    watch = _Watch(policy, _TASK_STEPS)
+    with suppress(Interrupted):
+        train(config, policy, read_train(study.folder / SPLITS), folder, watch, observer=watch)
+    saving = time.monotonic() - watch.stopped
+    values = _peaks(policy) | {
+        "startup_seconds": watch.began - launched,
+        "step_seconds": fmean(record.step_seconds for record in watch.records[1:]),
+    }
+    detail = f"starts in {values['startup_seconds']:.0f} s; {values['step_seconds']:.3g} s a step on the task"
+    findings = [Finding(probe.subject, True, detail)]
+    if probe.checkpoints:
+        size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+        values["checkpoint_seconds"] = saving
+        findings.append(Finding("checkpoint", True, f"{size / 1e9:.3g} GB in {saving:.3g} s"))
+        sums = Ranks.current().gather(_sums(policy, watch.optimizer))
+        Ranks.current().on_main(lambda: write_json(scratch / _SUMS, {"sums": sums}))
+    return ProbeReading(findings=tuple(findings), values=values)
+
+
+def _resume(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
+    config, data = _briefly(probe.config, _TASK_STEPS + 1), study.folder / SPLITS
+    policy = load_run_policy(config)
+    watch = _Watch(policy)
+    train(config, policy, read_train(data), scratch / _RESUMED, watch, observer=watch)
+    is_same = Ranks.current().gather(watch.sums_at_start) == read_json(scratch / _SUMS)["sums"]
+    is_same &= watch.step_at_start == _TASK_STEPS and len(read_lines(scratch / _RESUMED / STEPS)) > _TASK_STEPS
+    detail = f"the weights and the optimizer came back {'the same' if is_same else 'changed'}, and took a step"
+    findings = [Finding(probe.subject, is_same, detail, "Put the output folder on another file system.")]
+    if config.runtime.save_model:
+        save_model(policy, scratch / "model")
+    start = now(policy.device)
+    evaluation_engine(config, policy)  # vLLM starts once, however many items there are
+    starting = now(policy.device) - start
+    evaluation = evaluate(config, policy, data, "dev")  # held-out items are for verdicts alone
+    items = len(evaluation.items)
+    findings.append(Finding("evaluation", True, f"{items} dev items in {evaluation.seconds:.3g} s"))
+    build_components(study, policy)
+    seconds = starting + evaluation.seconds * held_out_over_dev(study.plan, items)
+    return ProbeReading(findings=tuple(findings), values={"evaluation_seconds": seconds})
+
+
+def _longest(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
+    """The longest prompts, completions that never stop, and contrast in nearly every group."""
+    config = _briefly(probe.config, 2)
+    config = replace(
+        config,
+        decoding=replace(config.decoding, stop=()),
+        objective=replace(config.objective, mask_truncated=False),
+        sampling=replace(config.sampling, target=UNIFORM_SAMPLER, options={}, levels=()),
+        reward=RewardConfig(correct=0.0, random=1.0),
+    )
+    if uses_vllm(config):  # its own guard would end the run before the gap is recorded
+        config = replace(config, rollout=replace(config.rollout, options=config.rollout.options | {"gap_factor": None}))
+    policy, count = load_run_policy(config), config.sampling.prompts_per_step
+    vars(policy)["stop_tokens"] = MethodType(EndlessPolicy.stop_tokens, policy)
+    problems = nlargest(count, read_train(study.folder / SPLITS), key=lambda problem: len(str(problem.prompt)))
+    watch = _Shaking(policy, problems[0], config.for_training().decoding.temperature)
+    train(config, policy, problems, scratch / "longest", watch, observer=watch)
+    last = watch.records[-1]
+    rows = f"{count * config.sampling.group_size} rows of {last.completion_length:.0f} new tokens"
+    findings = [Finding(probe.subject, True, f"{last.step_seconds:.3g} s a step for {rows}")]
+    if policy.is_sharded:
+        own, total = max(Ranks.current().gather(watch.held))
+        detail = f"a rank holds {own / 2**30:.3g} of {total / 2**30:.3g} GiB of weights, gradients and optimizer state"
+        findings.append(Finding(f"sharding of {probe.arm}", True, f"{detail} ({own / total:.0%})"))
+    if last.logprob_gap is not None:
+        detail = f"the weights moved log-probs by {watch.change:.2g}, and the engine is {last.logprob_gap:.2g} away"
+        fix = "The engine kept old weights. Run `ablate check` on it, or use rollout=forked."
+        findings.append(Finding(f"weight sync of {probe.arm}", last.logprob_gap < watch.change / 3, detail, fix))
+    return ProbeReading(findings=tuple(findings), values=_peaks(policy) | {"longest_step_seconds": last.step_seconds})
+
+
+def _briefly(config: RunConfig, steps: int) -> RunConfig:
+    return replace(
+        config,
+        budget=replace(config.budget, steps=steps),
+        eval=replace(config.eval, dev_points=0),
+        runtime=replace(config.runtime, checkpoint_seconds=1e9),
+        tracker=Component(target="ablation.training.trackers.Tracker", name="none"),
+    )
+
+
+def _peaks(policy: Policy) -> dict[str, float]:
+    devices = {"peak_memory_mb": policy.device, "peak_host_memory_mb": torch.device("cpu")}
+    return {key: max(Ranks.current().gather(peak_memory_mb(device))) for key, device in devices.items()}
+
+
+def _sums(policy: Policy, optimizer: torch.optim.Optimizer) -> list[int]:
+    """Of the bits of all that this rank holds, so that no order of adding matters."""
+    parts = map(own_part, (*policy.trainable().values(), *_state(policy, optimizer)))
+    return [int(part.float().view(torch.int32).sum(dtype=torch.int32)) for part in parts]
+
+
+def _state(policy: Policy, optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    states = (sorted(optimizer.state.get(weight, {}).items()) for weight in policy.trainable().values())
+    return [value for state in states for _, value in state if isinstance(value, torch.Tensor) and value.ndim]

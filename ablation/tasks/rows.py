@@ -1,0 +1,147 @@
+"""Turns the rows of a table into items."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ablation.errors import UsageError
+from ablation.records import Message
+from ablation.tasks.answers import read_answer
+from ablation.tasks.cells import cell_text, flatten, is_blank, nested, plain_name, shown_text
+from ablation.tasks.choices import numbers_choices, read_choices, shows_choices
+from ablation.tasks.columns import Columns, Layout
+from ablation.tasks.conversations import as_record, read_prompt
+from ablation.tasks.formats.table import Table
+from ablation.tasks.items import Choice, Item
+
+_TOTAL = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
+_LISTED = 20
+_SURELY_REPEATED = 20  # characters; shorter context may stand in its question by chance
+
+
+def read_items(table: Table, columns: Columns) -> list[Item]:
+    """The table's problems. Blank rows are skipped, and each unusable one is added to `table.faults`."""
+    rows = []
+    for number, given in table.rows:
+        if isinstance(record := as_record(given), Mapping):
+            if not all(map(is_blank, record.values())):
+                rows.append((number, record))
+        elif not is_blank(record):
+            table.faults.append(f'{table.name}, row {number}: not a record such as {{"question": ..., "answer": ...}}')
+    if not rows:
+        raise UsageError(table.faults[0] if table.faults else f"{table.name} holds no problems.")
+    flat = [flatten(record) for _, record in rows]
+    reader = _RowReader(columns, columns.layout(flat, table))
+    given_names = dict.fromkeys(name for _, record in rows for name in record)
+    # As in a data set, every row has every column.
+    others = [name for name in given_names if name and isinstance(name, str) and plain_name(name) != "prompt"]
+    items = []
+    for (number, record), cells in zip(rows, flat, strict=True):
+        source = f"{table.name}, row {number}"
+        try:
+            items.append(reader.item(cells, source, {name: record.get(name) for name in others}))
+        except UsageError as error:  # a question about the whole file
+            raise UsageError(f"{source}: {error}") from error
+        except ValueError as error:
+            table.faults.append(f"{source}: {error}")
+    table.warnings += (f"{source}: {note}" for note, source in reader.notes.items())
+    if unused := columns.unused(flat, reader.used - reader.missed | {table.split_column}):
+        spelt = {plain_name(name): str(name) for name in given_names}
+        names = ", ".join(repr(spelt.get(name, name)) for name in unused[:_LISTED])
+        rest = f" and {len(unused) - _LISTED:,} more" if len(unused) > _LISTED else ""
+        table.warnings.append(
+            f"{table.name}: the model does not see the text in {names}{rest}. "
+            "If that is a part of the problem, name its column in task.template."
+        )
+    return items
+
+
+class _RowReader:
+    def __init__(self, columns: Columns, layout: Layout) -> None:
+        self._layout, self._reading = layout, columns.reading
+        self._needs_answer = columns.answer_use == "required" or (
+            columns.answer_use == "optional" and "answer" in layout.roles
+        )
+        self.used = {*layout.roles.values(), *layout.context, *layout.choices, *layout.fields.values()}
+        self.missed: set[str] = set()  # those of them that some row's prompt leaves out
+        self.notes: dict[str, str] = {}  # each with the first row that it holds for
+
+    def item(self, cells: dict[str, Any], source: str, columns: dict[str, Any]) -> Item:
+        """ValueError says why the row is none."""
+        roles = self._layout.roles
+        given = {role: cells.get(name) for role, name in roles.items()}
+        prompt, solution = read_prompt(given.get("prompt")), cells.get("solution")
+        (answer, *also_accepted), note = read_answer(given.get("answer"), self._reading)
+        if note:
+            self.notes.setdefault(note, source)
+        choices: tuple[Choice, ...] = ()
+        fields: tuple[tuple[str, str], ...] = ()
+        if isinstance(prompt, str):
+            if self._layout.context or self._layout.choices or self._layout.fields:
+                prompt, choices, fields = self._whole(prompt, cells)
+        else:
+            self._miss(self.used - {*roles.values()}, cells)
+        if not isinstance(prompt, str) and prompt[-1].role == "assistant" and not self._continues(prompt[-1], source):
+            # A finished conversation. Its last turn gives the answer away, so it cannot stay in the prompt.
+            solution = prompt[-1].content.strip()
+            answer = answer if "answer" in roles else solution
+            while prompt and prompt[-1].role == "assistant":
+                prompt = prompt[:-1]
+        shown = cell_text(solution, "solution") if isinstance(solution, str) else ""
+        difficulty, key = cell_text(given.get("difficulty"), "difficulty"), cell_text(given.get("key"), "key")
+        item = Item(
+            prompt, answer, difficulty, key, source, shown or answer, columns, tuple(also_accepted), choices, fields
+        )
+        if not item.text:
+            raise ValueError(
+                "the prompt is blank" if isinstance(prompt, str) else "no message has the role 'user' and text"
+            )
+        if _TOTAL.fullmatch(item.text):
+            raise ValueError(f"{item.text!r} is a spreadsheet's total, not a problem")
+        if self._needs_answer and not answer:
+            raise ValueError("the answer is blank")
+        return item
+
+    def _miss(self, names: Iterable[str], cells: dict[str, Any]) -> None:
+        self.missed.update(name for name in names if not is_blank(cells.get(name)))
+
+    def _continues(self, last: Message, source: str) -> bool:
+        wanted = self._reading.task.continue_last_turn
+        if wanted is None and "answer" in self._layout.roles and last.content:
+            self.notes.setdefault(
+                "the messages end in a turn of the assistant, which is left out of the prompt. To have the model "
+                "continue such turns, set task.continue_last_turn=true; false leaves them out without this warning.",
+                source,
+            )
+        return bool(wanted)
+
+    def _whole(
+        self, question: str, cells: dict[str, Any]
+    ) -> tuple[str, tuple[Choice, ...], tuple[tuple[str, str], ...]]:
+        """The question with its context and its choices, those choices, and the cells that the template names."""
+        layout = self._layout
+        choices, lettered = read_choices([cells.get(name) for name in layout.choices])
+        fields = tuple(
+            (name, lettered if choices and (column,) == layout.choices else shown_text(cells.get(column), column))
+            for name, column in layout.fields.items()
+        )
+        if not choices:
+            self._miss({*layout.choices} - {*layout.fields.values()}, cells)
+        elif numbers_choices(question, choices):
+            choices = ()
+        paragraphs = (_paragraphs(cells.get(name), name) for name in layout.context)
+        context = [text for text in paragraphs if len(text) < _SURELY_REPEATED or text not in question]
+        # Only `input` may be blank, beside an instruction that is then the whole problem.
+        asking = {*layout.fields.values()} & {"prompt", "question", "problem"} | {layout.roles.get("prompt", "input")}
+        if any(is_blank(cells.get(name)) for name in asking - {"input"}):
+            raise ValueError("the prompt is blank")
+        problem = "\n\n".join(filter(None, (*context, question)))
+        if choices and not {*layout.choices} & {*layout.fields.values()} and not shows_choices(question, choices):
+            problem += f"\n{lettered}"
+        return problem, choices, fields
+
+
+def _paragraphs(cell: Any, name: str) -> str:
+    if isinstance(parts := nested(cell), list):
+        return "\n".join(shown_text(part, name) for part in parts)
+    return shown_text(cell, name)

@@ -1,0 +1,1 @@
+"""Text as a terminal shows it and as a command line gives it."""

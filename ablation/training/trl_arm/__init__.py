@@ -1,0 +1,1 @@
+"""Stock TRL's trainer as an arm of a study."""

@@ -1,0 +1,2 @@
+_target_: ablation_verifiers.ChoiceVerifier
+random_reward: null

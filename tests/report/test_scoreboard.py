@@ -1,0 +1,100 @@
+"""What the report leads with."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from ablation.analysis.findings import draw_findings
+from ablation.cli import report as command
+from ablation.report.build import write_report
+from ablation.report.scoreboard import scoreboards
+from ablation.storage.files import write_json
+from ablation.study.record.results import HELD_OUT
+
+
+def rows_of(report, stage):
+    return {row.arm: row for row in report.scoreboards[stage - 1].rows}
+
+
+def test_the_conclusion_and_the_rows_say_what_was_found(whole_study):
+    _, report = whole_study
+    assert re.fullmatch(
+        r"At equal device time: in stage 1, fused was better than reference, \+0\.200 \(.*\); "
+        r"in stage 2, no arm was shown to be better \(1 equivalent, 1 worse and 1 inconclusive\)\.",
+        report.conclusion,
+    )
+    first, second = rows_of(report, 1), rows_of(report, 2)
+    assert [row.verdict.text for row in first.values()] == ["baseline", "better", "gated only"]
+    fused = first["fused"]
+    assert (fused.keys, fused.update_cost.text[:4], fused.success.text) == ("kernel=fused", "0.50", "0.710")
+    assert second["dr_grpo"].keys == 'objective.std_scaling=false, objective.reduction="max_tokens"'
+    assert second["group_16"].keys == "sampling.group_size=16"
+    assert "implementation (fused), optimizer, reward and allowance (60 device-seconds" in report.scoreboards[1].caption
+
+
+def test_the_terminal_ends_with_the_scoreboards(make_study, capsys):
+    made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.3] * 3, arm=[0.8, 0.85, 0.9])
+    command.main([str(made.folder)])
+    *_, headings, _, arm, _, _, conclusion, _ = capsys.readouterr().out.splitlines()
+    assert headings.startswith("Arm ") and headings.endswith("Verdict")
+    assert arm.startswith("arm ") and arm.endswith("better") and "+0.550" in arm
+    assert conclusion.startswith("At equal device time, arm was better than baseline")
+
+
+def test_an_equivalent_arm_is_said_to_be_equivalent_to_its_baseline(make_study):
+    made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.5] * 3, arm=[0.5] * 3)
+    assert write_report(made.folder).conclusion.startswith("At equal device time, arm was equivalent to baseline")
+
+
+def test_a_metric_that_moved_the_other_way_stands_beside_the_verdict(make_study):
+    made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.5] * 3, arm=[0.8, 0.85, 0.9])
+    assert scoreboards(draw_findings(made.read()))[2].notes == []
+    for seed in range(3):
+        evaluation = made.evaluation(0.85)
+        items = tuple(replace(item, greedy=False) for item in evaluation.items)
+        write_json(
+            made.plan.job_folder(made.folder, made.job("arm", seed)) / HELD_OUT, replace(evaluation, items=items)
+        )
+    report = write_report(made.folder)
+    (board,) = report.scoreboards
+    assert [row.marks for row in board.rows] == [(), (1, 2)] and report.conclusion.endswith("with a caveat.")
+    assert board.notes[0].startswith("The final greedy success of arm moved the other way: 0.000 against 0.")
+    assert re.match(
+        r"Against the base model, the final greedy success of arm .* fell from 0\.\d+ to 0\.000", board.notes[1]
+    )
+    assert all(note in report.sentences[-1] for note in board.notes)
+
+
+def test_the_contrast_difference_is_that_of_the_rates_beside_it(make_study):
+    made = make_study(items=20).check()
+    for seed in range(3):
+        made.run("reference", seed, 0.3, steps=3)
+        made.run("fused", seed, 0.9, steps=12)
+    findings = draw_findings(made.read())
+    found = findings.comparisons[1, "fused"]
+    assert found.arm_contrast - found.baseline_contrast == pytest.approx(found.contrast_difference.mean)
+    assert found.arm_contrast != pytest.approx(findings.arms[1, "fused"].contrast_rate, abs=0.02)
+
+
+def test_latex_holds_other_peoples_text_as_text(hostile_study, tmp_path):
+    table = hostile_study[0].folder / "tables" / "scoreboard-stage2.tex"
+    text = table.read_text(encoding="utf-8")
+    assert r"=1+1\textless{}b\textgreater{}\$\textbackslash{}frac\$" in text and r"\frac" not in text
+    if shutil.which("pdflatex"):
+        shutil.copy(table, tmp_path / "board.tex")
+        document = r"\documentclass{article}\usepackage{booktabs,graphicx}\begin{document}\input{board}\end{document}"
+        subprocess.run(["pdflatex", "-halt-on-error", document], cwd=tmp_path, check=True, capture_output=True)
+
+
+def test_unmatched_budgets_and_too_few_steps_reach_the_conclusion_the_next_step_and_latex(make_study):
+    made = make_study(stage2=["baseline", "β"], items=20).check()
+    for seed in range(3):
+        made.run("baseline", seed, 0.3, steps=2)
+        made.run("β", seed, 0.8 + seed / 20, steps=2, allowance_used=200.0)
+    assert write_report(made.folder).conclusion.startswith("At budgets that were not all matched, β was better")
+    latex = (made.folder / "tables" / "scoreboard-stage2.tex").read_text(encoding="utf-8")
+    assert "too few to learn from" in latex and latex.isascii()
+    assert "More seeds would not help." in (made.folder / "report.md").read_text(encoding="utf-8")

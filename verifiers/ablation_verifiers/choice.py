@@ -1,0 +1,139 @@
+"""Multiple choice: the reference is one capital letter."""
+
+import re
+
+from ablation_verifiers.hedges import MIGHT_BE, OR
+from ablation_verifiers.marks import find_mark
+from ablation_verifiers.notation import MAX_ANSWER_LENGTH, undress, without_fonts
+from ablation_verifiers.references import Answers, bare_reference, judge_against, require_accepted
+from ablation_verifiers.remarks import without_markup, without_preamble
+from ablation_verifiers.tags import after_thinking
+from ablation_verifiers.verdict import Outcome, Verdict
+
+_REFERENCE = re.compile(r"([A-Z])|\( ?([A-Z]) ?\)|([A-Z])\)")
+_OPTION = r"(?i:(?:the )?(?:answer )?(?:option|choice|letter):? )"
+_IS_RIGHT = r" (?:is|must be) (?:the )?(?:correct|right|best|answer)\b(?! only)"
+_CHOICE = re.compile(
+    rf"{_OPTION}?(?:[(\[] ?([A-Za-z]) ?[)\]](?![\^(/]| ?[+*=])"
+    r"|([A-Za-z])(?: ?\)|\.?$)"
+    r"|([A-Z])(?=[.:,;!](?: |$)|\.\d| ?\N{EM DASH}| - (?:\d|\w\w)| \(| (?:because|since|as|which)\b"
+    rf"|{_IS_RIGHT})"
+    r"|([B-HJ-Z])(?= (?:\d|[A-Z][a-z])))"
+)
+# A letter that names an option: the article "A" and the pronoun "I" have a word after them.
+_LETTER = rf"{_OPTION}?[(\[]?(?:(?<![\w'])(?![AI] (?!or\b|and\b|is\b)[a-z])[A-Z](?![\w'])|\b[a-z](?=\)))"
+_JOINED = re.compile(rf"[\s,;/&(.]*(?:(?i:{OR}|and)[\s,]*)?{_LETTER}(?! (?:is|are|was|would|does|has|and \w are)\b)")
+_OFFERED = re.compile(rf"(?:(?i:{OR}|{MIGHT_BE})|\band(?= \(?[A-Z]\)))[\s,]*{_LETTER}")
+_ANOTHER_LABEL = re.compile(r"(?:^|[\s,;])\(?[A-Z]\)|[\d,;] [A-Z]\. ")
+_DISMISSAL = re.compile(
+    r"\b(?:because|since|as|not|both|neither|either|than|while|whereas)\b|(?<! [A-Z])\. ", re.IGNORECASE
+)
+_DENIED = re.compile(r" (?:is|are|was|seems) (?!(?:the )?(?:correct|right|best|answer))")
+_NAMES_A_CHOICE = re.compile(
+    r"(?i:\b(?:option|choice|one|statement|it|that|this|which) (?:is|must be|would be):?|\bit's"
+    r"|\b(?:correct|right|best) (?:option|choice):"
+    r"|\b(?:I|we)(?:'ll| will| would)? (?:choose|pick|select|go with)|\b(?:matches|corresponds to)|\b(?:so|thus|hence"
+    rf"|therefore),?) |(?<![\w(])(?={_OPTION}?\(?[A-Z]\)?{_IS_RIGHT})"
+)
+_VALUE_THEN_LETTER = re.compile(rf"-?[\d.,/%]+(?: [a-z]+)? \({_OPTION}?([A-E])\)")
+_DOUBT = re.compile(rf"(?:(?i:\b(?:if|whether|not|neither|nor|thought|and)\b|{OR})|n't|\b[A-Z],)[^.,\n]{{0,25}}$")
+
+
+class ChoiceVerifier:
+    """The completion must choose the reference's letter, and no other."""
+
+    def __call__(self, *, completion: str, answer: Answers) -> Verdict:
+        return judge_against(answer, lambda reference: self._judge(completion, reference))
+
+    def read_reference(self, answer: str) -> str:
+        bare = bare_reference(answer)
+        if not (letter := reference_letter(bare)):
+            raise ValueError(
+                f"{bare[:60]!r} is not one capital letter: give the letter of the right choice, or use verifier=math"
+            )
+        return letter
+
+    def check_reference(self, answer: str) -> None:
+        letter = self.read_reference(answer)
+        require_accepted(self(completion=letter, answer=answer), answer, letter, "write the letter alone")
+
+    def _judge(self, completion: str, answer: str) -> Verdict:
+        try:
+            expected = self.read_reference(answer)
+        except ValueError as error:
+            return Verdict(Outcome.ERROR, f"the reference {error}")
+        chosen = chosen_letter(completion)
+        return Verdict.of(chosen == expected) if chosen else Verdict(Outcome.NO_ANSWER)
+
+
+def reference_letter(reference: str) -> str | None:
+    r"""The C of `C`, `(C)` or `\text{(C)}`."""
+    found = _REFERENCE.fullmatch(_plain(reference)) if len(reference) < 30 else None
+    return found[found.lastindex or 0] if found else None
+
+
+def chosen_letter(completion: str) -> str | None:
+    """The one letter that `completion` chooses. Empty for a hedge, and None if it names no choice."""
+    text = after_thinking(completion)
+    mark = find_mark(text, words=True)
+    source = (mark.text if mark else text).strip()
+    lines = [line for line in map(_plain, source[:MAX_ANSWER_LENGTH].splitlines()) if line]
+    opening = _leading_choice(without_preamble(lines[0]), lines[1:]) if lines else None
+    if mark and opening is None and lines and (labelled := _VALUE_THEN_LETTER.fullmatch(lines[0])):
+        opening = _leading_choice(labelled[1], lines[1:])
+    if mark and (opening is not None or mark.is_whole):
+        return opening
+    ending = [line for line in map(_plain, source[-MAX_ANSWER_LENGTH:].splitlines()) if line]
+    if (named := _named_choice(ending)) is not None:
+        return named
+    # Unmarked, a lone letter may stand first or last. Among other labelled lines it only lists an option.
+    if sum(bool(_CHOICE.match(line)) for line in ending) > 1:
+        return "" if len(set(ending)) > 1 else opening
+    return opening if opening is not None or not ending else _leading_choice(ending[-1], [])
+
+
+def _plain(line: str) -> str:
+    return without_fonts(undress(without_markup(line))).strip("*_' ")
+
+
+def _leading_choice(line: str, below: list[str]) -> str | None:
+    """The letter that `line` starts with, unless it goes on to offer another."""
+    found = _CHOICE.match(line)
+    if not found:
+        return "" if re.match(rf"(?i:either )?{_LETTER}[)\]]?{_JOINED.pattern}", line) else None
+    rest = line[found.end() :]
+    if _DENIED.match(rest):
+        return None
+    own_text = _DISMISSAL.split(rest.lstrip(".:) "), maxsplit=1)[0]
+    if re.search(r"\b(?:wrong|incorrect)\b", own_text) and not re.match(OR, own_text):
+        own_text = ""
+    # "C. A and B" is the text of option C, but "C, A" is two choices.
+    is_text = bool(re.match(r"[.:] |\s+[A-Z]\w* \w", rest)) and not re.fullmatch(r"\W*[A-Z]\W*", rest)
+    is_hedge = (
+        (_JOINED.match(rest) and not is_text)
+        or re.search(rf"(?i:{MIGHT_BE}|(?:^\W*|[.,] )or\b|maybe|perhaps|possibly)[\s,]*{_LETTER}", rest)
+        or _OFFERED.search(own_text)
+        or _ANOTHER_LABEL.search(own_text)
+        or (below and _is_second_choice(below[0], labelled=bool(rest)))
+    )
+    return "" if is_hedge else found[found.lastindex or 0].upper()
+
+
+def _is_second_choice(line: str, labelled: bool) -> bool:
+    found = _CHOICE.match(line)
+    if not found:
+        return bool(_OFFERED.match(line))
+    rest = line[found.end() :]
+    return not rest or (labelled and not re.search(r"\b(?:is|are|wrong|incorrect|not)\b", rest))
+
+
+def _named_choice(lines: list[str]) -> str | None:
+    """The last choice that a sentence names: "The correct option is C", "I pick C", "C is right"."""
+    for line in reversed(lines):
+        for found in reversed(list(_NAMES_A_CHOICE.finditer(line))):
+            letter = _leading_choice(line[found.end() :], [])
+            is_variable = re.fullmatch(r"[a-z]\W*", line[found.end() :])
+            if letter is not None and not is_variable:
+                lead = line[max(0, found.start() - 40) : found.end()]
+                return "" if _DOUBT.search(lead) or re.search(r"\b(?:wrong|incorrect)\b", lead) else letter
+    return None
