@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from ablation_verifiers.announcements import without_headings
+from ablation_verifiers.conditions import has_second_case, without_condition
 from ablation_verifiers.fallback import last_value
 from ablation_verifiers.hedges import OR, together
 from ablation_verifiers.marks import Mark
@@ -44,7 +45,6 @@ _CHANGES_THE_VALUE = re.compile(
     rf"|(?:times|over|to|out of) [\d{HIDDEN}]|times [a-z]\b|(?:is|are) (?:not|wrong))",
     re.IGNORECASE,
 )
-_SECOND_CASE = re.compile(rf"\b(?:otherwise|else)\b|(?:,|\band|\bbut) \W?[\d{HIDDEN}]\S* (?:if|when|for|at)\b")
 _BOLD = re.compile(r"(?<![\w)])\*\*([^*\n]+)\*\*")
 _PREPOSITION = r"\b(?:in|for|per|at|after|with|on|from|each|every|when|if|of the)\b"
 _CIRCUMSTANCE = re.compile(rf"\D*{_PREPOSITION}")
@@ -118,7 +118,7 @@ def _value_before_words(answer: str, word: re.Match[str], equation: bool) -> str
         return ""
     if tail.startswith("and ") and (has_more or len(tail.split()) < 4):  # a list: "12 and 13", "x and y"
         return answer
-    if has_more and (not _CIRCUMSTANCE.match(tail) or _SECOND_CASE.search(tail)):
+    if has_more and (not _CIRCUMSTANCE.match(tail) or has_second_case(tail)):
         return answer if " and " in tail else ""
     scale = _SCALE.match(tail)
     return f"{value} {scale[0] if scale else ''}".strip()
@@ -187,7 +187,7 @@ def _without_afterthought(text: str) -> str:
 
 
 def _value_in_sentence(sentence: str, equation: bool) -> str:
-    sentence = _without_afterthought(sentence)
+    sentence = without_condition(_without_afterthought(sentence))
     for start in remark_starts(sentence):
         closes_the_sentence = re.fullmatch(r",? (?:\([^()]*\)\.?|(?:because|since) (?:(?!\. ).)*)", sentence[start:])
         if closes_the_sentence and re.search(r"\d", sentence[:start]):
