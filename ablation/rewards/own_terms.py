@@ -11,6 +11,7 @@ from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.records import Problem
 from ablation.rewards.terms import Answer, Round
+from ablation.rewards.watched_messages import WatchedMessages
 from ablation.tasks.prompts import as_dicts
 
 _OF_TRL = {"prompts", "completions", "completion_ids"}
@@ -64,10 +65,24 @@ class OwnTerm:
                 self(round_)
             except UsageError as second:
                 raise (error if second.__cause__ else second) from error.__cause__
+        if self._mistakes_messages_for_text(round_):
+            self._as_messages = False
+            try:
+                self(round_)
+            except UsageError:
+                self._as_messages = None
 
     def close(self) -> None:
         if self._loop:
             self._loop.close()
+
+    def _mistakes_messages_for_text(self, round_: Round) -> bool:
+        if not self._is_trls or self._as_messages is not None or isinstance(round_.answers[0].problem.prompt, str):
+            return False
+        offered = self._lists(round_)
+        watched = [WatchedMessages(messages) for messages in offered["completions"]]
+        self._call(offered | {"completions": watched}, round_.answers[0])
+        return any(each.used_whole for each in watched) and not any(each.opened for each in watched)
 
     def _lists(self, round_: Round) -> dict[str, Any]:
         from transformers import TrainerState

@@ -27,6 +27,27 @@ def plain_text(prompts, completions, tests, log_metric, trainer_state, **kwargs)
     log_metric("step", trainer_state.global_step)
     return [len(text.strip()) + test.pop() for text, test in zip(completions, tests)]
 
+def contains(completions, answer, **kwargs):
+    return [float(right in text) for text, right in zip(completions, answer)]
+
+def length(completions, **kwargs):
+    return [len(text) for text in completions]
+
+def equals(completions, **kwargs):
+    return [float(text != "no\\n") for text in completions]
+
+def sevens(completions, **kwargs):
+    return [text.count("7") for text in completions]
+
+def forgiving(completions, **kwargs):
+    return [len(turns[-1]["content"]) if len(turns) == 1 else 0 for turns in completions]
+
+def only_later(completions, trainer_state, **kwargs):
+    return [len(turns[0]["content"]) if turns and trainer_state.global_step else None for turns in completions]
+
+def counts_turns(prompts, completions, **kwargs):
+    return [len(prompt[0]["role"]) + len(turns) for prompt, turns in zip(prompts, completions)]
+
 async def waits(completions, **kwargs):
     return [None, 1, 3, None][: len(completions)]
 
@@ -116,6 +137,25 @@ def test_functions_for_trl_run_unchanged_on_text_and_on_messages(grade, prompt):
         "plain_text": (2, 2, 3, 7),
     }
     assert group.logged == {"step": 6} and PROBLEM.columns["tests"] == [1]
+
+
+@pytest.mark.parametrize(
+    ("function", "form", "rewards"),
+    [
+        ("contains", "null", (1, 0, 0, 1)),
+        ("length", "null", (2, 2, 3, 6)),
+        ("equals", "null", (1, 1, 0, 1)),
+        ("sevens", "null", (1, 0, 0, 6)),
+        ("forgiving", "null", (2, 2, 3, 6)),
+        ("only_later", "null", (2, 2, 3, 6)),
+        ("counts_turns", "null", (5, 5, 5, 5)),
+        ("length", "true", (1, 1, 1, 1)),
+    ],
+)
+def test_a_function_that_would_misread_messages_without_an_error_gets_text(grade, function, form, rewards):
+    chat = replace(PROBLEM, prompt=(Message("user", PROBLEM.prompt),))
+    overrides = "reward=trl", f"reward.functions=[own_rewards.{function}]", f"reward.as_messages={form}"
+    assert grade(*overrides, problem=chat, step=1).rewards == rewards
 
 
 def test_the_random_control_ignores_the_completion_and_repeats(grade):
