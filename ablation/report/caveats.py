@@ -6,7 +6,7 @@ from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings
 from ablation.analysis.other_metrics import against_the_base_model, against_the_baseline
-from ablation.report.scoring_warnings import scoring_caveats
+from ablation.report.scoring_warnings import contrast_caveats, scoring_caveats
 from ablation.report.text import counted, listed, number
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -46,6 +46,7 @@ def run_caveats(study: Study, found: Comparison) -> list[str]:
         f"{number(move.before)} for {baseline.name}."
         for move in (against_the_baseline(study, found) if found.difference else ())
     ]
+    caveats += contrast_caveats(study, arm, baseline)
     if found.after_results:
         what = "look" if found.look > study.plan.config.study.looks else "arm"
         caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")

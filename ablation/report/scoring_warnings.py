@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 
-from ablation.analysis.scoring import graded_scores, rules_in
-from ablation.report.text import counted
+from ablation.analysis.scoring import graded_scores, never_had_contrast, rules_in
+from ablation.report.text import counted, listed
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
+
+_NO_CONTRAST = "had rewards that differed, so the reward never told better completions from worse."
 
 
 def scoring_warnings(study: Study) -> list[str]:
@@ -15,6 +18,12 @@ def scoring_warnings(study: Study) -> list[str]:
             f"Warning: the verifier's code changed with an upgrade during this study, so its results were scored by "
             f"different rules ({counts}). Gains over the base model and tuning choices may mix them, and no verdict "
             "rests on a seed whose two runs do."
+        )
+    if flat := [arm for arm in study.plan.arms if never_had_contrast(study.runs_of(arm))]:
+        found.append(
+            f"Warning: no group of {_names(study, flat)} {_NO_CONTRAST} If pass_rate in steps.jsonl lies between 0 "
+            "and 1, check the reward. Otherwise the problems may be too hard or too easy, which "
+            "`ablate contrast` shows."
         )
     return found
 
@@ -28,6 +37,15 @@ def scoring_caveats(study: Study) -> list[str]:
         "The study's results were not all scored by the same rule.": len(rules_in(study)) > 1,
     }
     return [caveat for caveat, applies in found.items() if applies]
+
+
+def contrast_caveats(study: Study, *arms: Arm) -> list[str]:
+    flat = [arm for arm in arms if never_had_contrast(study.runs_of(arm))]
+    return [f"No group of {_names(study, flat)} {_NO_CONTRAST}"] if flat else []
+
+
+def _names(study: Study, arms: Sequence[Arm]) -> str:
+    return "the run" if study.plan.single else listed(dict.fromkeys(arm.name for arm in arms))
 
 
 def graded_warning(scores: Sequence[float]) -> str:

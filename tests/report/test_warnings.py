@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from ablation.cli.views import show_single_result
 from ablation.report.build import write_report
 from ablation.storage.files import write_text
 from ablation.study.record.scoring_rule import first_rule, scoring_rule
@@ -54,6 +55,20 @@ def test_a_slow_run_that_took_all_its_steps_is_matched(make_study):
 def test_a_verifier_with_other_numbers_is_flagged_beside_the_verdict(make_study):
     found, spoken = judged(study_with(make_study, {"graded_scores": (2.0,)}))
     assert "other than 0 and 1" in found["sentence"] and "such as 2." in spoken
+
+
+def test_a_reward_that_never_varied_is_flagged_beside_the_verdict(make_study):
+    found, spoken = judged(study_with(make_study, {"contrast_rate": 0.0}))
+    assert "No group of arm had rewards that differed" in found["sentence"] and "check the reward" in spoken
+    found, spoken = judged(study_with(make_study, {"contrast_rate": 0.01}))
+    assert "rewards that differed" not in found["sentence"] + spoken
+
+
+def test_a_single_run_whose_reward_never_varied_ends_with_a_warning(make_study, capsys):
+    made = make_study(single="baseline").check()
+    made.run("baseline", 0, 0.2, contrast_rate=0.0)
+    show_single_result(made.read())
+    assert "Warning: no group of the run had rewards that differed" in capsys.readouterr().out
 
 
 def test_runs_scored_by_two_releases_are_not_compared_in_silence(make_study):
