@@ -20,6 +20,7 @@ from ablation.config import STAGE_GROUPS
 from ablation.errors import UsageError, require
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
+from ablation.study.planning.effects import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
 from ablation.study.planning.joint import naming
 from ablation.study.record.joint import read_studies
@@ -74,7 +75,10 @@ def main(argv: list[str]) -> int:
     for note in dict.fromkeys(notes):
         say(f"Note: {note}")
     for name, study in extended.items():
-        show_addition(study.plan.additions[len(studies[name].plan.additions)], setting=name)
+        earlier = len(studies[name].plan.additions)
+        for warning in warnings_of_added(study.plan.arms, since=earlier + 1):
+            say(f"Warning: {warning}")
+        show_addition(study.plan.additions[earlier], setting=name)
         extended[name] = reopen(study, retry_failed=False)
     return finish(extended[""], wait=wait) if "" in studies else finish_joint(arguments.folder, wait=wait)
 

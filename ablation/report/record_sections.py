@@ -14,6 +14,7 @@ from ablation.report.settings import flat, stage_settings, written
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.storage.schema import to_plain
+from ablation.study.planning.effects import warnings_of_added
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -207,7 +208,7 @@ def setup(study: Study) -> Iterator[Block]:
     plan = study.plan
     yield Code(plan.command, "The command that repeats this " + ("run" if plan.single else "study"))
     yield from (Code(added.command, "It was extended with") for added in plan.additions if added.command)
-    yield from (Code(warning, "The plan warned") for warning in plan.warnings)
+    yield from (Code(warning, "The plan warned") for warning in (*plan.warnings, *warnings_of_added(plan.arms)))
     yield Heading("Arms")
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}
     yield folded_if_long(counted(len(plan.arms), "arm"), table(plan.arms, arms))

@@ -115,7 +115,10 @@ def next_step(findings: Findings, stage: int) -> tuple[str, FollowUp] | None:
     step = next(iter(steps.values()))
     arms = listed(steps) if len(steps) <= 8 else counted(len(steps), "arm")
     sentence = f"Another look at {arms} takes {counted(step.runs, 'run')} and {step.hours:,g} device-hours"
-    return printable(f"{sentence}." if step.command else f"{sentence}, which is more than one study can hold."), step
+    sentence += "." if step.command else ", which is more than one study can hold."
+    if any(each.after_results for each in steps.values()):
+        sentence += " A look beyond the planned ones is judged on new seeds alone."
+    return printable(sentence), step
 
 
 def tuning_sentences(findings: Findings, arm: str) -> list[str]:

@@ -124,6 +124,7 @@ def test_a_look_past_the_last_has_new_seeds_alone_and_says_so(rehearse, extend):
     assert any(
         "look was decided on after results were seen" in line for line in write_report(play.study.folder).sentences
     )
+    assert "beyond the planned ones" in (play.study.folder / "report.md").read_text(encoding="utf-8")
 
 
 def test_an_added_arm_runs_beside_new_baseline_runs_and_repeats_no_check(rehearse, extend):
@@ -163,6 +164,19 @@ def test_a_study_of_stage_1_alone_can_grow_a_stage_2(rehearse, extend):
     extend(play, "objective=dapo,dr_grpo")
     play.train(noisy)
     assert seeds_of(play) == {"baseline": [3, 4, 5], "dapo": [3, 4, 5], "dr_grpo": [3, 4, 5]}
+
+
+def test_an_added_arm_is_warned_of_its_idle_key_once_and_the_report_keeps_the_warning(rehearse, extend, capsys):
+    warning = "In the arm 'objective=dapo', objective.epsilon_high can have no effect"
+    play = finished(rehearse, "objective=grpo,dr_grpo", "seed=0,1,2", *FIXED)
+    extend(play, "objective=dapo", "budget.hours=0.1")
+    assert warning in capsys.readouterr().out
+    play.train(noisy)
+    extend(play, "sampling=curriculum", "budget.hours=0.1")
+    assert warning not in capsys.readouterr().out
+    play.train(noisy)
+    write_report(play.study.folder)
+    assert (play.study.folder / "appendix.md").read_text(encoding="utf-8").count(warning) == 1
 
 
 def test_an_added_arm_takes_only_its_own_keys_from_config_files_that_have_changed(rehearse, extend, tmp_path):

@@ -52,6 +52,8 @@ def choose_winner(study: Study) -> tuple[str | None, str]:
     able = [arm for arm in study.contenders if not barred[arm.name]]
     if not able:
         return None, " ".join(["No arm that passed the gate can run stage 2.", *map(str, barred.values())])
+    if len(study.plan.stage(1)) == 1:
+        return able[0].name, "It was the only implementation in the plan."
     if len(able) == 1:
         return able[0].name, f"{able[0].name} is the only arm that passed the gate and can train stage 2 here.{note}"
     seconds = {arm.name: times for arm in able if (times := study.timed_steps(arm.name))}

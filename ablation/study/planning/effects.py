@@ -48,6 +48,13 @@ def with_effects(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
     return marked, warnings
 
 
+def warnings_of_added(arms: Sequence[Arm], since: int = 1) -> list[str]:
+    """The warnings that arms brought with them in the addition numbered `since`, or in a later one."""
+    earlier = [arm for arm in arms if arm.added < since]
+    known = with_effects(earlier)[1]
+    return [warning for warning in with_effects(arms)[1] if warning not in known]
+
+
 def _changes(first: RunConfig, second: RunConfig, implementations: list[RunConfig]) -> dict[str, str | None]:
     """Each key in which two configs differ, and why that has no effect, if so."""
     settings = [dict(_settings(config)) for config in (first, second)]
