@@ -19,9 +19,9 @@ def scoring_warnings(study: Study) -> list[str]:
             f"different rules ({counts}). Gains over the base model and tuning choices may mix them, and no verdict "
             "rests on a seed whose two runs do."
         )
-    if flat := [arm for arm in study.plan.arms if never_had_contrast(study.runs_of(arm))]:
+    if flat := _without_contrast(study, study.plan.arms):
         found.append(
-            f"Warning: no group of {_names(study, flat)} {_NO_CONTRAST} If pass_rate in steps.jsonl lies between 0 "
+            f"Warning: no group of {flat} {_NO_CONTRAST} If pass_rate in steps.jsonl lies between 0 "
             "and 1, check the reward. Otherwise the problems may be too hard or too easy, which "
             "`ablate contrast` shows."
         )
@@ -40,12 +40,14 @@ def scoring_caveats(study: Study) -> list[str]:
 
 
 def contrast_caveats(study: Study, *arms: Arm) -> list[str]:
-    flat = [arm for arm in arms if never_had_contrast(study.runs_of(arm))]
-    return [f"No group of {_names(study, flat)} {_NO_CONTRAST}"] if flat else []
+    return [f"No group of {flat} {_NO_CONTRAST}"] if (flat := _without_contrast(study, arms)) else []
 
 
-def _names(study: Study, arms: Sequence[Arm]) -> str:
-    return "the run" if study.plan.single else listed(dict.fromkeys(arm.name for arm in arms))
+def _without_contrast(study: Study, arms: Sequence[Arm]) -> str | None:
+    """Names those of `arms` that never had any."""
+    if not (names := dict.fromkeys(arm.name for arm in arms if never_had_contrast(study.runs_of(arm)))):
+        return None
+    return "the run" if study.plan.single else listed(names)
 
 
 def graded_warning(scores: Sequence[float]) -> str:

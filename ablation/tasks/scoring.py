@@ -15,11 +15,11 @@ from ablation.errors import UsageError
 from ablation.records import PASS_SCORE, Problem, graded
 from ablation.stats.seeds import stream_seed
 from ablation_verifiers import Outcome, Verdict
+from ablation_verifiers.references import PRECEDENCE
 
 TRUNCATED = "truncated"
 MAX_ERRORS, ERROR_WINDOW = 10, 200  # so many errors among so many latest verdicts stop the run
 
-_TELLING = (Outcome.RIGHT, Outcome.ERROR, Outcome.TIMEOUT, Outcome.WRONG, Outcome.NO_ANSWER)  # the first speaks for all
 _log = logging.getLogger(__name__)
 
 
@@ -139,7 +139,7 @@ class Scorer:
                 tried.append((0.0, Verdict(Outcome.ERROR, repr(error)), error))
             if tried[-1][1].correct:
                 break
-        return max(tried, key=lambda each: (each[0], -_TELLING.index(each[1].outcome)))
+        return max(tried, key=lambda each: (each[0], -PRECEDENCE.index(each[1].outcome)))
 
 
 def _interpret(result: object) -> tuple[float, Verdict]:

@@ -24,7 +24,8 @@ _PART_OF_THE_VALUE = re.compile(
     r"|abcd?|[b-df-hj-np-tv-z]{3,})\b",
     re.IGNORECASE,
 )
-_PRECEDENCE = (Outcome.RIGHT, Outcome.ERROR, Outcome.TIMEOUT, Outcome.WRONG, Outcome.NO_ANSWER)
+# Of a completion's outcomes against several accepted answers, the first here speaks for all.
+PRECEDENCE = (Outcome.RIGHT, Outcome.ERROR, Outcome.TIMEOUT, Outcome.WRONG, Outcome.NO_ANSWER)
 
 
 def judge_against(answers: Answers, judge: Callable[[str], Verdict]) -> Verdict:
@@ -37,7 +38,7 @@ def judge_against(answers: Answers, judge: Callable[[str], Verdict]) -> Verdict:
         if verdicts[-1].correct:
             break
     empty = Verdict(Outcome.ERROR, "the list of accepted answers is empty")
-    return min(verdicts, key=lambda verdict: _PRECEDENCE.index(verdict.outcome), default=empty)
+    return min(verdicts, key=lambda verdict: PRECEDENCE.index(verdict.outcome), default=empty)
 
 
 def bare_reference(answer: str) -> str:
