@@ -13,8 +13,8 @@ __all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
 
 # Imported on first use, so that planning and reporting never load torch.
 _HOMES = {
-    "Objective": "ablation.objective",
-    "policy_loss": "ablation.objective",
+    "Objective": "ablation.loss.objective",
+    "policy_loss": "ablation.loss.objective",
     "compare": "ablation.stats.intervals",
     "load_study": "ablation.report.loading",
     "run_study": "ablation.cli.api",

@@ -41,7 +41,7 @@ update:
   token_budget: null
   checkpointing: false
 objective:
-  _target_: ablation.objective.Objective
+  _target_: ablation.loss.objective.Objective
   std_scaling: true
   reduction: completion
   epsilon: 0.2

@@ -1,4 +1,3 @@
-import copy
 import gc
 import logging
 import os
@@ -15,6 +14,9 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 from hypothesis import settings
+
+from .command import ablate, wait_for  # noqa: F401
+from .composing import remember_compositions  # noqa: F401
 
 # With torch and transformers loaded, each sweep of the collector is slow, and Hydra provokes many.
 gc.set_threshold(100_000)
@@ -54,22 +56,41 @@ def tiny_tokenizer():
     )
 
 
-@pytest.fixture(scope="session", autouse=True)
-def compose_each_shipped_config_once():
-    """Hydra takes 0.15 s, and many tests plan the same study. A folder of a test's own is read every time."""
-    from ablation.cli import compose
+def pytest_addoption(parser):
+    parser.addoption("--fail-skips", action="store_true", help="a test that cannot run here fails")
 
-    real = compose.compose
-    remembered = cache(lambda name, overrides, **flags: real(name, list(overrides), **flags))
 
-    def once(name, overrides, **flags):
-        if any(override.startswith("hydra.searchpath") for override in overrides):
-            return real(name, overrides, **flags)
-        return copy.deepcopy(remembered(name, tuple(overrides), **flags))
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failed_if_skipped((yield), item.config)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compose, "compose", once)
-        yield
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failed_if_skipped((yield), collector.config)
+
+
+def failed_if_skipped(report, config):
+    if report.skipped and config.getoption("--fail-skips"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[-1]} (--fail-skips)"
+    return report
+
+
+def pytest_collection_modifyitems(items):
+    """Slow tests come first, so that workers end together. The pretend GPU changes its process, so it comes last."""
+    items.sort(key=lambda item: (item.path.parent.name == "pretend_gpu", not item.get_closest_marker("system")))
+
+
+def pytest_runtest_setup():
+    """TRL's trainer sweeps all objects at each start, which takes 0.3 s unless the libraries' are set aside."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Figures are built and not rendered, which is most of a report's time."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -108,9 +129,9 @@ def make_tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def first_example(tmp_path_factory):
-    """A study of 55 runs in format 1, with the tables and verdicts that the first release wrote. Do not write to it."""
+    """A study of 55 runs, with the tables and verdicts that the first release wrote. Do not write to it."""
     folder = tmp_path_factory.mktemp("first_example")
-    with tarfile.open(Path(__file__).parent / "released" / "first_example.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parent / "study" / "stored" / "first_example.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
 

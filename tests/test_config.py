@@ -1,7 +1,9 @@
 import json
 
+import hydra
 import pytest
 
+from ablation.cli.compose import compose_with_hydra, freeze
 from ablation.config import RunConfig
 from ablation.errors import UsageError
 from ablation.storage.files import append_line, read_json, read_lines, replacing, write_json
@@ -52,3 +54,12 @@ def test_a_torn_line_costs_only_itself(tmp_path):
     path.write_text('{"n": 1}\n{"n": ')
     append_line(path, {"n": 3})
     assert read_lines(path) == [{"n": 1}, {"n": 3}]
+
+
+def test_the_compositions_that_tests_remember_are_hydras(monkeypatch):
+    overrides = ["optimizer.lr=0.5", "kernel=reference", "+sampling.more=[1]", "seed=3", "hydra.run.dir=here"]
+    remembered = compose_with_hydra(overrides)
+    monkeypatch.setattr("ablation.cli.compose.compose", hydra.compose)
+    fresh = compose_with_hydra(overrides)
+    assert remembered.hydra.overrides == fresh.hydra.overrides
+    assert freeze(remembered, []) == freeze(fresh, [])

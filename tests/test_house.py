@@ -19,9 +19,9 @@ NODES = [
 ]
 
 
-def test_the_root_holds_only_the_shared_vocabulary_and_released_addresses():
+def test_the_root_holds_only_the_shared_vocabulary():
     modules = {path.stem for path in (ROOT / "ablation").glob("*.py")}
-    assert modules == {"__init__", "errors", "records", "objective", "trl_kernel"}
+    assert modules == {"__init__", "errors", "records"}
 
 
 def test_no_public_class_name_has_two_meanings():

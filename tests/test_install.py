@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 CONSTRAINTS = ROOT / "constraints.txt"
 PYTHONS = ["3.11", "3.12", "3.13"]
 
-pytestmark = pytest.mark.install
+pytestmark = pytest.mark.system
 
 
 def resolve(python, constraints, *extras):

@@ -6,7 +6,8 @@ import torch
 
 import ablation
 from ablation.errors import UsageError
-from ablation.loss.objective import PRESETS, Objective, TokenLoss
+from ablation.loss.objective import PRESETS, Objective
+from ablation.loss.terms import TokenLoss
 
 MASK = torch.tensor([[1, 0, 0], [1, 1, 1]])
 REWARDS = torch.tensor([1.0, 0.0])

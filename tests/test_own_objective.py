@@ -3,13 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from ablation.cli.compose import compose_config
-from ablation.config import ObjectiveConfig, RunConfig
+from ablation.config import ObjectiveConfig
 from ablation.errors import UsageError
 from ablation.loss.objective import Objective
 from ablation.loss.own_objective import build_objective
-from ablation.storage.schema import from_plain, to_plain
-from ablation.study.record.plan import _with_own_keys
 from ablation.training.native import NativeTrainer
 
 
@@ -85,29 +82,3 @@ def test_own_losses_use_entropy_and_lengths_and_return_metrics(load_tiny, make_g
 def test_a_row_may_not_depend_on_its_micro_batch(build, loss):
     with pytest.raises(UsageError, match="depends on the other rows"):
         build(None, sequence_loss=lambda _, logps, advantages, *rest: loss(logps, advantages))
-
-
-@pytest.mark.parametrize("parameters", ["temperature=1, max_tokens=7", "max_tokens=7, **keys"])
-def test_a_key_in_an_own_options_file_stays_its_own_at_any_value(tmp_path, parameters):
-    (tmp_path / "listed.py").write_text(f"def make(problems, config, seed, {parameters}):\n    pass\n")
-    (tmp_path / "sampling").mkdir()
-    (tmp_path / "sampling" / "own.yaml").write_text("_target_: listed.make\ntemperature: 0.1\nmax_tokens: null\n")
-    sampling = compose_config(["sampling=own", "sampling.levels=[1]"], str(tmp_path)).sampling
-    assert sampling.options == {"temperature": 0.1, "max_tokens": None}
-    assert (sampling.temperature, sampling.levels) == (None, (1,))
-
-
-def test_a_key_that_an_own_option_already_took_stays_its_own(tmp_path):
-    (tmp_path / "softmax_sampler.py").write_text(
-        "def make(problems, config, seed, temperature=1):\n    return temperature\n"
-    )
-    (tmp_path / "sampling").mkdir()
-    (tmp_path / "sampling" / "own.yaml").write_text("_target_: softmax_sampler.make\n")
-    config = compose_config(["sampling=own", "+sampling.temperature=-3", "sampling.max_tokens=2"], str(tmp_path))
-    stored = to_plain(config)
-    assert from_plain(RunConfig, stored) == config
-    del stored["sampling"]["own_keys"], stored["sampling"]["max_tokens"], stored["sampling"]["levels"]
-    migrated = _with_own_keys({"arms": [{"config": stored}]}, version=2)["arms"][0]["config"]
-    for each in config, from_plain(RunConfig, migrated):
-        assert each.sampling.build([], each.sampling, 0) == -3 and each.for_training().decoding.temperature == 1
-    assert config.for_training().decoding.max_tokens == 2

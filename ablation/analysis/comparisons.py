@@ -10,7 +10,6 @@ from typing import Any
 from ablation.analysis.doubts import rule_with_doubts
 from ablation.analysis.lengths import length_difference
 from ablation.analysis.looks import last_complete_look
-from ablation.analysis.scoring import rule_of
 from ablation.analysis.verdicts import MIN_SEEDS, ArmVerdict, Ruling, is_decided, word_for
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
@@ -130,7 +129,7 @@ def foreign_runs(study: Study) -> dict[str, list[str]]:
 
 
 def _agrees(planned: Any, recorded: Any) -> bool:
-    """In every key that the run recorded: reading a plan fills in keys that later releases added."""
+    """In every key that the run recorded: reading a plan gives any other its default."""
     if isinstance(planned, dict) and isinstance(recorded, dict):
         return all(key in planned and _agrees(planned[key], value) for key, value in recorded.items())
     return planned == recorded
@@ -229,7 +228,7 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
 def _unfairness(study: Study, base: Run, run: Run) -> str | None:
     if not study.usual.is_fair_pair(base.result, run.result):
         return "a run did not get its device"
-    rules = {rule_of(study, side) for side in (base, run)} - {None}
+    rules = {side.result.scoring_rule for side in (base, run) if side.result.status == "completed"} - {None}
     return "the two runs were scored by different rules" if len(rules) > 1 else None
 
 

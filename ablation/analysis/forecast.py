@@ -12,7 +12,8 @@ from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
 from ablation.stats.intervals import Spread, size_to_detect, spread
 from ablation.study.record.plan import Plan
-from ablation.study.record.study import Study, read_study
+from ablation.study.record.study import Study
+from ablation.study.store import read_study
 
 # Of a run's success, as measured on SmolLM2-135M with `minimum_short`. The curve's is net of what pairing removes.
 _RUN_DEVIATIONS = {"sampled": 0.039, "greedy": 0.039, "curve": 0.044}

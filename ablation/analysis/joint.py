@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import ArmKey, Findings, draw_findings
-from ablation.study.record.joint import JointStudy
+from ablation.study.store import JointStudy
 
 
 @dataclass(frozen=True)

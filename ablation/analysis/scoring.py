@@ -4,20 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 
 from ablation.study.record.runs import Run
-from ablation.study.record.scoring_rule import base_rule, first_rule
 from ablation.study.record.study import Study
-
-
-def rule_of(study: Study, run: Run) -> str | None:
-    """None if it was not scored, or if that is not known."""
-    if run.result.status != "completed":
-        return None
-    return run.result.scoring_rule or first_rule(study.plan.config.verifier, run.result.library_versions)
 
 
 def rules_in(study: Study) -> Counter[str]:
     """How many results each rule scored, the base model's included."""
-    rules = [*(rule_of(study, run) for run in study.runs), base_rule(study)]
+    rules = [run.result.scoring_rule for run in study.runs if run.result.status == "completed"]
+    rules.append(study.base.scoring_rule if study.base else None)
     return Counter(filter(None, rules))
 
 

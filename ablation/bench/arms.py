@@ -23,7 +23,7 @@ from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
 from ablation.rewards.grader import Grader
-from ablation.storage.files import digest
+from ablation.storage.schema import digest
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy

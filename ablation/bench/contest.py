@@ -19,8 +19,9 @@ from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
+from ablation.rollout.vllm_limits import TRL_TRAINER
 from ablation.tasks.prepare import prepare_splits
-from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, TRL_TRAINER, check_supported, uses_trl, uses_vllm
+from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, check_supported, uses_trl, uses_vllm
 
 
 @dataclass

@@ -18,7 +18,7 @@ SHIPPED = {
     "reference": "ablation_kernels.ReferenceKernel",
     "fused": "ablation_kernels.FusedKernel",
     "triton": "ablation_kernels.TritonKernel",
-    "trl": "ablation.trl_kernel.TrlKernel",
+    "trl": "ablation.loss.trl_kernel.TrlKernel",
 }
 _FEWEST_REPEATS = 2  # that give an interval
 _LEGEND = (

@@ -97,7 +97,7 @@ def _ratio_fields(quick: list[float], slow: list[float]) -> dict[str, float | No
 
 
 def _order_fields(quick: list[float], slow: list[float]) -> dict[str, float | None]:
-    """Nothing here reads these. They are released fields of the file: the median, and the sign test's bounds."""
+    """For the JSON file alone: the median, and the sign test's bounds."""
     ratios = sorted(after / before for before, after in zip(quick, slow, strict=True))
     tails = accumulate(comb(len(ratios), below) / 2 ** len(ratios) for below in range(len(ratios)))
     trimmed = max(0, sum(tail <= 0.025 for tail in tails) - 1)

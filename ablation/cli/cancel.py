@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ablation.cli.views import say
 from ablation.study.launch.control import cancel, mark_cancelled
-from ablation.study.record.joint import read_studies
+from ablation.study.store import read_studies
 
 
 def main(argv: list[str]) -> int:

@@ -12,7 +12,8 @@ from ablation.config import RunConfig
 from ablation.errors import require
 from ablation.gate.describe import describe
 from ablation.gate.results import GROUPS
-from ablation.storage.files import digest, write_json
+from ablation.storage.files import write_json
+from ablation.storage.schema import digest
 from ablation.text.printable import printable
 from ablation.training.support import check_supported
 

@@ -20,7 +20,6 @@ from yaml import YAMLError
 
 from ablation.cli.own_options import with_own_options
 from ablation.config import RunConfig
-from ablation.config.run import component_groups
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.schema import from_plain
 
@@ -30,7 +29,6 @@ _HYDRA_DEFAULTS = {
     "hydra/job_logging": "disabled",
     "hydra.job.name": "ablate",
 }
-_ADDED_KEYS = {f"+{group}.{key}" for group, kind in component_groups().items() for key in kind.yielding_keys()}
 _OPEN_MAPPINGS = ("task.suites.", "task.chat_template_kwargs.", "study.against.")
 _MAX_NESTING = 20
 
@@ -86,11 +84,8 @@ def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
 
 
 def _with_or_without_plus(override: str) -> str:
-    """Hydra cannot know the names in an open mapping, and an own option may add a key that its group gained."""
-    key = override.partition("=")[0]
-    if f"{key}.".startswith(_OPEN_MAPPINGS):
-        return f"++{override}"
-    return f"+{override}" if key in _ADDED_KEYS else override
+    """Hydra cannot know the names in an open mapping."""
+    return f"++{override}" if f"{override.partition('=')[0]}.".startswith(_OPEN_MAPPINGS) else override
 
 
 def own_overrides(hydra: Any) -> list[str]:

@@ -18,10 +18,10 @@ from ablation.study.launch.control import reconcile
 from ablation.study.launch.forking import fork_server
 from ablation.study.launch.reserving import BUDGET_SPENT
 from ablation.study.record.code import changed_code
-from ablation.study.record.joint import home_of
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS
 from ablation.study.record.study import Study
+from ablation.study.store import home_of
 
 if TYPE_CHECKING:
     from ablation.report.build import Report

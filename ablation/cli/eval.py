@@ -18,7 +18,8 @@ from ablation.storage.files import write_json
 from ablation.study.planning.model_files import find_model
 from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
-from ablation.study.record.study import Study, read_study
+from ablation.study.record.study import Study
+from ablation.study.store import read_study
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.text.columns import columns
 

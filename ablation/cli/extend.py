@@ -23,9 +23,9 @@ from ablation.study.launch.control import reopen
 from ablation.study.planning.effects import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
 from ablation.study.planning.joint import naming
-from ablation.study.record.joint import read_studies
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition
+from ablation.study.store import read_studies
 
 _DESCRIPTION = """\
 Add hours to a finished study, and spend them on its next look or on a new arm. No finished job is repeated.

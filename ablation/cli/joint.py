@@ -13,8 +13,8 @@ from ablation.study.launch import local
 from ablation.study.planning.draft import create_study
 from ablation.study.planning.joint import create_joint
 from ablation.study.record.code import changed_code
-from ablation.study.record.joint import read_joint
 from ablation.study.record.study import Study
+from ablation.study.store import read_joint
 
 
 def create_studies(overrides: Sequence[str], config_dir: str | None, folder: Path) -> dict[str, Study]:

@@ -1,4 +1,4 @@
-"""Completes a composed config: each option's name, and for a user's own, its folder and the keys that it keeps."""
+"""Completes a composed config: each option's name, and for a user's own, its folder."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,11 +8,12 @@ import yaml
 
 from ablation.config import Component
 from ablation.config.run import component_groups
-from ablation.errors import require
+from ablation.errors import UsageError, require
 from ablation.host.source import parameters_of
-from ablation.storage.schema import OWN_KEYS
+from ablation.storage.schema import to_plain
 
 _SHIPPED = ("ablation", "ablation_kernels", "ablation_verifiers")
+_GIVEN_COLUMNS = ("reward", "verifier")  # their `**` is there for a row's columns
 
 
 def with_own_options(
@@ -21,8 +22,15 @@ def with_own_options(
     plain = dict(plain)
     for group, kind in component_groups().items():
         require(isinstance(plain.get(group), dict) and choices.get(group), f"Choose an option for {group}.")
-        part = _located(plain[group], folders) | {"name": choices[group]}
-        plain[group] = part | _own_keys(part, kind, _declared(group, choices[group], folders, overrides))
+        part, option = _located(plain[group], folders), choices[group]
+        if shared := _shared_keys(group, part, kind, _declared(group, option, folders, overrides)):
+            raise UsageError(
+                f"{group}={option} sets {', '.join(f'{group}.{key}' for key in shared)}, which every {group} option "
+                f"has, and which {part['_target_']} could take as its own argument too. If it is yours, rename it in "
+                "your code and its YAML file. If you mean the group's key, leave the target no parameter of that "
+                "name, and no **keys."
+            )
+        plain[group] = part | {"name": option}
     reward = plain["reward"]
     listed = reward.get("functions") or []
     reward["functions"] = [_function(entry, folders) for entry in (listed if isinstance(listed, list) else [listed])]
@@ -45,15 +53,16 @@ def _located(part: dict[str, Any], folders: Sequence[Path]) -> dict[str, Any]:
     return {"import_path": next(map(str, holders), None)} | part
 
 
-def _own_keys(part: dict[str, Any], kind: type[Component], declared: set[str]) -> dict[str, Any]:
-    """A key that is set, and that the target has a parameter for, is the target's."""
-    target, defaults = str(part.get("_target_")), kind.yielding_keys()
+def _shared_keys(group: str, part: dict[str, Any], kind: type[Component], declared: set[str]) -> list[str]:
+    """Those of the group's keys that are set, and that a user's target could take too."""
+    target, defaults = str(part.get("_target_", "")), to_plain(kind(target=""))
     changed = {key for key, default in defaults.items() if part.get(key, default) not in (default, [], {})}
-    if not (changed or declared & defaults.keys()) or target.partition(".")[0] in (*_SHIPPED, "torch"):
-        return {}
+    keys = (changed | declared & defaults.keys()) - {"_target_", "import_path", "lr"}  # an optimizer is handed `lr`
+    if not keys or target.partition(".")[0] in (*_SHIPPED, "torch"):
+        return []
     taken = set(parameters_of(target, [part["import_path"]] if part["import_path"] else []) or ())
-    own = taken & (changed | declared) | (declared if "**" in taken else set())
-    return {OWN_KEYS: [key for key in defaults if key in own]}
+    takes_any = "**" in taken and group not in _GIVEN_COLUMNS
+    return sorted(keys & (taken | declared if takes_any else taken))
 
 
 def _declared(group: str, option: str, folders: Sequence[Path], overrides: Sequence[str]) -> set[str]:

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
 
     from ablation.report.build import write_report  # here, so that --help answers at once
     from ablation.report.joint import write_reports
-    from ablation.study.record.joint import is_joint
+    from ablation.study.store import is_joint
 
     report = write_reports(folder) if is_joint(folder) else write_report(folder)
     show_report(report)

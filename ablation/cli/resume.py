@@ -15,9 +15,9 @@ from ablation.study.launch.control import reopen
 from ablation.study.launch.launcher_keys import checked_keys, store_keys
 from ablation.study.planning.frozen import check_unchanged
 from ablation.study.planning.own_code import freeze_code
-from ablation.study.record.joint import read_studies
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
+from ablation.study.store import read_studies
 
 _LAUNCHER, _STEP = "hydra.launcher.", "study.step_sbatch"
 _PLANNED_TIME = "hydra.launcher.timeout_min=null"  # the stock launcher has no such value

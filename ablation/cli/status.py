@@ -6,7 +6,7 @@ from pathlib import Path
 from ablation.cli.views import say, show_status, under_headings
 from ablation.errors import UsageError
 from ablation.study.launch import slurm
-from ablation.study.record.joint import read_studies
+from ablation.study.store import read_studies
 
 
 def main(argv: list[str]) -> int:

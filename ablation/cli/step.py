@@ -12,8 +12,8 @@ from ablation.cli.driving import conclude, move_on_slurm
 from ablation.errors import UsageError
 from ablation.study.launch import slurm
 from ablation.study.launch.slurm_cluster import will_pass
-from ablation.study.record.joint import home_of, read_studies
-from ablation.study.record.study import Study, read_study
+from ablation.study.record.study import Study
+from ablation.study.store import home_of, read_studies, read_study
 
 
 def main(folder: Path) -> int:

@@ -77,4 +77,4 @@ def register_sweeper() -> None:
 
 def _supervise(study: Path, attempts: dict[int, str], _recomposed: DictConfig) -> None:
     attempt = attempts[HydraConfig.get().job.num]
-    subprocess.run(python_command("ablation.study.supervisor", study, attempt), check=False)
+    subprocess.run(python_command("ablation.study.launch.supervisor", study, attempt), check=False)

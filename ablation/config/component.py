@@ -2,14 +2,11 @@
 
 import inspect
 import sys
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any
 
 from ablation.errors import UsageError
-
-# Marks a key that its group did not always have. An option of a user's own that already took it keeps it.
-YIELDING = {"yields": True}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,12 +15,6 @@ class Component:
     name: str = ""  # the option chosen in its group: "fused" in `kernel=fused`
     import_path: str | None = None  # the folder of a user's own module, if it is not installed
     options: dict[str, Any] = field(default_factory=dict)  # every other key: the target's keyword arguments
-    own_keys: tuple[str, ...] = ()  # those among them that have the name of a yielding key
-
-    @classmethod
-    def yielding_keys(cls) -> dict[str, Any]:
-        """With their defaults."""
-        return {each.name: getattr(cls(target=""), each.name) for each in fields(cls) if each.metadata == YIELDING}
 
     def resolve(self) -> Any:
         """Import the target."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from ablation.config.component import YIELDING, Component
+from ablation.config.component import Component
 from ablation.config.gate import GateConfig
 from ablation.config.reward import RewardConfig
 from ablation.config.study import BudgetConfig, StudyConfig
@@ -96,14 +96,14 @@ class ObjectiveConfig(Component):
     iterations: int = 1
     mask_truncated: bool = False
     importance_cap: float | None = None  # weigh tokens by min(trainer / engine probability, cap); null is off
-    minibatches: int = field(default=1, metadata=YIELDING)  # optimizer steps that a rollout is split into
-    entropy_bonus: float = field(default=0.0, metadata=YIELDING)
+    minibatches: int = 1  # optimizer steps that a rollout is split into
+    entropy_bonus: float = 0.0
     # A token's own ratio, its completion's geometric mean, or its completion's product.
-    ratio_level: Literal["token", "sequence", "product"] = field(default="token", metadata=YIELDING)
-    surrogate: Literal["clipped", "cispo"] = field(default="clipped", metadata=YIELDING)
-    leave_one_out: bool = field(default=False, metadata=YIELDING)  # a reward's baseline is the mean of the others
+    ratio_level: Literal["token", "sequence", "product"] = "token"
+    surrogate: Literal["clipped", "cispo"] = "clipped"
+    leave_one_out: bool = False  # a reward's baseline is the mean of the others
     # In the loss; there, and weighed by the token's ratio; or taken off the reward.
-    kl_form: Literal["loss", "weighted", "reward"] = field(default="loss", metadata=YIELDING)
+    kl_form: Literal["loss", "weighted", "reward"] = "loss"
 
     @property
     def updates(self) -> int:
@@ -129,9 +129,9 @@ class ObjectiveConfig(Component):
 class SamplingConfig(Component):
     group_size: int = 8
     prompts_per_step: int = 8
-    temperature: float | None = field(default=None, metadata=YIELDING)  # these two are for training alone,
-    max_tokens: int | None = field(default=None, metadata=YIELDING)  # and null is `decoding`'s
-    levels: tuple[int | str, ...] = field(default=(), metadata=YIELDING)  # of difficulty to train on; none is all
+    temperature: float | None = None  # these two are for training alone,
+    max_tokens: int | None = None  # and null is `decoding`'s
+    levels: tuple[int | str, ...] = ()  # of difficulty to train on; none is all
 
     def __post_init__(self) -> None:
         _positive(sampling__temperature=self.temperature)
@@ -148,8 +148,8 @@ class SamplingConfig(Component):
 class OptimizerConfig(Component):
     lr: float = 1e-5
     max_grad_norm: float = 1.0
-    warmup: float = field(default=0.0, metadata=YIELDING)  # a share of the run
-    schedule: Literal["constant", "linear", "cosine"] = field(default="constant", metadata=YIELDING)
+    warmup: float = 0.0  # a share of the run
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
 
     def __post_init__(self) -> None:
         require(

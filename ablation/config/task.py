@@ -1,11 +1,11 @@
 """Settings of the task and its verifier."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 from typing import Any, Literal
 
-from ablation.config.component import YIELDING, Component
+from ablation.config.component import Component
 from ablation.errors import UsageError, require
 
 PLACEHOLDER = "{problem}"
@@ -41,14 +41,14 @@ class TaskConfig(Component):
     skip_invalid: bool = False  # leave out unusable rows with a warning, instead of refusing the task
     drop_overlap: bool = False  # likewise for problems that a later split also has
     # More held-out sets by name: each a file, a list of files, or the keys that read it. Null leaves one out.
-    suites: dict[str, Any] | None = field(default=None, metadata=YIELDING)
-    prefill: str = field(default="", metadata=YIELDING)  # the start of the model's turn, which it continues
-    continue_last_turn: bool | None = field(default=None, metadata=YIELDING)  # of messages; null drops it, and warns
-    chat_template_kwargs: dict[str, Any] | None = field(default=None, metadata=YIELDING)
-    chat_date: str | None = field(default=None, metadata=YIELDING)  # for a chat template that writes today's
-    split_column: str | bool | None = field(default=None, metadata=YIELDING)  # null finds `split`; false uses none
-    answer_lists: AnswerLists | None = field(default=None, metadata=YIELDING)
-    choice_answers: ChoiceAnswers | None = field(default=None, metadata=YIELDING)
+    suites: dict[str, Any] | None = None
+    prefill: str = ""  # the start of the model's turn, which it continues
+    continue_last_turn: bool | None = None  # of messages; null drops it, and warns
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_date: str | None = None  # for a chat template that writes today's
+    split_column: str | bool | None = None  # null finds `split`; false uses none
+    answer_lists: AnswerLists | None = None
+    choice_answers: ChoiceAnswers | None = None
 
     @property
     def named_suites(self) -> dict[str, Any]:

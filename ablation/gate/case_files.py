@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ablation.errors import UsageError, require, suggest
 from ablation.gate.case import Case
-from ablation.storage.files import FORMAT_VERSION, replacing
+from ablation.storage.files import replacing
+from ablation.storage.migrations import FORMAT_VERSION, migrated
 from ablation.storage.schema import from_plain
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -80,8 +81,7 @@ def _case(name: str, tensors: dict[str, Tensor], metadata: dict[str, str], group
     tensors = _checked_tensors(tensors)
     rows, width = tensors["tokens"].shape
     stated = {key: _parse(text) for key, text in metadata.items() if key != "format"}
-    version = stated.pop("format_version", FORMAT_VERSION)
-    require(version in range(FORMAT_VERSION + 1), f"it has format {version}, which a later release wrote. Upgrade.")
+    stated = migrated({"format_version": FORMAT_VERSION} | stated, Path(name))  # a user's own file names none
     defaults = {"group_size": group_size, "max_tokens": width, "beta": beta if "ref_logps" in tensors else 0.0}
     settings = from_plain(_Settings, defaults | stated)
     require(

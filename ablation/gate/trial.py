@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from ablation.gate.case import Case
+from ablation.loss.batch import LossBatch
 from ablation.loss.head import unprobed_loss
-from ablation.loss.objective import LossBatch, Objective, TokenLoss
+from ablation.loss.objective import Objective
+from ablation.loss.terms import TokenLoss
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.chunked import ChunkedKernel
 

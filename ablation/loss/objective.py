@@ -15,8 +15,6 @@ from ablation.errors import require, suggest
 from ablation.loss.batch import LossBatch
 from ablation.loss.terms import TokenLoss, asked_for
 
-__all__ = ["LossBatch", "Objective", "TokenLoss", "kl_estimate", "policy_loss"]
-
 STD_EPSILON = 1e-4
 
 # The shipped options by name, for callers without Hydra. A test holds them equal to `conf/objective/`.
@@ -51,7 +49,7 @@ class Objective:
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Objective":
         require(name in PRESETS, f"There is no objective '{name}'. {suggest(name, PRESETS)}")
-        return cls(ObjectiveConfig(target="ablation.objective.Objective", name=name, **PRESETS[name] | settings))
+        return cls(ObjectiveConfig(target="ablation.loss.objective.Objective", name=name, **PRESETS[name] | settings))
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """[groups, G] -> [groups, G]."""

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ablation.errors import UsageError, require
-from ablation.loss.objective import LossBatch, Objective
+from ablation.loss.batch import LossBatch
+from ablation.loss.objective import Objective
 from ablation_kernels import FusedKernel, Head, HeadOutput, Kernel
 from ablation_kernels.transfers import on_host
 

@@ -83,7 +83,7 @@ def training_signals(findings: Findings, tables: Tables) -> Iterator[Block]:
     steps = tables.steps
     terms = {name.replace("reward_terms/", "Reward: "): (name, ".3f") for name in steps.columns if "/" in name}
     shown = {title: each for title, each in (_SIGNALS | terms).items() if steps[each[0]].notna().any()}
-    if "Pass rate" not in shown:  # the runs are from a release that logged none of this
+    if "Pass rate" not in shown:  # the steps hold none of these signals
         return
     names = [name for name, _ in shown.values()]
     means = steps[names].apply(pd.to_numeric).groupby([steps.stage, steps.arm], sort=False).mean().reset_index()

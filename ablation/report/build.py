@@ -18,7 +18,7 @@ from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
 from ablation.storage.files import replacing, write_json, write_text
 from ablation.study.record.plan import PLAN
-from ablation.study.record.study import read_study
+from ablation.study.store import read_study
 from ablation.text.printable import printable
 
 

@@ -21,7 +21,7 @@ from ablation.report.tables import SUMMARIES
 from ablation.report.text import counted, difference, listed, number, percent, tokens
 from ablation.storage.files import write_json, write_text
 from ablation.study.budget.estimates import rounded_up
-from ablation.study.record.joint import JointStudy, read_joint
+from ablation.study.store import JointStudy, read_joint
 from ablation.text.printable import printable
 
 _IN_CONCLUSION = 4  # arms

@@ -9,8 +9,7 @@ import pandas as pd
 from ablation.analysis.findings import Findings, draw_findings
 from ablation.analysis.joint import draw_joint_findings
 from ablation.report.tables import NAMES, Tables
-from ablation.study.record.joint import is_joint, read_joint
-from ablation.study.record.study import read_study
+from ablation.study.store import is_joint, read_joint, read_study
 
 
 class JointTables(Mapping[str, pd.DataFrame]):

@@ -12,7 +12,7 @@ from ablation.study.record.waves import Arm
 from ablation.training.support import as_run
 
 _SHIPPED = ("ablation.", "ablation_", "torch.")
-_IDENTITY = ("name", "_target_", "import_path", "own_keys")
+_IDENTITY = ("name", "_target_", "import_path")
 
 
 def stage_settings(plan: Plan, arm: Arm) -> dict[str, dict[str, Any]]:

@@ -1,7 +1,6 @@
 """The one place where sampled tokens are read, verified and rewarded: in training, in timings and in evaluation."""
 
 from collections.abc import Sequence
-from functools import partial
 from statistics import fmean
 
 from ablation.config import RunConfig
@@ -20,16 +19,11 @@ class Judge:
 
     def __init__(self, config: RunConfig, policy: Policy, training: bool = False) -> None:
         self._policy, self.scorer = policy, Scorer(config.verifier, config.seed, training)
-        self._is_random = training and config.verifier.random_reward is not None
 
     def answers(self, problem: Problem, completions: Sequence[Completion]) -> list[Answer]:
         texts = [self._policy.decode(completion.tokens) for completion in completions]
         finished = [None if row.truncated else text for row, text in zip(completions, texts, strict=True)]
         scores, outcomes = self.scorer.score(problem, finished)
-        if self._is_random:  # stored runs drew theirs from the text without special tokens, and must resume alike
-            decode = partial(self._policy.tokenizer.decode, skip_special_tokens=True)
-            bare = [None if row.truncated else decode(list(row.tokens)) for row in completions]
-            scores = self.scorer.coin_flips(problem, bare)
         return [Answer(problem, *each) for each in zip(completions, texts, scores, outcomes, strict=True)]
 
     def close(self) -> None:

@@ -10,13 +10,11 @@ from ablation.model.stops import StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
-from ablation.rollout.vllm_engine import VllmEngine, engine_arguments, merged_weights, prepare_environment
+from ablation.rollout.vllm_engine import VllmEngine, engine_arguments
 from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 from ablation.rollout.vllm_shared import shared_engine
 from ablation.rollout.vllm_stops import stopping_by
 from ablation.stats.seeds import stream_seed
-
-__all__ = ["VllmRollout", "engine_arguments", "gap_bound", "merged_weights", "prepare_environment"]
 
 
 class VllmRollout(Rollout):

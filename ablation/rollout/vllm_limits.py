@@ -12,7 +12,7 @@ from ablation.storage.schema import from_plain
 MIN_TEMPERATURE = 0.01  # vLLM raises a lower one to this
 GAP_FACTOR = 10.0
 VLLM_ROLLOUT = "ablation.rollout.vllm.VllmRollout"
-TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
+TRL_TRAINER = "ablation.training.trl_arm.trainer.TrlTrainer"
 INSTALL_VLLM = "Run `pip install 'grpo-ablation[vllm]'` (in a checkout: `pip install -c constraints.txt -e '.[vllm]'`)"
 
 _CACHE_SHARE, _LARGEST_SHARE = 0.1, 0.9  # of a GPU

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ablation.errors import UsageError
+from ablation.storage.migrations import FORMAT_VERSION, migrated
 from ablation.storage.schema import to_plain
-
-FORMAT_VERSION = 5
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
 
@@ -87,19 +86,16 @@ def claim(path: Path, record: Any) -> bool:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Read what `write_json` wrote, without the format version."""
-    return read_versioned(path)[0]
-
-
-def read_versioned(path: Path) -> tuple[dict[str, Any], int]:
+    """Read what `write_json` wrote, in today's format whichever release wrote it."""
     try:
-        data = json.loads(path.read_text(encoding="utf-8-sig"))
-        version = int(data.pop("format_version"))
+        return migrated(read_as_stored(path), path)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
-    if version > FORMAT_VERSION:
-        raise UsageError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade it.")
-    return data, version
+
+
+def read_as_stored(path: Path) -> dict[str, Any]:
+    """For checking hashes, which no migration may change."""
+    return json.loads(path.read_text(encoding="utf-8-sig"))
 
 
 def append_line(path: Path, record: Any) -> None:
@@ -127,11 +123,6 @@ def safetensors_header(path: Path) -> dict[str, Any]:
         if (size := int.from_bytes(file.read(8), "little")) <= _MAX_HEADER_BYTES:
             return dict(json.loads(file.read(size)))
     raise UsageError(f"{path} is not a safetensors file. If it is a Git LFS pointer or a broken copy, fetch it again.")
-
-
-def digest(value: Any) -> str:
-    """A hash of a dataclass or of plain data that ignores the order of keys."""
-    return hashlib.sha256(json.dumps(to_plain(value), sort_keys=True).encode()).hexdigest()
 
 
 def digest_file(path: Path) -> str:

@@ -1,11 +1,12 @@
 """Converts between frozen dataclasses and plain data, checking types on the way in.
 
 It uses the standard library alone, because the gate must run where only torch and transformers are installed.
-A dataclass with an `options` field is open: that field takes the keys that no other field names, and those that
-`own_keys` lists.
+A dataclass with an `options` field is open: that field takes the keys that no other field names.
 """
 
 import dataclasses
+import hashlib
+import json
 from collections.abc import Iterable, Mapping
 from functools import cache
 from types import NoneType, UnionType
@@ -15,7 +16,7 @@ from ablation.errors import UsageError, suggest
 
 T = TypeVar("T")
 
-OWN_KEYS = "own_keys"
+SHADOWED = "_shadowed_"  # holds those `options` that have the name of a field, as a migrated record's may
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _hints = cache(get_type_hints)
@@ -28,17 +29,23 @@ def from_plain(schema: type[T], data: Any, where: str = "") -> T:
 
 def to_plain(value: Any) -> Any:
     """The inverse of `from_plain`, ready for JSON."""
+    if type(value) in _KINDS:
+        return value
     if dataclasses.is_dataclass(value):
         plain = {_key(field): to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
         options = plain.pop("options", {})
-        if not plain.get(OWN_KEYS, True):
-            del plain[OWN_KEYS]
-        return plain | options
+        shadowed = {key: options.pop(key) for key in plain if key in options}
+        return plain | options | ({SHADOWED: shadowed} if shadowed else {})
     if isinstance(value, Mapping):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [to_plain(item) for item in value]
     return value
+
+
+def digest(value: Any) -> str:
+    """A hash of a dataclass or of plain data that ignores the order of keys."""
+    return hashlib.sha256(json.dumps(to_plain(value), sort_keys=True).encode()).hexdigest()
 
 
 def unknown_key(schema: Any, dotted: str, prefix: str = "") -> str | None:
@@ -103,8 +110,6 @@ def _named_fields(schema: Any) -> dict[str, dataclasses.Field]:
 
 def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
     fields, is_open = _named_fields(schema), "options" in _hints(schema)
-    if is_open and isinstance(own := data.get(OWN_KEYS), list | tuple):
-        fields = {key: field for key, field in fields.items() if key not in own}
     values: dict[str, Any] = {}
     for key, field in fields.items():
         if key in data:
@@ -113,7 +118,8 @@ def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
             raise UsageError(f"{prefix}{key} is missing. Give it a value.")
     others = {key: value for key, value in data.items() if key not in fields}
     if is_open:
-        values["options"] = others
+        shadowed = others.pop(SHADOWED, {})
+        values["options"] = others | shadowed
     elif others:
         raise UsageError("\n".join(_no_such_key(prefix, str(key), fields) for key in others))
     return schema(**values)

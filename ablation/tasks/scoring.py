@@ -101,10 +101,10 @@ class Scorer:
         rewards = tuple(reward for reward, _ in judged)
         self.graded_scores = graded((*self.graded_scores, *rewards))
         if self._random_reward is not None:
-            rewards = self.coin_flips(problem, texts)
+            rewards = self._coin_flips(problem, texts)
         return rewards, tuple(outcome for _, outcome in judged)
 
-    def coin_flips(self, problem: Problem, texts: Sequence[str | None]) -> tuple[float, ...]:
+    def _coin_flips(self, problem: Problem, texts: Sequence[str | None]) -> tuple[float, ...]:
         """Seeded by the group rather than by a counter, so that a resumed run draws the same rewards."""
         random = Random(stream_seed(self._seed, "random reward", problem.id, repr(list(texts))))
         return tuple(float(random.random() < (self._random_reward or 0.0) and text is not None) for text in texts)

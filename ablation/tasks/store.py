@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from ablation.errors import UsageError, require
+from ablation.errors import UsageError
 from ablation.records import ChatOptions, Message, Problem
-from ablation.storage.files import FORMAT_VERSION, replacing
+from ablation.storage.files import replacing
+from ablation.storage.migrations import FORMAT_VERSION, migrated
 
 
 def read_train(data: Path) -> list[Problem]:
@@ -55,12 +56,10 @@ def problem_id(split: str, index: int) -> str:
 def _read_split(data: Path, split: str) -> list[Problem]:
     path = data / f"{split}.json.gz"
     try:
-        stored = json.loads(gzip.decompress(path.read_bytes()))
+        stored = migrated(json.loads(gzip.decompress(path.read_bytes())), path)
     except (OSError, EOFError, ValueError, zlib.error) as error:
         raise UsageError(f"The frozen split {path} is missing or damaged ({error}). Restore it from a copy.") from error
-    require(stored["format_version"] <= FORMAT_VERSION, f"{path} was written by a later release. Upgrade this one.")
-    families = stored.get("families") or [""] * len(stored["problems"])
-    columns, also_accepted = stored.get("columns"), stored.get("also_accepted")
+    also_accepted = stored.get("also_accepted")
     chat = ChatOptions(**stored.get("chat", {}))
     return [
         Problem(
@@ -69,8 +68,8 @@ def _read_split(data: Path, split: str) -> list[Problem]:
             answer,
             difficulty,
             stored["sources"][index],
-            families[index],
-            columns[index] if columns else {},
+            stored["families"][index],
+            stored["columns"][index],
             tuple(also_accepted[index]) if also_accepted else (),
             chat,
         )

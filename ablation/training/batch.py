@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ablation.errors import require
-from ablation.loss.objective import LossBatch, Objective
+from ablation.loss.batch import LossBatch
+from ablation.loss.objective import Objective
 from ablation.records import Group, Tokens
 from ablation_kernels.transfers import select_rows, upload
 

@@ -18,10 +18,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ablation.errors import UsageError, require
+from ablation.errors import UsageError
 from ablation.model.policy import Policy
 from ablation.model.sharding import whole
-from ablation.storage.files import FORMAT_VERSION, replacing_from_folder
+from ablation.storage.files import replacing_from_folder
+from ablation.storage.migrations import FORMAT_VERSION, migrated
 from ablation.training.ranks import Ranks
 from ablation.training.trainer import Trainer
 
@@ -129,9 +130,7 @@ def _load(path: Path, file: Any, header: dict[str, Any], policy: Policy, in_shar
 def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads(file.get_tensor("state").numpy().tobytes())
-            require(header["format_version"] <= FORMAT_VERSION, f"{path} is from a later release. Upgrade to read it.")
-            yield file, header
+            yield file, migrated(json.loads(file.get_tensor("state").numpy().tobytes()), path)
     except SafetensorError as error:
         raise UsageError(f"{path} is damaged ({error}). Delete it to start the run again.") from error
 

@@ -2,7 +2,8 @@
 
 import torch
 
-from ablation.loss.objective import LossBatch, Objective, kl_estimate
+from ablation.loss.batch import LossBatch
+from ablation.loss.objective import Objective, kl_estimate
 from ablation.loss.tally import Tally
 from ablation.training.update import UpdateOutput
 

@@ -24,9 +24,10 @@ from ablation.stats.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.batch import Batch, make_batch
 from ablation.training.diagnostics import observe, observe_gap
+from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
 from ablation.training.stepping import clipped_step, summed_gradient_norm
-from ablation.training.trainer import Learned, Progress, Sampled, StepWork, Trainer
+from ablation.training.trainer import Learned, Sampled, StepWork, Trainer
 from ablation.training.update import Update, build_update
 
 

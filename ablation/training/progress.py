@@ -17,7 +17,8 @@ from ablation.training.pace import Pace
 from ablation.training.ranks import Ranks
 from ablation.training.samples import keep_sample
 from ablation.training.schedule import Schedule
-from ablation.training.step_record import StepWork, step_record
+from ablation.training.step_record import step_record
+from ablation.training.trainer import StepWork
 
 
 class Expected(NamedTuple):

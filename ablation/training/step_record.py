@@ -1,35 +1,12 @@
-"""What a step did, and its line in `steps.jsonl`."""
+"""A step's line in `steps.jsonl`."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from statistics import fmean, pvariance
-from typing import NamedTuple
 
-from ablation.records import Group, StepRecord, graded, mean_or_none
+from ablation.records import StepRecord, graded, mean_or_none
+from ablation.training.trainer import StepWork
 
 _FIELDS = ("kl", "update_kl", "clip_fraction")
-
-
-class Learned(NamedTuple):
-    """The loss and the gradient's norm are those of the first optimizer step, which is on policy."""
-
-    loss: float
-    grad_norm: float
-    entropy: float | None
-    logprob_gap: float | None
-    metrics: Mapping[str, float] | None = None  # "kl", "update_kl", "clip_fraction", and an objective's own
-
-
-class StepWork(NamedTuple):
-    groups: Sequence[Group]  # every group sampled, discarded ones too
-    rollout_seconds: float
-    verify_seconds: float
-    update_seconds: float
-    loss: float  # from here on, the fields of `Learned`
-    grad_norm: float
-    entropy: float | None = None
-    logprob_gap: float | None = None
-    metrics: Mapping[str, float] | None = None
 
 
 def step_record(step: int, device_seconds: float, seconds: float, work: StepWork) -> StepRecord:

@@ -19,7 +19,7 @@ NATIVE_TRAINER = "ablation.training.native.NativeTrainer"
 DENSE_UPDATE = "ablation.training.dense.DenseUpdate"
 PACKED_UPDATE = "ablation.training.packed.PackedUpdate"
 FORKED_ROLLOUT = "ablation.rollout.forked.ForkedRollout"
-STOCK_OBJECTIVE = "ablation.objective.Objective"
+STOCK_OBJECTIVE = "ablation.loss.objective.Objective"
 UNIFORM_SAMPLER = "ablation.sampling.uniform.UniformSampler"
 PLAIN_ROLLOUT = Component(target="ablation.rollout.generate.TransformersRollout", name="transformers")
 # The keys of stage 2 that the TRL arm can express. It refuses any other that is not at its default.

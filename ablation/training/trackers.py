@@ -9,8 +9,7 @@ from pathlib import Path
 from ablation.config import RunConfig
 from ablation.errors import UsageError
 from ablation.records import StepRecord
-from ablation.storage.files import digest
-from ablation.storage.schema import to_plain
+from ablation.storage.schema import digest, to_plain
 
 _log = logging.getLogger(__name__)
 

@@ -1,9 +1,9 @@
 """What the native loop and the TRL arm both offer: to a run, to the gate and to the benchmarks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -14,13 +14,34 @@ from ablation.model.policy import Policy
 from ablation.model.sharding import is_split
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.tasks.levels import of_levels
-from ablation.training.progress import Progress
-from ablation.training.step_record import Learned, StepWork
 
-__all__ = ["Learned", "Progress", "Score", "StepWork", "Trainer", "build_optimizer", "build_trainer"]
+if TYPE_CHECKING:
+    from ablation.training.progress import Progress
 
 Sampled = Sequence[Sequence[Completion]]  # for each prompt
 Score = Callable[[int, Sequence[Completion]], Group]  # from a prompt's index and its completions
+
+
+class Learned(NamedTuple):
+    """The loss and the gradient's norm are those of the first optimizer step, which is on policy."""
+
+    loss: float
+    grad_norm: float
+    entropy: float | None
+    logprob_gap: float | None
+    metrics: Mapping[str, float] | None = None  # "kl", "update_kl", "clip_fraction", and an objective's own
+
+
+class StepWork(NamedTuple):
+    groups: Sequence[Group]  # every group sampled, discarded ones too
+    rollout_seconds: float
+    verify_seconds: float
+    update_seconds: float
+    loss: float  # from here on, the fields of `Learned`
+    grad_norm: float
+    entropy: float | None = None
+    logprob_gap: float | None = None
+    metrics: Mapping[str, float] | None = None
 
 
 class Trainer(ABC):
@@ -32,7 +53,7 @@ class Trainer(ABC):
         self.optimizer = build_optimizer(config.optimizer, policy)
 
     @abstractmethod
-    def train(self, progress: Progress) -> None:
+    def train(self, progress: "Progress") -> None:
         """Take steps while `progress.next_step()` allows, and `progress.record` each."""
 
     def prepare(self, prompt_tokens: int) -> None:  # noqa: B027

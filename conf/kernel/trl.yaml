@@ -1,2 +1,2 @@
-_target_: ablation.trl_kernel.TrlKernel
+_target_: ablation.loss.trl_kernel.TrlKernel
 chunk_size: 32768

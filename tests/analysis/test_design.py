@@ -117,7 +117,7 @@ def test_looks_at_the_curve_need_a_third_of_the_runs_of_one_look_at_the_end():
     assert more >= 3 * runs and fewer < right
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 @pytest.mark.parametrize(("no_gain_counts", "least"), [(False, 3.0), (True, 1.75)])
 def test_how_many_runs_one_look_at_the_end_needs_to_draw_level(no_gain_counts, least):
     right, runs, _ = simulate(CURVE, 4000, seeds=5, looks=3)
@@ -130,7 +130,7 @@ def is_promising(ruling):
     return abs(ruling.difference.mean) > (ruling.difference.high - ruling.difference.low) / 4
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("looks", "taken", "worth_extending"),
     [(3, 3, bool), (3, 5, bool), (3, 6, is_promising), (2, 4, bool), (1, 1, bool), (1, 4, bool)],
@@ -141,7 +141,7 @@ def test_five_equal_arms_rarely_get_a_false_verdict_however_they_are_extended(lo
     assert false <= 0.05
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 def test_extending_without_the_correction_would_not_do(monkeypatch):
     monkeypatch.setitem(globals(), "confidence_level", lambda comparisons, _: 1 - 0.05 / comparisons)
     false = simulate(EQUAL, 4000, 5, 3)[2]
@@ -149,7 +149,7 @@ def test_extending_without_the_correction_would_not_do(monkeypatch):
     assert false > 0.07
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 @pytest.mark.parametrize(
     "scenario",
     [NearTheCeiling(0.949, 0.039, 0.0, EQUAL.effects), Collapsing(0.813, 0.05, 0.23, EQUAL.effects)],

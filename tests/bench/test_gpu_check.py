@@ -21,7 +21,7 @@ runpy.run_module("ablation.bench.gpu_check", run_name="__main__")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton exists for Linux only")
-@pytest.mark.processes
+@pytest.mark.system
 def test_it_runs_with_only_torch_triton_and_transformers(tmp_path):
     paths = os.pathsep.join(str(ROOT / folder) for folder in (".", "kernels", "verifiers"))
     environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1"}

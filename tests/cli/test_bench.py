@@ -62,7 +62,7 @@ def test_updates_are_timed_on_the_same_batches(bench, in_this_process):
         assert list(shape["ratios"]["fast_x10/fast"]) == ["update"]
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_a_contender_has_a_process_and_a_peak_of_its_own(bench):
     ballast = b"x" * 2**30
     result = bench("rollout", "bench.shapes=gsm8k_all", "bench.contenders=fast", "bench.repeats=1")["gsm8k_all"]

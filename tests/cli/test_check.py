@@ -31,7 +31,7 @@ def page_files(tmp_path, monkeypatch):
     forget_modules()
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_the_page_takes_a_user_from_a_file_to_a_verdict(page_files, capsys):
     commands = [shlex.split(line)[1:] for line in re.findall(r"```sh\n(.*)\n```", PAGE)]
     assert [dispatch(command) for command in commands] == [0, 0, 0]

@@ -54,7 +54,7 @@ def test_suggestions(complete, line, expected):
     assert complete(line) == expected.split()
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_the_installed_hook_completes_in_bash_and_runs_no_file_name(complete, tmp_path):
     script = """eval "$(ablate -sc install=bash)"
     COMP_LINE="ablate plan --config-dir mine kernel=f"; COMP_POINT=${#COMP_LINE}; COMP_CWORD=4

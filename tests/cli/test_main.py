@@ -110,7 +110,7 @@ def test_hydras_own_flags_work(ablate):
 def test_help_and_plan_do_not_import_torch(tiny_model):
     program = (
         "import sys; from ablation.cli.main import dispatch; dispatch(['--help']); assert 'hydra' not in sys.modules; "
-        f"dispatch(['plan', 'model.name={tiny_model}']); import ablation.cli.status, ablation.study.supervisor; "
+        f"dispatch(['plan', 'model.name={tiny_model}']); import ablation.cli.status, ablation.study.launch.supervisor; "
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True, capture_output=True)

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_the_wheel_holds_every_file_and_runs_a_sweep_outside_the_checkout(tmp_path, tiny_model):
     source, installed = tmp_path / "source", tmp_path / "installed"
     folders = ("ablation", "conf", "kernels", "verifiers")

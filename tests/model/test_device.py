@@ -82,7 +82,7 @@ print((resident_pages() - before) / held)
 """
 
 
-@pytest.mark.processes
+@pytest.mark.system
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc's allocator is set.")
 @pytest.mark.parametrize(("sharding", "keeps"), [("fsdp", False), ("none", True)])
 def test_only_a_sharded_process_returns_the_memory_that_it_frees(sharding, keeps):

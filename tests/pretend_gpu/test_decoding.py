@@ -12,7 +12,7 @@ from ablation.rollout.evaluating import evaluation_engine
 from ablation.rollout.fixed_step import STRETCH, FixedStep
 from ablation.rollout.graphs import capture_failure
 
-pytestmark = pytest.mark.pretend_gpu
+pytestmark = pytest.mark.system
 
 PROMPTS = [(0, 5, 6, 7, 8, 9, 10, 11), (0, 5, 6, 20), (0, 5), (21,)]
 

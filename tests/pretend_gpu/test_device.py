@@ -7,7 +7,7 @@ from ablation.training.batch import make_batch
 from ablation.training.update import build_update
 from ablation_kernels.transfers import on_host, upload
 
-pytestmark = pytest.mark.pretend_gpu
+pytestmark = pytest.mark.system
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 from ablation.bench import gpu_check
 from ablation.gate.built_in import built_in_cases, entropy_cases
 
-pytestmark = pytest.mark.pretend_gpu
+pytestmark = pytest.mark.system
 
 
 @pytest.mark.parametrize(("part", "passes"), [("kernels", 3), ("updates", 2), ("rollouts", 1), ("steps", 1)])

@@ -13,7 +13,7 @@ from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.training.run import train
 
-pytestmark = pytest.mark.pretend_gpu
+pytestmark = pytest.mark.system
 
 PROBLEMS = [Problem(str(n), f"min({n}, 7) =", "7") for n in range(10, 20)]
 SMALL = "decoding.max_tokens=4", "sampling.prompts_per_step=2", "sampling.group_size=4", "verifier=exact"

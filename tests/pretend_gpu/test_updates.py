@@ -8,7 +8,7 @@ from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
 from ablation.training.update import Update, build_update
 
-pytestmark = pytest.mark.pretend_gpu
+pytestmark = pytest.mark.system
 
 REWARDS = [(1, 0, 0, 1), (0, 0, 0, 0), (0.5, 0, 1, 0.5), (1, 1, 0, 1)]
 OFF_POLICY = "objective.minibatches=2", "objective.beta=0.1", "objective.importance_cap=2"

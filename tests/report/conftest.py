@@ -31,6 +31,7 @@ from ablation.study.record.waves import planned_waves, single_wave
 from ablation.study.store import read_study
 
 ALLOWANCE, STARTUP, SAMPLES = 60.0, 6.0, 4
+RULE = "the first rule"
 HARDWARE = {"device": "Test CPU", "host": "private-host", "cores": 2, "gpus": []}
 PROCESS = Process("private-host", 1, 0.0)
 
@@ -109,7 +110,10 @@ class MadeStudy:
     def check(self, failing=(), fused_update=0.5, heads=None):
         """The base model's evaluation, the gate, the timing and the settlement."""
         self.base = self.evaluation(0.2)
-        write_json(self.folder / BASE, BaseResult(evaluation=self.base, startup_seconds=STARTUP, hardware=HARDWARE))
+        write_json(
+            self.folder / BASE,
+            BaseResult(evaluation=self.base, startup_seconds=STARTUP, hardware=HARDWARE, scoring_rule=RULE),
+        )
         for job in (job for job in self.plan.jobs.values() if job.kind != "run"):
             self.attempt(job, 10.0, Ending(status="completed"))
             path = self.plan.job_folder(self.folder, job) / RESULT
@@ -155,6 +159,7 @@ class MadeStudy:
             held_out_success=success or 0.0,
             base_held_out_success=self.base.success(),
             model_revision="abc",
+            scoring_rule=RULE,
             hardware=HARDWARE,
             library_versions=self.plan.library_versions,
             hashes=self.plan.hashes,

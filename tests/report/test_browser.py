@@ -35,7 +35,7 @@ onload = () => document.body.textContent = JSON.stringify([...document.querySele
 }));
 </script>"""
 
-pytestmark = [pytest.mark.processes, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
+pytestmark = [pytest.mark.system, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")]
 
 
 @pytest.fixture(scope="module")

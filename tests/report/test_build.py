@@ -14,6 +14,7 @@ import ablation
 from ablation.cli import report as command
 from ablation.errors import UsageError
 from ablation.report.build import write_report
+from ablation.storage.migrations import FORMAT_VERSION
 from ablation.study.record.ledger import Ending
 
 CONTRACT = (
@@ -41,7 +42,7 @@ def test_runs_csv_has_a_row_for_every_planned_run(whole_study):
 def test_verdict_json_holds_the_gate_the_winner_the_comparisons_and_the_budget(whole_study):
     made, report = whole_study
     verdict = verdict_of(made)
-    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (5, True, "fused")
+    assert (verdict["format_version"], verdict["finished"], verdict["winner"]) == (FORMAT_VERSION, True, "fused")
     assert (verdict["budget_hours"], verdict["spent_hours"]) == (0.5, pytest.approx((50 + 18 * 64) / 3600))
     assert verdict["gates"]["kernel=triton"]["passed"]
     first = verdict["comparisons"][0]

@@ -13,6 +13,8 @@ from ablation.storage.schema import to_plain
 from ablation.study.record.ledger import Ending
 from ablation.study.record.results import HELD_OUT
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 BASELINE = [0.5, 0.52, 0.48]
 
 

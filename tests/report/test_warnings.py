@@ -8,7 +8,9 @@ import pytest
 from ablation.cli.views import show_single_result
 from ablation.report.build import write_report
 from ablation.storage.files import write_text
-from ablation.study.record.scoring_rule import first_rule, scoring_rule
+from ablation.study.record.scoring_rule import scoring_rule
+
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 BASELINE, WORSE = (0.6, 0.61, 0.62), (0.43, 0.45, 0.44)
 
@@ -90,7 +92,7 @@ def test_the_rule_follows_the_verifiers_code_and_not_its_comments(tiny_config, t
     ):
         write_text(source, text)
         rules.append(scoring_rule(tmp_path, verifier))
-    assert rules[0] == rules[1] != rules[2] != first_rule(verifier, {})
+    assert rules[0] == rules[1] != rules[2]
     assert scoring_rule(tmp_path, replace(verifier, target="mine.verify")) == "own"
 
 

@@ -19,9 +19,11 @@ from ablation.gate.run import check_option
 from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy, load_policy
 from ablation.rollout import vllm_engine
+from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import build_rollout
 from ablation.rollout.evaluating import evaluation_engine
-from ablation.rollout.vllm import VllmRollout, engine_arguments, merged_weights, prepare_environment, rounding_error
+from ablation.rollout.vllm import VllmRollout
+from ablation.rollout.vllm_engine import engine_arguments, merged_weights, prepare_environment
 from ablation.rollout.vllm_evaluation import VllmEvaluation
 from ablation.rollout.vllm_limits import VllmOptions, evaluation_fraction
 from ablation.rollout.vllm_shared import release_engine

@@ -64,7 +64,7 @@ def test_a_probe_that_dies_is_explained_and_ends_the_examination(planned, tmp_pa
     assert read_examination(tmp_path).findings == (finding,) and not finding.passed
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_it_finds_an_engine_that_keeps_old_weights_and_prices_the_rest(ablate, tmp_path):
     own = shutil.copytree(ablate.tiny[-1], tmp_path / "own")
     (own / "rollout").mkdir()
@@ -87,7 +87,7 @@ def test_it_finds_an_engine_that_keeps_old_weights_and_prices_the_rest(ablate, t
     assert "holds an earlier result" in ablate.run("doctor", "hydra.run.dir=doctor", *study, status=2)
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_a_terminated_doctor_leaves_no_probe_behind(ablate, tmp_path):
     doctor = ablate.start("doctor", "hydra.run.dir=doctor", *ablate.tiny)
     children = Path(f"/proc/{doctor.pid}/task/{doctor.pid}/children")

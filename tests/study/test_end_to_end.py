@@ -11,7 +11,7 @@ from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_driver(ablate, wait_for, tmp_path):
     folder = tmp_path / "study"
     own = shutil.copytree(ablate.tiny[-1], tmp_path / "own")
@@ -45,7 +45,7 @@ def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_drive
     assert "report.html" in resumes[0].output() and "--retry-failed" in resumes[0].output()
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate, wait_for, tmp_path):
     settings = ("budget.steps=12", "runtime.checkpoint_seconds=0.5", *ablate.tiny)
     alone, broken = tmp_path / "grid" / "0", tmp_path / "broken"
@@ -72,7 +72,7 @@ def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate,
     assert "already holds results" in ablate.run("hydra.run.dir=broken", *settings, status=2)
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_a_target_that_does_not_exist_stops_a_run_with_one_message(ablate, tmp_path):
     printed = ablate.run("kernel=absent", "hydra.run.dir=run", *ablate.tiny, status=2)
     assert "Cannot import _target_ 'scripted.NoSuchKernel'" in printed

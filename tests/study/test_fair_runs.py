@@ -35,7 +35,7 @@ for _ in range(2):
 """
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_a_pause_is_lost_time_and_sleeping_is_not():
     with subprocess.Popen([sys.executable, "-c", WATCHED], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as worker:
         lost = []
@@ -108,11 +108,11 @@ def workers_of(driver, name):
     with suppress(psutil.Error):
         for child in psutil.Process(driver.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if "ablation.study.worker" in child.cmdline() and name in child.cmdline()[-1]:
+                if "ablation.study.jobs.worker" in child.cmdline() and name in child.cmdline()[-1]:
                     yield child
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablate, tmp_path):
     # A key that differs and that planning cannot see through, so that only the pauses can withhold the verdict.
     arms = ("optimizer.lr=1e-3,1.001e-3", "seed=0,1,2", "budget.hours=1", "budget.run_hours=0.009", "study.workers=2")
@@ -134,7 +134,7 @@ def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablat
     assert found["unfair_seeds"] == [0, 1, 2]
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, wait_for, tmp_path):
     settings = (
         "budget.steps=5",
@@ -157,7 +157,7 @@ def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, wait_for, tmp_path
     assert len({(run.folder / "model" / "model.safetensors").read_bytes() for run in (whole, killed)}) == 1
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_trained_weights_are_evaluated_even_when_the_allowance_took_the_whole_budget(ablate, wait_for, tmp_path):
     settings = ("budget.hours=0.012", "budget.contingency=0", *ablate.tiny, "eval.items=512", "eval.samples=16")
     driver = ablate.start(f"hydra.run.dir={(folder := tmp_path / 'run')}", *settings)
@@ -171,7 +171,7 @@ def test_trained_weights_are_evaluated_even_when_the_allowance_took_the_whole_bu
     assert (len(run.attempts), run.result.steps, run.result.allowance) == (2, steps, study.settlement.allowance)
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_a_real_run_stops_when_its_folder_is_renamed_and_resumes_there(ablate, wait_for, tmp_path):
     old, new = tmp_path / "old", tmp_path / "new"
     driver = ablate.start(

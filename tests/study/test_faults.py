@@ -16,7 +16,7 @@ import pytest
 from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 
-pytestmark = pytest.mark.faults
+pytestmark = pytest.mark.long
 
 KILLS = 30
 
@@ -33,7 +33,7 @@ class Onlooker(threading.Thread):
             for driver in [driver for driver in self.drivers if driver.returncode is None]:
                 with suppress(psutil.Error):
                     for child in psutil.Process(driver.pid).children():
-                        if "ablation.study.supervisor" in child.cmdline():
+                        if "ablation.study.launch.supervisor" in child.cmdline():
                             self.first_seen.setdefault(child, time.monotonic())
             for process in self.alive():
                 self.last_seen[process] = time.monotonic()

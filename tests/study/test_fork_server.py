@@ -15,7 +15,7 @@ from ablation.study.launch import forking, local
 from ablation.study.launch.supervisor import Supervisor
 from ablation.study.record.processes import STOP_SIGNALS
 
-pytestmark = [pytest.mark.processes, pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its jobs")]
+pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its jobs")]
 
 SERVER = """
 import json, os, pathlib, subprocess, sys, threading, time
@@ -105,7 +105,7 @@ def test_a_forked_worker_ends_with_its_supervisor_and_the_server_with_its_driver
     server, (attempt,) = serve(play, HANG_WITH_A_CHILD), play.launch("base")
     supervisor = local.spawn(play.study, attempt, server)
     worker, child = map(int, wait_for(lambda: (text := attempt.log.read_text()).endswith("\n") and text.split()))
-    assert psutil.Process(worker).cmdline()[-3:] == ["ablation.study.worker", str(play.study.folder), "base.1"]
+    assert psutil.Process(worker).cmdline()[-3:] == ["ablation.study.jobs.worker", str(play.study.folder), "base.1"]
     parent = psutil.Process(worker).ppid()
     server.close()
     assert not any(map(is_gone, (parent, worker, child)))

@@ -13,6 +13,8 @@ from ablation.errors import UsageError
 from ablation.study.record.code import frozen_sources
 from ablation.study.store import read_study
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 FILES = {
     "kernel/mine.yaml": "_target_: frozen_kernel.logprobs",
     "frozen_kernel.py": "import torch\n\n"
@@ -85,7 +87,7 @@ def test_a_worker_checks_each_module_as_it_loads_it(rehearse, mine):
     assert "deeper.py has changed" in edited_after_the_start.stderr
 
 
-@pytest.mark.faults
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["frozen_parts/deeper.py", "frozen_verifier.py"])
 def test_a_real_study_refuses_an_edit_with_no_stop_in_between(ablate, tiny_model, mine, tmp_path, wait_for, name):
     folder, own = tmp_path / "study", ("kernel=mine", "verifier=mine", "--config-dir", mine)

@@ -11,7 +11,7 @@ from ablation.storage.files import read_lines
 from ablation.study.store import read_study
 from ablation.tasks.held_out import read_held_out
 
-pytestmark = pytest.mark.faults
+pytestmark = pytest.mark.long
 
 
 def kill_during(driver, folder, pattern, wait_for):

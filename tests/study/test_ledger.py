@@ -18,7 +18,7 @@ def charge(attempt, seconds):
     attempt.charge(Charge(at=0, device_seconds=seconds, process=Process.current()))
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_64_processes_lose_no_charge_and_one_alone_wins_a_contested_attempt(tmp_path):
     context = multiprocessing.get_context("fork")
     together = context.Barrier(PROCESSES)

@@ -12,6 +12,8 @@ from ablation.errors import UsageError
 from ablation.report.build import write_report
 from ablation.study.planning.frozen import check_unchanged
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 ARMS = ("objective=grpo,dr_grpo,dapo", "seed=0,1,2")
 FIXED = ("budget.run_hours=0.01", "budget.contingency=0.1")  # a run costs 36 s and 6 s of reserve, and spends 41 s
 

@@ -7,7 +7,7 @@ import pytest
 from ablation.records import ItemOutcome, StepRecord
 from ablation.storage.schema import to_plain
 
-pytestmark = pytest.mark.faults
+pytestmark = pytest.mark.long
 
 SWEEP = ("optimizer.lr=range(1,51)", "seed=range(10)", "budget.hours=100")
 

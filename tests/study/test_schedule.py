@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from ablation.bench.timing import HeadTiming
+from ablation.storage.migrations import FORMAT_VERSION
 from ablation.study.launch.control import cancel, reopen
 from ablation.study.record.ledger import Charge
 from ablation.study.record.processes import Process
@@ -18,7 +19,8 @@ TWO_ARMS = ("objective=grpo,dr_grpo", "seed=0,1")
 def checkpoint(study, name, device_seconds):
     folder = study.job_folder(study.plan.jobs[name])
     folder.mkdir(parents=True, exist_ok=True)
-    state = np.frombuffer(json.dumps({"device_seconds": device_seconds}).encode(), np.uint8)
+    header = {"format_version": FORMAT_VERSION, "device_seconds": device_seconds}
+    state = np.frombuffer(json.dumps(header).encode(), np.uint8)
     save_file({"weights/a": np.zeros(3), "state": state}, folder / "checkpoint.safetensors")
 
 

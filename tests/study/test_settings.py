@@ -11,9 +11,10 @@ from ablation.errors import UsageError
 from ablation.storage.files import read_json, write_json
 from ablation.study.budget.settlement import choose_winner
 from ablation.study.planning.joint import create_joint
-from ablation.study.record.joint import read_joint
-from ablation.study.store import read_study
+from ablation.study.store import read_joint, read_study
 from ablation.training.run import save_model
+
+pytestmark = pytest.mark.usefixtures("blank_figures")
 
 SHORT, LONG, ARM = "decoding.max_tokens=4", "decoding.max_tokens=12", "objective=dr_grpo"
 SWEEP = ("decoding.max_tokens=4,12", "objective=grpo,dr_grpo", "seed=0,1,2", "runtime.device=cpu")
@@ -114,7 +115,7 @@ def test_suites_get_verdicts_of_their_own_at_a_level_that_covers_them_all(rehear
     assert "On the suites: a better, b equivalent." in (study.folder / "appendix.md").read_text()
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_two_settings_run_from_python_and_a_saved_adapter_scores_as_its_run_did(tiny_model, tmp_path, capsys):
     (tmp_path / "extra.csv").write_text("question,answer\none,1\ntwo,2\n")
     tables = ablation.run_study(

@@ -1,8 +1,6 @@
 """The real supervisor, over small programs that stand in for a worker's ways of dying."""
 
-import os
 import signal
-import subprocess
 import sys
 from dataclasses import replace
 
@@ -12,7 +10,7 @@ import pytest
 from ablation.study.launch.supervisor import Supervisor
 from ablation.study.record.processes import STOP_SIGNALS
 
-pytestmark = pytest.mark.processes
+pytestmark = pytest.mark.system
 
 HANG = "import time; time.sleep(600)"
 
@@ -73,20 +71,3 @@ def test_a_job_may_pass_its_reservation_only_while_the_budget_lasts(rehearse, su
     other, attempt = play.launch("gate-kernel-fused", "base")
     play.end(other, others_spent)
     assert supervise(play, attempt, "import time; time.sleep(1)", reserved=0.1).ending.status == status
-
-
-def test_an_older_plan_for_a_gpu_does_not_train_on_the_cpu(rehearse):
-    play = rehearse()
-    study = play.study
-    play.launch("base")
-    program = (
-        "import dataclasses as d, pathlib, sys; from ablation.study.jobs import worker\n"
-        "study = worker.Study(folder := pathlib.Path(sys.argv[1]), plan := worker.read_plan(folder), []).reread()\n"
-        "config = d.replace(plan.config, runtime=d.replace(plan.config.runtime, device='auto'))\n"
-        "plan = d.replace(plan, device='cuda', arms=(d.replace(plan.arms[0], config=config), *plan.arms[1:]))\n"
-        "ending = worker.work(d.replace(study, plan=plan), study.attempts[0], 0.0)\n"
-        "print(ending.needs_user, ending.cause)"
-    )
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    said = subprocess.check_output([sys.executable, "-P", "-c", program, study.folder], env=hidden, text=True)
-    assert said.startswith("True This job is to run on a GPU") and not play.study.base

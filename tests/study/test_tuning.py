@@ -6,6 +6,8 @@ import ablation
 from ablation.report.build import write_report
 from ablation.study.launch.control import reopen
 
+pytestmark = pytest.mark.usefixtures("blank_figures")
+
 TUNED = ("objective=grpo,dr_grpo", "optimizer.lr=1e-6,1e-5,1e-4", "study.tune=[optimizer.lr]", "seed=0,1,2")
 
 

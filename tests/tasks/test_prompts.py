@@ -5,11 +5,8 @@ import shutil
 import pytest
 from transformers import AutoTokenizer
 
-from ablation.config import TaskConfig
 from ablation.errors import UsageError
 from ablation.records import Message
-from ablation.storage.schema import from_plain
-from ablation.study.record.plan import _with_own_keys
 from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.prompts import encode_prompt, rendered
@@ -137,13 +134,6 @@ def test_a_key_for_files_gets_a_warning_on_a_task_from_code(key, tiny_config):
 def test_unusable_chat_keys_are_refused(key, tiny_config):
     with pytest.raises(UsageError, match=r"task\.chat_"):
         tiny_config(key)
-
-
-@pytest.mark.parametrize("version", [1, 4, 5])
-def test_a_stored_own_task_keeps_a_key_that_the_group_has_since_gained(version):
-    stored = {"arms": [{"config": {"task": {"_target_": "mine.problems", "prefill": "Well,"}}}]}
-    task = from_plain(TaskConfig, _with_own_keys(stored, version)["arms"][0]["config"]["task"])
-    assert (task.prefill, task.options) == (("Well,", {}) if version == 5 else ("", {"prefill": "Well,"}))
 
 
 @pytest.mark.parametrize("name", ["answer", "final_answer", "label"])

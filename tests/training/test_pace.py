@@ -3,7 +3,8 @@ import pytest
 from ablation.records import STEPS, Completion, DeviceUse, Group, Problem
 from ablation.storage.files import read_lines
 from ablation.study.record.runs import summarise_steps
-from ablation.training.progress import Expected, Progress, StepWork
+from ablation.training.progress import Expected, Progress
+from ablation.training.trainer import StepWork
 
 
 class Scripted:

@@ -267,7 +267,7 @@ torch.save((gradients, sampled), f"{sys.argv[1]}/rank{trainer.ranks.index}.pt")
 """
 
 
-@pytest.mark.processes
+@pytest.mark.system
 @pytest.mark.parametrize(
     "overrides",
     [

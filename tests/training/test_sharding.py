@@ -86,7 +86,7 @@ def alone(config):
     return config, load_policy(config.model, config.runtime, config.seed)
 
 
-@pytest.mark.processes
+@pytest.mark.system
 def test_sharded_ranks(world):
     """One test, so that no other process of the test run launches the same ranks again."""
     tasks, ranks, folder = world

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.records import CURVE_MARKS
-from ablation.storage.files import digest
+from ablation.storage.schema import digest
 from ablation.study.record.plan import Estimate, Job, Plan
 from ablation.study.record.waves import Arm
 from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, uses_vllm

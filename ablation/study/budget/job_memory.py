@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ablation.config import RunConfig
-from ablation.storage.files import digest
+from ablation.storage.schema import digest
 from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_memory
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Job, Plan, with_implementation
@@ -37,7 +37,7 @@ def needs(plan: Plan, jobs: Sequence[Job] = (), *, longest: bool = True) -> list
 
 
 def job_memory(plan: Plan, job: Job, *, longest: bool = True) -> Memory:
-    """Nothing, if the plan is from a release that kept no sizes."""
+    """Nothing, if the plan holds no sizes."""
     if not (sizing := plan.sizing):
         return Memory(0.0, 0.0)
     config, group = job.arm.config, job.option.partition("=")[0]

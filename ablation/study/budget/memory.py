@@ -30,7 +30,7 @@ _TRL_TILE = 4096, 32768  # tokens and vocabulary
 # Without Triton, TRL's backward pass holds about ten fp32 copies of a tile, and they leave holes in the heap.
 _TRL_TILE_COPIES = {"cpu": 14, "cuda": 2}
 _CHUNKED_KERNELS = ("ablation_kernels.FusedKernel", "ablation_kernels.TritonKernel")
-_TILED_KERNEL = "ablation.trl_kernel.TrlKernel"
+_TILED_KERNEL = "ablation.loss.trl_kernel.TrlKernel"
 _WHOLE_LOGITS = 3  # fp32 copies at the peak of a plain head's backward pass
 _DRAWING_LOGITS = 4
 _CUT_LAYERS = 2  # of the model that a gate falls back to

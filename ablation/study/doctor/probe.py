@@ -8,7 +8,7 @@ from ablation.storage.files import write_json
 from ablation.study.doctor.probes import PLANNED, probe_file, probes_of, scratch
 from ablation.study.jobs.worker import ending_of
 from ablation.study.record.processes import STARTED_AT
-from ablation.study.record.study import read_study
+from ablation.study.store import read_study
 
 
 def main(folder: Path, number: int) -> int:

@@ -18,7 +18,8 @@ from ablation.model.policy import Policy, check_adapter
 from ablation.records import Split
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
-from ablation.storage.files import digest, write_json
+from ablation.storage.files import write_json
+from ablation.storage.schema import digest
 from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.evaluate import evaluate, evaluate_mark
 from ablation.study.record.plan import SPLITS, Job

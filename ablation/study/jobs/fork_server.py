@@ -104,7 +104,7 @@ def _become_worker(line: socket.socket, others: Sequence[socket.socket]) -> NoRe
         os.environ.update(order["environment"])
         with suppress(OSError):
             os.chdir(order["working_dir"])
-        _show_command(python_command("ablation.study.worker", order["study"], order["attempt"]))
+        _show_command(python_command("ablation.study.jobs.worker", order["study"], order["attempt"]))
         importlib.invalidate_caches()
         reseed()
         worker.main(Path(order["study"]), order["attempt"])

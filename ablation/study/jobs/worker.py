@@ -10,7 +10,6 @@ import threading
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ablation.errors import OUT_OF_MEMORY, Interrupted, UsageError, is_out_of_memory
@@ -36,11 +35,6 @@ def work(study: Study, attempt: Attempt, launched: float) -> Ending:
 
         gc.freeze()
         gc.enable()
-
-        if study.plan.device == "cuda" and study.plan.config.runtime.device == "auto":  # as older plans leave it
-            from ablation.model.device import pick_device
-
-            pick_device(replace(study.plan.config.runtime, device="cuda"))
 
         if watch:
             return training.run_job(study.reread_job(job), job, attempt.reservation, launched, watch)
@@ -106,3 +100,7 @@ def main(folder: Path, name: str) -> None:
             status = os.EX_IOERR
     # Tearing torch down takes a second of the budget, and can hang on a library's threads.
     os._exit(status)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

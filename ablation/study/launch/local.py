@@ -58,7 +58,7 @@ def stop(study: Study) -> Iterator[Study]:
 
 def spawn(study: Study, attempt: Attempt, server: ForkServer | None = None) -> subprocess.Popen[bytes]:
     """In a session of its own, a job outlives a driver that is killed, and `resume` adopts it."""
-    command = python_command("ablation.study.supervisor", study.folder, attempt.folder.name)
+    command = python_command("ablation.study.launch.supervisor", study.folder, attempt.folder.name)
     door = server.door(attempt) if server else None
     with attempt.log.open("ab") as log:
         return subprocess.Popen(

@@ -180,7 +180,7 @@ def _submit_array(study: Study, plan: Plan, attempts: list[Attempt], options: li
     indices = f"--array=0-{len(attempts) - 1}%{(plan.slurm or {})['array_parallelism']}"
     lines = [
         f"attempts=({shlex.join(attempt.folder.name for attempt in attempts)})",
-        f"exec {shlex.join(python_command('ablation.study.supervisor', study.folder))} "
+        f"exec {shlex.join(python_command('ablation.study.launch.supervisor', study.folder))} "
         '"${attempts[$SLURM_ARRAY_TASK_ID]}"',
     ]
     array = _submit(study, plan, "array", [*options, indices], lines)

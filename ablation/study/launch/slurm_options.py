@@ -9,7 +9,6 @@ from ablation.errors import UsageError, require
 from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB
 from ablation.study.launch import slurm_cluster
-from ablation.study.launch.slurm_cluster import call as call
 from ablation.study.record.plan import Job, Plan
 
 _PLACEMENT = ("partition", "account", "qos", "comment")

@@ -6,6 +6,7 @@ It is a process of its own, without torch, so that nothing a worker does can sto
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -228,3 +229,7 @@ def main(folder: Path, name: str) -> int:
     if ending.status == "interrupted" and signal.SIGUSR2 in supervisor.signals and study.plan.slurm is not None:
         slurm.requeue_self()
     return 0 if ending.status == "completed" else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), sys.argv[2]))

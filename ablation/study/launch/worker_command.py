@@ -15,7 +15,7 @@ _SHIPPED = ("ablation.", "ablation_kernels.", "ablation_verifiers.", "torch.")
 
 
 def worker_command(study: Study, attempt: Attempt) -> list[str]:
-    arguments = ("ablation.study.worker", study.folder, attempt.folder.name)
+    arguments = ("ablation.study.jobs.worker", study.folder, attempt.folder.name)
     if attempt.reservation.devices == 1:
         return python_command(*arguments)
     return on_ranks(study.plan.config.runtime, *arguments)

@@ -8,7 +8,7 @@ from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.config.study import StudyConfig
 from ablation.errors import require, suggest
 from ablation.gate.results import SHARDING
-from ablation.storage.files import digest
+from ablation.storage.schema import digest
 from ablation.study.record.waves import Arm
 from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, uses_trl, uses_vllm
 

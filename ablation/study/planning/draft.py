@@ -31,8 +31,9 @@ from ablation.study.record.ledger import LEDGER
 from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.sizing import Sizing
-from ablation.study.record.study import Study, read_study
+from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
+from ablation.study.store import read_study
 from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
 from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits, write_splits
 from ablation.training.support import check_supported

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from ablation.config import RunConfig
+from ablation.rollout.vllm_limits import TRL_TRAINER
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm, baseline_of
-from ablation.training.support import NATIVE_TRAINER, STOCK_OBJECTIVE, TRL_TRAINER, has_exact_engine
+from ablation.training.support import NATIVE_TRAINER, STOCK_OBJECTIVE, has_exact_engine
 
 _CLIPS = (
     "with objective.minibatches=1 and objective.iterations=1 every update is on policy, so every ratio is 1 and "

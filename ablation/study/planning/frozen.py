@@ -4,12 +4,14 @@ from pathlib import Path
 
 from ablation.errors import UsageError, require
 from ablation.host import machine
-from ablation.storage.files import digest, digest_file, read_json
+from ablation.storage.files import digest_file, read_as_stored
+from ablation.storage.migrations import arm_digests
+from ablation.storage.schema import digest
 from ablation.study.planning.model_files import find_model, fingerprint
 from ablation.study.planning.own_code import own_modules
 from ablation.study.record.code import changed_code, frozen_sources
 from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
-from ablation.study.record.scoring_rule import base_rule, scoring_rule
+from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 
 _START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
@@ -26,7 +28,7 @@ def check_unchanged(study: Study) -> list[str]:
     if changed := changed_code(study.folder):
         raise UsageError(changed)
     if not frozen_sources(study.folder) and own_modules(plan.arms):
-        notes.append("This study is from a release that did not freeze your own code. It is frozen as it is now.")
+        notes.append("This study holds no frozen copy of your own code, which is therefore frozen as it is now.")
     for name, expected in plan.sources.items():
         if (path := Path(plan.working_dir, name)).is_file():
             require(digest_file(path) == expected, f"The data file {path} has changed. {_START_ANEW}")
@@ -36,7 +38,7 @@ def check_unchanged(study: Study) -> list[str]:
         fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
         f"The model {plan.config.model.name} has changed. {_START_ANEW}",
     )
-    if (rule := base_rule(study)) and rule != scoring_rule(study.folder, plan.config.verifier):
+    if study.base and study.base.scoring_rule not in (None, scoring_rule(study.folder, plan.config.verifier)):
         notes.append("This release's verifiers are not those that the study began with. Its report will say so.")
     before, now = plan.library_versions, machine.library_versions()
     for name in sorted(before.keys() | now.keys()):
@@ -50,17 +52,13 @@ def split_files_hash(folder: Path) -> str:
 
 
 def _check_plan(study: Study) -> None:
-    """By the arms as they are stored, so that a key which a later release adds changes no hash."""
+    """By the arms as they are stored, so that neither a migration nor a new key's default changes a hash."""
     plan, path = study.plan, study.folder / PLAN
-    planned = read_json(path)["arms"]
-    for group, found in group_hashes(planned[0]["config"]).items():
+    stored = read_as_stored(path)
+    for group, found in group_hashes(stored["arms"][0]["config"]).items():
         what = "The gate's tolerances" if group == "gate" else f"The {group} settings"
         require(found == plan.hashes[group], f"{what} in {path} have changed. {_START_ANEW}")
-    hashed = [] if "arms" in plan.hashes else list(planned)  # format 1 has one hash for them all
+    arms = arm_digests(stored)
     for number in range(1, len(plan.additions) + 1):
-        hashed += read_json(addition_path(study.folder, number))["arms"]
-    require(
-        {f"{arm['stage']}/{arm['name']}": digest(arm) for arm in hashed} == plan.arm_hashes
-        and plan.hashes.get("arms") in (None, digest(planned)),
-        f"The arms of the plan in {study.folder} have changed. {_START_ANEW}",
-    )
+        arms |= arm_digests(read_as_stored(addition_path(study.folder, number)))
+    require(arms == plan.arm_hashes, f"The arms of the plan in {study.folder} have changed. {_START_ANEW}")

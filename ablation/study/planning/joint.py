@@ -7,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ablation.errors import UsageError, require
-from ablation.storage.files import digest, write_json
+from ablation.storage.files import write_json
+from ablation.storage.schema import digest
 from ablation.study.budget.estimates import price_plan, rounded_up, shortfall
 from ablation.study.launch import slurm_options
 from ablation.study.planning.draft import (
@@ -19,9 +20,9 @@ from ablation.study.planning.draft import (
     too_large,
     with_hours,
 )
-from ablation.study.record.joint import JOINT_PLAN, JointPlan, JointStudy, read_joint
 from ablation.study.record.plan import SETTINGS
 from ablation.study.record.waves import MAX_RUNS
+from ablation.study.store import JOINT_PLAN, JointPlan, JointStudy, read_joint
 
 _LABEL_LENGTH = 60
 

@@ -9,7 +9,8 @@ from typing import Any
 from ablation.config import ModelConfig
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
-from ablation.storage.files import digest, digest_file, safetensors_header
+from ablation.storage.files import digest_file, safetensors_header
+from ablation.storage.schema import digest
 from ablation.study.record.sizing import ModelShape
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

@@ -6,8 +6,8 @@ from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
-from ablation.storage.files import digest, read_json
-from ablation.storage.schema import from_plain, to_plain
+from ablation.storage.files import read_json
+from ablation.storage.schema import digest, from_plain, to_plain
 from ablation.training.support import as_run
 
 DOCTOR = "doctor.json"

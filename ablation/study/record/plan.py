@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, RunConfig
-from ablation.config.run import component_groups
 from ablation.errors import require
 from ablation.gate.results import SHARDING
 from ablation.records import Split
-from ablation.storage.files import claim, digest, read_versioned
-from ablation.storage.schema import OWN_KEYS, from_plain, to_plain
+from ablation.storage.files import claim, read_json
+from ablation.storage.schema import digest, from_plain, to_plain
 from ablation.study.record.sizing import Sizing
-from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of, planned_waves, single_wave
+from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of
 
 PLAN = "plan.json"
 ADDITIONS = "additions"
@@ -85,7 +84,7 @@ class Plan:
     arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each data file that was read, by its path
     settings: int = 1  # the studies of its sweep over a frozen key, itself included
-    sizing: Sizing | None = None  # plans before format 4 have none
+    sizing: Sizing | None = None  # None if planning estimated no memory
     additions: tuple[Addition, ...] = ()  # stored apart; `arms`, `waves` and `arm_hashes` include theirs
 
     @property
@@ -226,15 +225,13 @@ def read_plan(folder: Path) -> Plan:
         (folder / PLAN).is_file(),
         f"{folder} holds no study: it has no {PLAN}. Name the folder that `ablate` printed when it started.",
     )
-    stored, version = read_versioned(folder / PLAN)
-    plan = from_plain(Plan, _with_own_keys(stored, version), str(folder / PLAN))
-    return with_additions(_from_format_1(plan) if version == 1 else plan, folder)
+    return with_additions(from_plain(Plan, read_json(folder / PLAN), str(folder / PLAN)), folder)
 
 
 def with_additions(plan: Plan, folder: Path) -> Plan:
     """`plan` with what has been appended in `folder` since it was read. If that is nothing, `plan` itself."""
     while (path := addition_path(folder, len(plan.additions) + 1)).is_file():
-        plan = plan.grown(from_plain(Addition, _with_own_keys(*read_versioned(path)), str(path)))
+        plan = plan.grown(from_plain(Addition, read_json(path), str(path)))
     return plan
 
 
@@ -245,25 +242,6 @@ def append(plan: Plan, folder: Path, addition: Addition) -> bool:
 
 def addition_path(folder: Path, number: int) -> Path:
     return folder / ADDITIONS / str(number) / "addition.json"
-
-
-def _with_own_keys(stored: dict[str, Any], version: int) -> dict[str, Any]:
-    """A yielding key that its group did not have yet belongs to the user's own option."""
-    gained = {group: list(kind.yielding_keys()) for group, kind in component_groups().items()}
-    if version >= 3:  # which brought the first ones; format 5 brought those of the task but `suites`
-        gained = {"task": [key for key in gained["task"] if key != "suites"]} if version < 5 else {}
-    for arm in stored.get("arms", ()):
-        for config in (each["config"] for each in (arm, *arm.get("candidates", ()))):
-            for group, keys in gained.items():
-                if own := [key for key in keys if key in config.get(group, ())]:
-                    config[group][OWN_KEYS] = [*config[group].get(OWN_KEYS, ()), *own]
-    return stored
-
-
-def _from_format_1(plan: Plan) -> Plan:
-    """It names no waves, and one hash, "arms", covers all its arms. Every other record of format 1 reads as it is."""
-    waves = (single_wave(plan.arms[0], plan.seeds[0]),) if plan.single else planned_waves(plan.arms, plan.seeds)
-    return replace(plan, waves=waves)
 
 
 def _labels(names: list[tuple[int, str]]) -> list[str]:

@@ -11,6 +11,7 @@ from ablation.config import Metric
 from ablation.errors import UsageError
 from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord, graded
 from ablation.storage.files import read_lines, safetensors_header
+from ablation.storage.migrations import migrated
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record
@@ -90,7 +91,7 @@ def _checkpoint_state(folder: Path) -> dict[str, Any]:
         start, end = safetensors_header(path)["state"]["data_offsets"]
         with path.open("rb") as file:
             file.seek(8 + int.from_bytes(file.read(8), "little") + start)
-            return dict(json.loads(file.read(end - start)))
+            return migrated(json.loads(file.read(end - start)), path)
     except (FileNotFoundError, UsageError, ValueError, KeyError):
         return {}
 

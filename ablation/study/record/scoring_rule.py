@@ -1,17 +1,16 @@
 """Names the rule by which this release scores an answer, so that results of different releases can be told apart."""
 
 import ast
+from functools import cache
 from pathlib import Path
 
 import ablation_verifiers
 from ablation.config import VerifierConfig
 from ablation.host import machine
-from ablation.storage.files import digest
+from ablation.storage.schema import digest
 from ablation.study.record.code import frozen_sources
-from ablation.study.record.study import Study
 
 _PACKAGE = ablation_verifiers.__name__
-_FIRST_RELEASE = "ad4945f1912c"  # whose results name no rule
 
 
 def scoring_rule(study: Path, config: VerifierConfig) -> str:
@@ -20,30 +19,21 @@ def scoring_rule(study: Path, config: VerifierConfig) -> str:
     is_used = config.target.startswith(_PACKAGE) or any(
         path.is_file() and _PACKAGE.encode() in path.read_bytes() for path in own
     )
-    return _with_parser(shipped_code(), config, machine.library_versions()) if is_used else "own"
-
-
-def first_rule(config: VerifierConfig, library_versions: dict[str, str]) -> str | None:
-    """That of a result which names none. It is not known whether an own verifier used a shipped one."""
-    return _with_parser(_FIRST_RELEASE, config, library_versions) if config.target.startswith(_PACKAGE) else None
-
-
-def base_rule(study: Study) -> str | None:
-    """That of the base model's evaluation, with which the study began."""
-    if not study.base:
-        return None
-    return study.base.scoring_rule or first_rule(study.plan.config.verifier, study.plan.library_versions)
+    if not is_used:
+        return "own"
+    uses_parser = config.target.endswith(("MathVerifier", "verify")) or not config.target.startswith(_PACKAGE)
+    return shipped_code() + (f", math-verify {machine.library_versions().get('math-verify')}" if uses_parser else "")
 
 
 def shipped_code() -> str:
-    """A hash of the shipped verifiers that ignores comments, docstrings and layout."""
     files = sorted(Path(ablation_verifiers.__file__).parent.glob("*.py"))
-    return digest([_outline(ast.parse(path.read_bytes())) for path in files])[:12]
+    return _code_hash(*(path.read_bytes() for path in files))
 
 
-def _with_parser(code: str, config: VerifierConfig, versions: dict[str, str]) -> str:
-    uses_parser = config.target.endswith(("MathVerifier", "verify")) or not config.target.startswith(_PACKAGE)
-    return f"{code}, math-verify {versions.get('math-verify')}" if uses_parser else code
+@cache
+def _code_hash(*sources: bytes) -> str:
+    """It ignores comments, docstrings and layout."""
+    return digest([_outline(ast.parse(source)) for source in sources])[:12]
 
 
 def _outline(node: ast.AST) -> list[object]:

@@ -11,7 +11,7 @@ from ablation.errors import OUT_OF_MEMORY, require
 from ablation.gate.results import GateResult
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
 from ablation.study.record.matching import Usual
-from ablation.study.record.plan import PLAN, Job, Plan, read_plan, with_additions, with_implementation
+from ablation.study.record.plan import PLAN, Job, Plan, with_additions, with_implementation
 from ablation.study.record.results import (
     BASE,
     RESULT,
@@ -331,8 +331,3 @@ class Study:
             cause=ending.cause if ending else "Not finished yet.",
             traceback=ending.traceback if ending else None,
         )
-
-
-def read_study(folder: Path) -> Study:
-    """Raises UsageError if `folder` holds no study."""
-    return Study(folder.absolute(), read_plan(folder), []).reread()

@@ -6,7 +6,7 @@ import torch
 
 from ablation.config import RunConfig
 from ablation.model.policy import Policy
-from ablation.rollout.vllm import engine_arguments
+from ablation.rollout.vllm_engine import engine_arguments
 from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.support import uses_vllm
 

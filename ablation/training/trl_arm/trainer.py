@@ -13,9 +13,10 @@ from ablation.sampling.uniform import UniformSampler
 from ablation.stats.seeds import stream_seed
 from ablation.storage.files import write_json
 from ablation.tasks.prompts import encode_prompt
+from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
 from ablation.training.support import check_supported
-from ablation.training.trainer import Learned, Progress, Sampled, Score, StepWork, Trainer
+from ablation.training.trainer import Learned, Sampled, Score, StepWork, Trainer
 from ablation.training.trl_arm.loop import TrlLoop
 from ablation.training.trl_arm.stock import StepInput
 

@@ -8,7 +8,7 @@ from ablation.study.launch.schedule import advance
 from ablation.study.launch.slurm import move_on
 from ablation.study.store import read_study
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.long
 
 ON_SLURM = ("-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=study")
 
@@ -128,7 +128,6 @@ def test_a_planned_gpu_that_torch_cannot_use_fails_at_once(ablate, slurm, tmp_pa
     assert "gres:gpu:1" in described and "CPUs/Task=1" in described  # its two GPUs share two CPUs
 
 
-@pytest.mark.slow
 def test_a_run_longer_than_its_partition_allows_checkpoints_and_requeues(ablate, slurm, tmp_path):
     long = ("sampling.pause=1", "budget.steps=110", "hydra.launcher.partition=short", "runtime.device=cpu")
     ablate.run(*ON_SLURM, *long, *ablate.tiny)

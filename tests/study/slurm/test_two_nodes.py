@@ -9,9 +9,9 @@ import pytest
 
 from ablation.study.store import read_study
 
-pytestmark = pytest.mark.slurm
+pytestmark = pytest.mark.long
 
-HUB = Path(__file__).parents[1] / "format_1" / "hub"
+HUB = Path(__file__).parents[1] / "stored" / "hub"
 ON_SLURM = ("-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=study")
 SHORT = ("budget.steps=2", "gate.run_sizes=false", "gate.capture=false", "gate.precisions=[fp32]")
 

@@ -1,0 +1,176 @@
+"""The one place that knows older formats. It turns a stored record into today's as it is read, and writes nothing.
+
+Format 1 was released as commit 27c53ba, 2 as d91fa10, 3 as c94b0e5, 4 as b6808dc and 5 as 686aaef. A study that was
+resumed holds files of several formats, so each is migrated by its own number. A new field with a default needs no
+migration.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ablation.errors import require
+from ablation.storage.schema import SHADOWED, digest
+
+FORMAT_VERSION = 6
+
+Record = dict[str, Any]
+
+_FIRST_VERIFIERS = "ad4945f1912c"  # the hash of the shipped verifiers' code in format 1
+_OLD_TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
+_MOVED_TARGETS = {
+    "ablation.objective.Objective": "ablation.loss.objective.Objective",
+    "ablation.trl_kernel.TrlKernel": "ablation.loss.trl_kernel.TrlKernel",
+    _OLD_TRL_TRAINER: "ablation.training.trl_arm.trainer.TrlTrainer",
+}
+# By the format that gave them to a group. Before it, a key of such a name was an argument of the user's own option.
+_GAINED_KEYS: dict[int, dict[str, tuple[str, ...]]] = {
+    3: {
+        "objective": ("minibatches", "entropy_bonus", "ratio_level", "surrogate", "leave_one_out", "kl_form"),
+        "sampling": ("temperature", "max_tokens", "levels"),
+        "optimizer": ("warmup", "schedule"),
+        "task": ("suites",),
+    },
+    5: {
+        "task": (
+            *("prefill", "continue_last_turn", "chat_template_kwargs", "chat_date"),
+            *("split_column", "answer_lists", "choice_answers"),
+        )
+    },
+}
+
+
+def migrated(stored: Record, path: Path) -> Record:
+    """What the file at `path` holds, in today's format and without its number. `stored` is changed in place."""
+    version = stored.pop("format_version")
+    require(
+        version in range(1, FORMAT_VERSION + 1),
+        f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}. Upgrade to a later release.",
+    )
+    if version < FORMAT_VERSION:
+        for pattern, migrate in _MIGRATIONS.items():
+            if path.match(pattern):
+                migrate(stored, version, path)
+    return stored
+
+
+def arm_digests(stored: Record) -> dict[str, str]:
+    """By `Arm.key`, the hash that each arm of a plan or an addition has now, taken as its format took it."""
+    of_all = digest(stored["arms"]) if stored["format_version"] == 1 else None
+    return {_key(arm): of_all or digest(arm) for arm in stored["arms"]}
+
+
+def _plan(plan: Record, version: int, path: Path) -> None:
+    if version == 1:
+        plan["waves"] = list(_waves(plan))
+        plan["arm_hashes"] = dict.fromkeys(map(_key, plan["arms"]), plan["hashes"].pop("arms"))
+    if corrections := (plan.get("sizing") or {}).get("corrections"):
+        for before in map(_implementation, _configs(plan)):
+            if digest(before) in corrections:
+                corrections[digest(_with_moved_targets(before))] = corrections.pop(digest(before))
+    _arms(plan, version, plan["device"])
+
+
+def _addition(addition: Record, version: int, path: Path) -> None:
+    if addition["arms"]:
+        _arms(addition, version, _stored_plan(path.parents[2])["device"])
+
+
+def _result(result: Record, version: int, path: Path) -> None:
+    if not result.get("config"):  # a check's, or that of a run which never started
+        return
+    _config(result["config"], version)
+    if of_all_arms := result["hashes"].pop("arms", None):  # its plan has format 1
+        result["hashes"].setdefault("arm", of_all_arms)
+    if version == 1 and result["status"] == "completed":
+        result["scoring_rule"] = _first_scoring_rule(result["config"], result["library_versions"])
+
+
+def _base(base: Record, version: int, path: Path) -> None:
+    if version == 1:
+        plan = _stored_plan(path.parent)
+        base["scoring_rule"] = _first_scoring_rule(plan["arms"][0]["config"], plan["library_versions"])
+
+
+def _split(split: Record, version: int, path: Path) -> None:
+    split.setdefault("families", [""] * len(split["problems"]))
+    split.setdefault("columns", [{} for _ in split["problems"]])
+
+
+_MIGRATIONS: dict[str, Callable[[Record, int, Path], None]] = {
+    "plan.json": _plan,
+    "addition.json": _addition,
+    "result.json": _result,
+    "base.json": _base,
+    "*.json.gz": _split,
+}
+
+
+def _waves(plan: Record) -> Iterator[Record]:
+    """Format 1 has a single run, or one look at each stage. Stage 1 with one arm is the gate alone."""
+    for stage in 1, 2:
+        arms = [arm for arm in plan["arms"] if arm["stage"] == stage]
+        wave = {"stage": stage, "arms": [arm["name"] for arm in arms], "seeds": plan["seeds"]}
+        if plan["single"] and arms:
+            yield wave | {"purpose": "single"}
+        elif len(arms) > (stage == 1):
+            comparisons = max(1, sum(not arm["interpreted"] for arm in arms[1:]))
+            yield wave | {"purpose": "look", "confidence": 1 - 0.05 / comparisons}
+
+
+def _arms(record: Record, version: int, device: str) -> None:
+    for config in _configs(record):
+        _config(config, version)
+        if device == "cuda":  # "auto" would let a job that cannot use its GPU train on the CPU
+            config["runtime"]["device"] = "cuda"
+
+
+def _config(config: Record, version: int) -> None:
+    config |= _with_moved_targets(config)
+    for group, part in config.items():
+        if isinstance(part, dict) and "_target_" in part:
+            gained = [key for since, keys in _GAINED_KEYS.items() if version < since for key in keys.get(group, ())]
+            listed = part.pop("own_keys", ())  # formats 3 to 5 let an option keep such a key, and list it
+            if arguments := {key: part.pop(key) for key in (*gained, *listed) if key in part}:
+                part[SHADOWED] = arguments
+
+
+def _with_moved_targets(groups: Record) -> Record:
+    return groups | {
+        group: part | {"_target_": _MOVED_TARGETS[part["_target_"]]}
+        for group, part in groups.items()
+        if isinstance(part, dict) and part.get("_target_") in _MOVED_TARGETS
+    }
+
+
+def _implementation(config: Record) -> Record:
+    """The doctor's corrections are kept under the hash of this, which covers import paths."""
+    parts = {group: config[group] for group in ("kernel", "update", "rollout", "trainer")}
+    if config["trainer"]["_target_"] != _OLD_TRL_TRAINER:
+        return parts
+    own = {"_target_": _OLD_TRL_TRAINER, "name": "TRL's own", "import_path": None}
+    update = own | {key: config["update"][key] for key in ("token_budget", "checkpointing")}
+    uses_vllm = config["rollout"]["_target_"] == "ablation.rollout.vllm.VllmRollout"
+    return parts | {"kernel": own, "update": update, "rollout": config["rollout"] if uses_vllm else own}
+
+
+def _first_scoring_rule(config: Record, library_versions: dict[str, str]) -> str | None:
+    """None for a user's own verifier, which may or may not have used a shipped one."""
+    target = config["verifier"]["_target_"]
+    if not target.startswith("ablation_verifiers"):
+        return None
+    parser = f", math-verify {library_versions.get('math-verify')}"
+    return _FIRST_VERIFIERS + (parser if target.endswith(("MathVerifier", "verify")) else "")
+
+
+def _configs(record: Record) -> list[Record]:
+    return [each["config"] for arm in record["arms"] for each in (arm, *arm.get("candidates", ()))]
+
+
+def _key(arm: Record) -> str:
+    return f"{arm['stage']}/{arm['name']}"
+
+
+def _stored_plan(study: Path) -> Record:
+    return json.loads((study / "plan.json").read_bytes())
