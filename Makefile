@@ -3,7 +3,10 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 RUNNABLE := .venv/.runnable
 
-.PHONY: install demo test lint test-processes test-faults test-simulation test-slurm test-vllm test-pretend-gpu test-install gpu-check
+# Studies and tests start hundreds of processes, and each would otherwise compile the project anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo test test-long lint test-vllm gpu-check
 
 install: $(INSTALLED)
 
@@ -21,34 +24,19 @@ $(INSTALLED): $(RUNNABLE)
 demo: $(RUNNABLE)
 	$(BIN)/ablate -m study=quick
 
+# SYSTEM=1 adds the tests that need Slurm, Chromium, g++, root or the package index.
 test: install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(if $(SYSTEM),-m 'not long and not vllm') $(ARGS)
+
+# One at a time: many of these measure how a study uses its cores.
+test-long: install
+	$(BIN)/pytest -m long -rP $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-test-processes: install
-	$(BIN)/pytest -n 2 -m processes
-
-test-faults: install
-	$(BIN)/pytest -m faults
-
-# It needs g++. The pretend device changes its whole process, so no other test shares one with it.
-test-pretend-gpu: install
-	$(BIN)/pytest -n 2 -m pretend_gpu
-
-test-install: install
-	$(BIN)/pytest -m install
-
-test-simulation: install
-	$(BIN)/pytest -n 2 -m simulation -rP
-
-# Starts two small clusters of its own, as root. SLOW=1 adds the cases that wait for a real time limit.
-test-slurm: install
-	$(BIN)/pytest -m 'slurm$(if $(SLOW),, and not slow)'
 
 # VLLM_PYTHON names an environment that has vLLM and this project.
 VLLM_PYTHON ?= $(BIN)/python

@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 OWN_OPTIONS = str(Path(__file__).parent / "study" / "own_options")
@@ -58,5 +59,16 @@ def wait_for():
             assert time.monotonic() < deadline, "It never happened."
             time.sleep(0.05)
         return found
+
+    return wait
+
+
+@pytest.fixture
+def held(wait_for):
+    """Waits until a scripted option holds the worker of an attempt, and returns that process."""
+
+    def wait(folder, attempt):
+        sign = folder / "ledger" / attempt / "held"
+        return psutil.Process(int(wait_for(lambda: sign.exists() and sign.read_text())))
 
     return wait

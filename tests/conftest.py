@@ -15,7 +15,7 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 import pytest
 from hypothesis import settings
 
-from .command import ablate, wait_for  # noqa: F401
+from .command import ablate, held, wait_for  # noqa: F401
 from .composing import remember_compositions  # noqa: F401
 
 # With torch and transformers loaded, each sweep of the collector is slow, and Hydra provokes many.

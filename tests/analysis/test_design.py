@@ -1,6 +1,6 @@
 """Seeded simulations of whole stages, through the code that rules on a look and plans the next.
 
-`make test-simulation` prints the figures that docs/measurements.md gives. The scenario is fitted to `study=cpu`.
+`make test-long` prints the figures that docs/measurements.md gives. The scenario is fitted to `study=cpu`.
 """
 
 from bisect import bisect_left
@@ -111,7 +111,7 @@ def simulate(scenario, studies, seeds, looks, taken=None, worth_extending=bool, 
 
 
 def test_looks_at_the_curve_need_a_third_of_the_runs_of_one_look_at_the_end():
-    """That one look is the first release's design, in which an inconclusive arm is never decided."""
+    """In that one look, an inconclusive arm is never decided."""
     right, runs, _ = simulate(CURVE, 1000, seeds=5, looks=3)
     fewer, more, _ = simulate(FINAL, 1000, int(np.ceil(3 * runs / 6)), looks=1, no_gain_counts=False)
     assert more >= 3 * runs and fewer < right
@@ -124,6 +124,12 @@ def test_how_many_runs_one_look_at_the_end_needs_to_draw_level(no_gain_counts, l
     seeds = bisect_left(range(80), right, lo=20, key=lambda n: simulate(FINAL, 1000, n, 1, 1, bool, no_gain_counts)[0])
     print(f"\n{right:.2f} right in {runs:.0f} runs; one look needs {6 * seeds}, with {no_gain_counts=}")
     assert 6 * seeds >= least * runs
+
+
+def test_three_looks_at_five_equal_arms_keep_the_error_rate_by_their_correction(monkeypatch):
+    assert simulate(EQUAL, 1000, 5, 3)[2] <= 0.05
+    monkeypatch.setitem(globals(), "confidence_level", lambda comparisons, _: 1 - 0.05 / comparisons)
+    assert simulate(EQUAL, 1000, 5, 3)[2] > 0.07
 
 
 def is_promising(ruling):

@@ -12,7 +12,9 @@ from ablation.errors import UsageError
 from ablation.gate import run
 from ablation.gate.results import Check, GateResult
 
-PAGE = (Path(__file__).parents[2] / "docs" / "own-kernel.md").read_text()
+from ..manual.pages import PAGES, save_files
+
+PAGE = PAGES["own-kernel.md"]
 
 
 def forget_modules():
@@ -24,9 +26,7 @@ def forget_modules():
 def page_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
-    for name, text in re.findall(r"Save this as `([^`]+)`.*?```\w+\n(.*?)```", PAGE, re.DOTALL):
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        Path(name).write_text(text)
+    save_files("own-kernel.md", tmp_path)
     yield
     forget_modules()
 

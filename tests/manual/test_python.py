@@ -14,6 +14,7 @@ import torch
 
 import ablation_kernels
 import ablation_verifiers
+from ablation import run_study
 from ablation.cli.compose import compose_config, split_arguments
 from ablation.cli.main import dispatch
 from ablation.gate.case_files import read_case
@@ -86,6 +87,30 @@ def test_each_entry_point_has_the_arguments_that_are_shown():
             described(real[key]) for key in real if key in written
         ]
         assert all(each.default is not each.empty for key, each in real.items() if key not in written), name
+
+
+@pytest.mark.parametrize(
+    ("name", "methods"),
+    [
+        ("ablation_kernels.Kernel", {"logprobs"}),
+        ("ablation.Objective", set()),
+        ("ablation.training.update.Update", {"micro_batches", "hidden"}),
+        ("ablation.rollout.engine.Rollout", {"sample"}),
+        ("ablation.training.trainer.Trainer", {"train", "state", "restore", "close"}),
+        ("ablation.training.trackers.Tracker", set()),
+    ],
+)
+def test_a_subclass_needs_only_the_methods_that_the_docs_ask_for(name, methods):
+    assert getattr(resolve_name(name), "__abstractmethods__", set()) <= methods
+
+
+@pytest.mark.system
+def test_a_study_from_python(tiny_model, monkeypatch, capsys, blank_figures):
+    small = f"model.name={tiny_model} budget.steps=1 eval.items=8 gate.run_sizes=false gate.precisions=[fp32]"
+    monkeypatch.setattr("ablation.run_study", lambda words, **more: run_study(f"{words} {small}", **more))
+    tables = run("studies.md")["tables"]
+    assert list(tables.runs.status) == ["completed"] * 6 and tables.folder.name == "my-study"
+    assert "objective=dr_grpo" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

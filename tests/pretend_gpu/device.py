@@ -247,7 +247,6 @@ class _Graph(Graph):
 
 @contextmanager
 def emulated():
-    """Enter it before the process's first backward pass, when autograd counts the devices."""
     ctypes.CDLL(built_guard())
     torch._C._set_only_lift_cpu_tensors(True)
     torch.__future__.set_swap_module_params_on_conversion(True)  # keeps tied weights tied

@@ -1,6 +1,6 @@
 import time
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import pytest
 
@@ -104,13 +104,18 @@ class Rehearsal:
         return self._study
 
 
-@pytest.fixture
-def rehearse(tiny_model, tmp_path):
-    def plan(*overrides, config_dir=None):
+@pytest.fixture(scope="session")
+def rehearse_in(tiny_model):
+    def plan(folder, *overrides, config_dir=None):
         shared = [f"model.name={tiny_model}", "runtime.device=cpu", "budget.hours=1"]
-        return Rehearsal(create_study(read_request([*shared, *overrides], config_dir), tmp_path / "study"))
+        return Rehearsal(create_study(read_request([*shared, *overrides], config_dir), folder))
 
     return plan
+
+
+@pytest.fixture
+def rehearse(rehearse_in, tmp_path):
+    return partial(rehearse_in, tmp_path / "study")
 
 
 @pytest.fixture

@@ -46,25 +46,33 @@ def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_drive
 
 
 @pytest.mark.system
-def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate, wait_for, tmp_path):
-    settings = ("budget.steps=12", "runtime.checkpoint_seconds=0.5", *ablate.tiny)
+def test_a_run_that_is_stopped_killed_and_resumed_ends_as_one_left_alone(ablate, held, tmp_path):
+    settings = ("budget.steps=9", "runtime.checkpoint_seconds=0", *ablate.tiny)
     alone, broken = tmp_path / "grid" / "0", tmp_path / "broken"
     ablate.run("-m", "hydra/sweeper=basic", "hydra.sweep.dir=grid", *settings)
 
-    driver = ablate.start("hydra.run.dir=broken", "sampling.pause=0.3", *settings)
-    wait_for(lambda: read_lines(broken / "steps.jsonl"))
+    driver = ablate.start("hydra.run.dir=broken", "sampling.holds=[2,5,7]", *settings)
+    held(broken, "run.1")
     driver.send_signal(signal.SIGINT)
     assert driver.wait(60) == 130 and "ablate resume" in driver.output()
     stopped = json.loads((broken / "result.json").read_text())
-    assert stopped["status"] == "interrupted"
+    assert (stopped["status"], stopped["steps"]) == ("interrupted", 2)
 
     driver = ablate.start("resume", broken)
-    wait_for(lambda: len(read_lines(broken / "steps.jsonl")) >= stopped["steps"] + 3)
-    psutil.Process(driver.pid).children()[0].kill()  # the supervisor, whose worker must follow it
+    worker = held(broken, "run.2")
+    with (broken / "steps.jsonl").open("a") as steps:
+        steps.write('{"step": 5, "device_sec')
+    worker.kill()
+    worker = held(broken, "run.3")
+    psutil.Process(read_study(broken).attempts[-1].last_charge.process.pid).kill()  # its supervisor
     assert driver.wait(120) == 0, driver.output()
+    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
 
-    (run,) = read_study(broken).runs
-    assert [attempt.ending.status for attempt in run.attempts] == ["interrupted", "interrupted", "completed"]
+    study = read_study(broken)
+    (run,) = study.runs
+    assert [attempt.ending.status for attempt in run.attempts] == [*["interrupted"] * 3, "completed"]
+    assert [bool(attempt.reservation.kept) for attempt in run.attempts] == [False, True, True, True]
+    assert sum(study.spending.values()) == pytest.approx(sum(attempt.device_seconds for attempt in study.attempts))
     assert [step.reward for step in run.steps] == [line["reward"] for line in read_lines(alone / "steps.jsonl")]
     assert any(step.grad_norm for step in run.steps)
     assert (broken / "model/model.safetensors").read_bytes() == (alone / "model/model.safetensors").read_bytes()

@@ -134,21 +134,16 @@ def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablat
     assert found["unfair_seeds"] == [0, 1, 2]
 
 
+def held_verifier(ablate):
+    return [word.replace("verifier=random", "verifier=held") for word in ablate.tiny]
+
+
 @pytest.mark.long
-def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, wait_for, tmp_path):
-    settings = (
-        "budget.steps=5",
-        "budget.hours=0.1",
-        "study.metric=curve",
-        *ablate.tiny,
-        "eval.items=512",
-        "eval.samples=16",
-    )
-    ablate.run(f"hydra.run.dir={tmp_path / 'whole'}", *settings)
+def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, held, tmp_path):
+    settings = ("budget.steps=5", "budget.hours=0.1", "study.metric=curve", *held_verifier(ablate))
+    ablate.run(f"hydra.run.dir={tmp_path / 'whole'}", *settings, "verifier._target_=scripted.accepts_half")
     driver = ablate.start(f"hydra.run.dir={(folder := tmp_path / 'killed')}", *settings)
-    wait_for((folder / "checkpoint.safetensors").exists)
-    for worker in workers_of(driver, "run"):
-        worker.kill()
+    held(folder, "run.1").kill()
     steps = read_lines(folder / "steps.jsonl")
     assert driver.wait(300) == 0, driver.output()
     whole, killed = (read_study(path).runs[0] for path in (tmp_path / "whole", folder))
@@ -158,12 +153,16 @@ def test_a_kill_in_the_final_evaluation_loses_no_step(ablate, wait_for, tmp_path
 
 
 @pytest.mark.long
-def test_trained_weights_are_evaluated_even_when_the_allowance_took_the_whole_budget(ablate, wait_for, tmp_path):
-    settings = ("budget.hours=0.012", "budget.contingency=0", *ablate.tiny, "eval.items=512", "eval.samples=16")
+def test_trained_weights_are_evaluated_even_when_the_allowance_took_the_whole_budget(ablate, held, tmp_path):
+    settings = (
+        "budget.hours=0.012",
+        "budget.contingency=0",
+        *held_verifier(ablate),
+        "eval.items=512",
+        "eval.samples=16",
+    )
     driver = ablate.start(f"hydra.run.dir={(folder := tmp_path / 'run')}", *settings)
-    wait_for((folder / "checkpoint.safetensors").exists)
-    for worker in workers_of(driver, "run"):
-        worker.kill()
+    held(folder, "run.1").kill()
     steps = len(read_lines(folder / "steps.jsonl"))
     assert driver.wait(300) == 0, driver.output()
     study = read_study(folder)

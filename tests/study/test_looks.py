@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from functools import partial
 
 import pytest
 
@@ -30,6 +31,12 @@ def finished(rehearse, *overrides, **changes):
     play.pass_checks()
     play.train(noisy, **changes)
     return play
+
+
+@pytest.fixture(scope="module")
+def one_look(rehearse_in, tmp_path_factory):
+    """For the tests that leave it as it is."""
+    return finished(partial(rehearse_in, tmp_path_factory.mktemp("looks") / "study"), *ARMS)
 
 
 def seeds_of(play, stage=2):
@@ -212,8 +219,8 @@ def test_an_added_arm_takes_only_its_own_keys_from_config_files_that_have_change
         ("--stage 1", "no undecided arm"),
     ],
 )
-def test_bad_input_changes_nothing(rehearse, extend, stored, words, message):
-    play = finished(rehearse, *ARMS)
+def test_bad_input_changes_nothing(one_look, extend, stored, words, message):
+    play = one_look
     before = stored(play.study.folder)
     with pytest.raises(UsageError, match=message):
         extend(play, *words.split())

@@ -2,6 +2,8 @@
 
 import signal
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -12,7 +14,7 @@ from ablation.study.record.processes import STOP_SIGNALS
 
 pytestmark = pytest.mark.system
 
-HANG = "import time; time.sleep(600)"
+HANG = "import time; print(flush=True); time.sleep(600)"
 
 
 @pytest.fixture
@@ -20,9 +22,14 @@ def supervise(monkeypatch):
     handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     monkeypatch.setattr("ablation.study.launch.supervisor.own_age", lambda: 0.0)
 
-    def run(play, attempt, program, **terms):
+    def run(play, attempt, program, skip=0, **terms):
+        """Its clock skips so many seconds once the program has printed a line."""
+
+        def clock():
+            return time.monotonic() + skip * (attempt.log.exists() and attempt.log.read_text().endswith("\n"))
+
         monkeypatch.setattr(Supervisor, "_worker_command", lambda _: [sys.executable, "-c", program])
-        Supervisor(play.study, replace(attempt, reservation=replace(attempt.reservation, **terms))).run()
+        Supervisor(play.study, replace(attempt, reservation=replace(attempt.reservation, **terms)), clock).run()
         return next(found for found in play.study.attempts if found.folder == attempt.folder)
 
     yield run
@@ -48,21 +55,36 @@ def test_a_worker_that_leaves_no_account_still_gets_its_row(rehearse, supervise,
     assert status != "failed" or "last words" in run.result.traceback
 
 
-def test_the_watchdog_ends_a_hung_job_and_all_that_it_started(rehearse, supervise):
+def test_the_watchdog_ends_a_hung_job_and_all_that_it_started(rehearse, supervise, wait_for):
     play = rehearse()
-    program = f"import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', {HANG!r}]).pid); {HANG}"
-    attempt = supervise(play, *play.launch("base"), program, limit=2.0)
-    assert attempt.ending.status == "failed" and "watchdog" in attempt.ending.cause and attempt.device_seconds >= 2
-    child = int(attempt.log.read_text())
-    assert not psutil.pid_exists(child) or psutil.Process(child).wait(10) is None
+    program = "import subprocess; print((child := subprocess.Popen(['sleep', '600'])).pid); child.wait()"
+    attempt = supervise(play, *play.launch("base"), program, skip=100, limit=100.0)
+    assert attempt.ending.status == "failed" and "watchdog" in attempt.ending.cause and attempt.device_seconds >= 100
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int(attempt.log.read_text()))
+        wait_for(lambda: child.status() == psutil.STATUS_ZOMBIE, 10)
 
 
 def test_the_watchdog_ends_a_run_that_takes_no_step(rehearse, supervise):
-    play = rehearse("budget.watchdog_seconds=0.5")
-    play.EVALUATION = replace(play.EVALUATION, seconds=0.0)
+    play = rehearse("budget.watchdog_seconds=100")
     play.pass_checks()
-    attempt = supervise(play, *play.launch(*play.due()), HANG)
-    assert "finished no step" in attempt.ending.cause
+    attempt = supervise(play, *play.launch(*play.due()), HANG, skip=100)
+    assert "finished no step for 100 s" in attempt.ending.cause
+
+
+def test_a_job_that_ignores_a_stop_is_killed_after_ten_minutes(rehearse, supervise):
+    play = rehearse()
+    (attempt,) = play.launch("base")
+    stop = f"pathlib.Path({str(attempt.stop_file)!r})"
+    # The supervisor answers a signal by making that file.
+    program = (
+        f"import os, pathlib, time; os.kill(os.getppid(), 15)\nwhile not {stop}.exists(): pass\ntime.sleep(0.3)\n{HANG}"
+    )
+    attempt = supervise(play, attempt, program, skip=600, reserved=3000.0, limit=3000.0)
+    assert (attempt.ending.status, attempt.ending.cause) == (
+        "interrupted",
+        "It did not stop when asked, and was killed.",
+    )
 
 
 @pytest.mark.parametrize(("others_spent", "status"), [(100.0, "completed"), (3700.0, "failed")])

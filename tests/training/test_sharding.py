@@ -47,7 +47,9 @@ def bf16_model(make_tiny_model, tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=[2, 4])
+@pytest.fixture(
+    scope="module", params=[pytest.param(2, marks=pytest.mark.system), pytest.param(4, marks=pytest.mark.long)]
+)
 def world(request, tiny_config, bf16_model, make_groups, tmp_path_factory):
     count, folder = request.param, tmp_path_factory.mktemp("ranks")
 
@@ -86,7 +88,6 @@ def alone(config):
     return config, load_policy(config.model, config.runtime, config.seed)
 
 
-@pytest.mark.system
 def test_sharded_ranks(world):
     """One test, so that no other process of the test run launches the same ranks again."""
     tasks, ranks, folder = world

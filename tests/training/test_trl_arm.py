@@ -189,7 +189,7 @@ weights = [weight.tolist() for weight in policy.trainable().values()]
 """
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_two_ranks_take_the_step_that_one_would(tiny_config, tmp_path, monkeypatch):
     settings = ("verifier=random", "decoding.stop=[a,b,c,d,e,f]", "objective=dapo", "sampling.prompts_per_step=2")
     settings += ("objective.entropy_bonus=0.1",)

@@ -39,11 +39,11 @@ _STOPPED = Ending(status="interrupted", cause="It was asked to stop.")
 
 
 class Supervisor:
-    def __init__(self, study: Study, attempt: Attempt) -> None:
-        self._study, self._attempt = study, attempt
+    def __init__(self, study: Study, attempt: Attempt, clock: Callable[[], float] = time.monotonic) -> None:
+        self._study, self._attempt, self._clock = study, attempt, clock
         self._job = study.plan.jobs[attempt.reservation.job]
         self._process = Process.current()
-        self._started = time.monotonic() - own_age()
+        self._started = clock() - own_age()
         self._charged_at = 0.0
         self._excused = 0.0  # seconds of waiting for the fork server, which are not part of a run's allowance
         self._stop_asked_at: float | None = None
@@ -194,7 +194,7 @@ class Supervisor:
         self._attempt.charge(Charge(at=time.time(), device_seconds=self._device_seconds(), process=self._process))
 
     def _age(self) -> float:
-        return time.monotonic() - self._started
+        return self._clock() - self._started
 
     def _device_seconds(self) -> float:
         return self._age() * self._attempt.reservation.devices

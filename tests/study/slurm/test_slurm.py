@@ -8,8 +8,6 @@ from ablation.study.launch.schedule import advance
 from ablation.study.launch.slurm import move_on
 from ablation.study.store import read_study
 
-pytestmark = pytest.mark.long
-
 ON_SLURM = ("-m", "hydra/launcher=submitit_slurm", "hydra.sweep.dir=study")
 
 
@@ -24,6 +22,23 @@ def endings(run):
     return [attempt.ending.status for attempt in run.attempts]
 
 
+@pytest.mark.system
+def test_a_short_study_finishes_by_itself_through_a_cancelled_job(ablate, slurm, held, wait_for, tmp_path):
+    folder = tmp_path / "study"
+    short = ("budget.steps=3", "sampling.holds=[2]", "gate.run_sizes=false", "gate.capture=false")
+    ablate.run(*ON_SLURM, *short, "gate.precisions=[fp32]", "runtime.device=cpu", "study.wait=false", *ablate.tiny)
+    held(folder, "stage2-baseline-seed0.1")
+    slurm("scancel", read_study(folder).open_attempts[0].slurm_job)
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+
+    study, verdict = read_study(folder), json.loads((folder / "verdict.json").read_text())
+    (run,) = study.runs
+    assert endings(run) == ["interrupted", "completed"] and run.attempts[1].reservation.kept
+    assert [step.step for step in run.steps] == [1, 2, 3] and all(attempt.slurm_job for attempt in study.attempts)
+    assert verdict["finished"] and verdict["spent_hours"] == pytest.approx(study.spent_hours)
+
+
+@pytest.mark.long
 def test_a_study_finishes_without_its_submitter_through_a_cancel_and_a_requeue(ablate, slurm, wait_for, tmp_path):
     folder = tmp_path / "study"
     arms = ("kernel=reference,fused", "sampling.fault=null,raise", "sampling.pause=0.5", "budget.steps=8")
@@ -48,6 +63,7 @@ def test_a_study_finishes_without_its_submitter_through_a_cancel_and_a_requeue(a
     assert json.loads((folder / "verdict.json").read_text())["spent_hours"] == pytest.approx(study.spent_hours)
 
 
+@pytest.mark.long
 def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wait_for, tmp_path):
     folder, name = tmp_path / "study", "stage2-baseline-seed0"
     steps = ("sampling.pause=0.5", "budget.steps=30", "runtime.device=cpu")
@@ -71,6 +87,7 @@ def test_ctrl_c_leaves_the_jobs_running_and_cancel_stops_them(ablate, slurm, wai
     assert [step.step for step in run.steps] == list(range(1, 31))
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("claimed", [1, 2])
 def test_runs_that_another_process_has_just_claimed_are_left_to_it(rehearse, slurm, monkeypatch, claimed):
     monkeypatch.setenv("SLURM_CONF", str(slurm.folder / "slurm.conf"))
@@ -89,6 +106,7 @@ def test_runs_that_another_process_has_just_claimed_are_left_to_it(rehearse, slu
     assert [bool(attempt.slurm_job) for attempt in attempts] == [False, claimed == 1]
 
 
+@pytest.mark.long
 def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
     folder = tmp_path / "study"
     arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.008", "budget.contingency=0")
@@ -110,6 +128,7 @@ def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, 
     assert verdict["spent_hours"] <= verdict["budget_hours"] == pytest.approx(0.101)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize(
     ("key", "message"),
     [("hydra.launcher.partition=nowhere", "Choose from: main, short"), ("hydra.launcher.mem_gb=999", "Slurm refused")],
@@ -119,6 +138,7 @@ def test_what_slurm_would_refuse_is_refused_before_the_plan_is_frozen(ablate, sl
     assert not (tmp_path / "study").exists()
 
 
+@pytest.mark.long
 def test_a_planned_gpu_that_torch_cannot_use_fails_at_once(ablate, slurm, tmp_path):
     """The cluster's GPUs are empty device files."""
     ablate.run(*ON_SLURM, *ablate.tiny, "runtime.threads=null", "gate.run_sizes=false", status=2)
@@ -128,6 +148,7 @@ def test_a_planned_gpu_that_torch_cannot_use_fails_at_once(ablate, slurm, tmp_pa
     assert "gres:gpu:1" in described and "CPUs/Task=1" in described  # its two GPUs share two CPUs
 
 
+@pytest.mark.long
 def test_a_run_longer_than_its_partition_allows_checkpoints_and_requeues(ablate, slurm, tmp_path):
     long = ("sampling.pause=1", "budget.steps=110", "hydra.launcher.partition=short", "runtime.device=cpu")
     ablate.run(*ON_SLURM, *long, *ablate.tiny)
@@ -137,6 +158,7 @@ def test_a_run_longer_than_its_partition_allows_checkpoints_and_requeues(ablate,
     assert [step.step for step in run.steps] == list(range(1, 111))
 
 
+@pytest.mark.long
 def test_two_settings_reach_their_joint_report_without_the_submitter(ablate, slurm, wait_for, tmp_path):
     folder = tmp_path / "study"
     small = ("decoding.max_tokens=3,5", "budget.steps=2", "gate.run_sizes=false", "runtime.device=cpu")

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
 from ablation.storage.migrations import FORMAT_VERSION
+from ablation.study.launch.forking import fork_server
 from ablation.study.planning.frozen import check_unchanged
 from ablation.study.record.doctor import implementation_key
 from ablation.study.store import read_study
@@ -94,9 +95,15 @@ def test_it_takes_another_arm(version, tmp_path, play, extend):
     check_unchanged(study)
 
 
+@pytest.fixture
+def folder(version, tmp_path):
+    """The stopped study. Its commands share one start of the libraries."""
+    with fork_server(read_study(tmp_path / "stopped")):
+        yield tmp_path / "stopped"
+
+
 @pytest.mark.system
-def test_it_resumes_to_the_weights_that_its_release_reached_and_is_extended(version, ablate, tmp_path, stored):
-    folder = tmp_path / "stopped"
+def test_it_resumes_to_the_weights_that_its_release_reached_and_is_extended(folder, tmp_path, stored):
     before, released = read_study(folder), read_study(tmp_path / "finished")
     stopped, waiting = before.runs[-2:]
     kept, steps = before.kept_seconds(stopped.job), stopped.result.steps
@@ -105,7 +112,7 @@ def test_it_resumes_to_the_weights_that_its_release_reached_and_is_extended(vers
     for run in before.runs[:-2]:
         untouched |= stored(run.folder)
 
-    ablate.run("resume", folder)
+    assert dispatch(["resume", str(folder)]) == 0
 
     after = read_study(folder)
     run = after.runs[-2]
@@ -123,11 +130,11 @@ def test_it_resumes_to_the_weights_that_its_release_reached_and_is_extended(vers
     for name, expected in load_file(twins[run.job.name].folder / "model" / "model.safetensors").items():
         np.testing.assert_allclose(weights[name], expected, rtol=0, atol=1e-5)
 
-    ablate.run("extend", folder, "budget.hours=2", "--stage", "1")
+    assert dispatch(["extend", str(folder), "--stage", "1"]) == 0
 
     extended = read_study(folder)
     added = [(run.result.arm, run.result.status, run.result.steps) for run in extended.runs[len(after.runs) :]]
-    assert added == [(arm, "completed", 8) for arm in ("native", "trl_head", "trl")]
+    assert added == [(arm, "completed", 8) for arm in ("native", "trl_head", "trl")] * 2
     assert untouched.items() <= stored(folder).items()
     verdict = json.loads((folder / "verdict.json").read_bytes())
     assert verdict["finished"] and not any(comparison["refused"] for comparison in verdict["comparisons"])

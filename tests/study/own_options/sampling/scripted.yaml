@@ -2,3 +2,4 @@ _target_: scripted.ScriptedSampler
 pause: 0.0
 fault: null
 mended: null
+holds: []

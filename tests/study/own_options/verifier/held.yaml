@@ -1,0 +1,1 @@
+_target_: scripted.held_in_the_final_evaluation
