@@ -67,7 +67,7 @@ def listed_options():
         yield from (f"{group}={names(row[f'`{group}=`'])[0]}" for row in rows(page, f"`{group}=`"))
 
 
-@pytest.mark.parametrize("option", listed_options())
+@pytest.mark.parametrize("option", [*listed_options()])
 def test_every_option_can_be_chosen(option):
     group, name = option.split("=")
     assert compose_with_hydra([option]).hydra.runtime.choices[group] == name
@@ -80,7 +80,7 @@ def test_the_first_option_listed_is_the_default():
     assert len(defaults) >= 13 and defaults == {group: chosen[group] for group in defaults}
 
 
-@pytest.mark.parametrize("row", rows("tasks.md", "`task=`"), ids=lambda row: names(row["`task=`"])[0])
+@pytest.mark.parametrize("row", [*rows("tasks.md", "`task=`")], ids=lambda row: names(row["`task=`"])[0])
 def test_a_task_brings_the_verifier_and_the_length_that_are_listed(row):
     config = compose_config([f"task={names(row['`task=`'])[0]}"])
     assert config.verifier.name == names(row["Verifier"])[0]

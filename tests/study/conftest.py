@@ -1,7 +1,9 @@
+import signal
 import time
 from dataclasses import replace
 from functools import cached_property, partial
 
+import psutil
 import pytest
 
 from ablation.analysis.decisions import due_addition
@@ -17,7 +19,7 @@ from ablation.study.launch.schedule import advance
 from ablation.study.planning.draft import create_study
 from ablation.study.record.ledger import Charge, Ending
 from ablation.study.record.plan import append, with_additions
-from ablation.study.record.processes import Process
+from ablation.study.record.processes import STOP_SIGNALS, Process
 from ablation.study.record.results import BaseResult, RunResult, TimingResult
 from ablation.study.record.scoring_rule import scoring_rule
 
@@ -116,6 +118,18 @@ def rehearse_in(tiny_model):
 @pytest.fixture
 def rehearse(rehearse_in, tmp_path):
     return partial(rehearse_in, tmp_path / "study")
+
+
+@pytest.fixture
+def as_a_supervisor(monkeypatch):
+    """Lets this process supervise a job, and keep its own signal handlers and its other children."""
+    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    spared, kill = set(psutil.Process().children(recursive=True)), psutil.Process.kill
+    monkeypatch.setattr(psutil.Process, "kill", lambda process: process in spared or kill(process))
+    monkeypatch.setattr("ablation.study.launch.supervisor.own_age", lambda: 0.0)
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture

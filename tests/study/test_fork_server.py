@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,7 +12,6 @@ import pytest
 
 from ablation.study.launch import forking, local
 from ablation.study.launch.supervisor import Supervisor
-from ablation.study.record.processes import STOP_SIGNALS
 
 pytestmark = [pytest.mark.system, pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks its jobs")]
 
@@ -49,9 +47,7 @@ def serve(monkeypatch):
 
 
 @pytest.fixture
-def supervise(monkeypatch):
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    monkeypatch.setattr("ablation.study.launch.supervisor.own_age", lambda: 0.0)
+def supervise(as_a_supervisor, monkeypatch):
     monkeypatch.setattr(Supervisor, "_worker_command", lambda _: [sys.executable, "-c", "print('fresh')"])
 
     def run(play, server, attempt, **terms):
@@ -60,9 +56,7 @@ def supervise(monkeypatch):
         Supervisor(play.study, replace(attempt, reservation=replace(attempt.reservation, **terms))).run()
         return next(found for found in play.study.attempts if found.folder == attempt.folder)
 
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return run
 
 
 def is_gone(pid):

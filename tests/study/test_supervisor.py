@@ -1,6 +1,5 @@
 """The real supervisor, over small programs that stand in for a worker's ways of dying."""
 
-import signal
 import sys
 import time
 from contextlib import suppress
@@ -10,7 +9,6 @@ import psutil
 import pytest
 
 from ablation.study.launch.supervisor import Supervisor
-from ablation.study.record.processes import STOP_SIGNALS
 
 pytestmark = pytest.mark.system
 
@@ -18,9 +16,7 @@ HANG = "import time; print(flush=True); time.sleep(600)"
 
 
 @pytest.fixture
-def supervise(monkeypatch):
-    handlers = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-    monkeypatch.setattr("ablation.study.launch.supervisor.own_age", lambda: 0.0)
+def supervise(as_a_supervisor, monkeypatch):
 
     def run(play, attempt, program, skip=0, **terms):
         """Its clock skips so many seconds once the program has printed a line."""
@@ -32,9 +28,7 @@ def supervise(monkeypatch):
         Supervisor(play.study, replace(attempt, reservation=replace(attempt.reservation, **terms)), clock).run()
         return next(found for found in play.study.attempts if found.folder == attempt.folder)
 
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return run
 
 
 @pytest.mark.parametrize(

@@ -1,17 +1,17 @@
-"""The test clusters last for as long as the tests run."""
+"""The test clusters last for as long as a file of tests runs."""
 
 import pytest
 
 from . import clusters
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster():
     with clusters.one_node() as started:
         yield started
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster_of_two():
     with clusters.two_nodes() as started:
         yield started
