@@ -59,10 +59,22 @@ class NativeTrainer(Trainer):
             self._sampled, self._verify_seconds, self._steps = [], 0.0, progress.step
             start = now(device)
             groups = self.sampler.collect(self.roll_out)
+            self._require_on_policy(groups)
             collected = now(device)
             learned = self.learn(groups)
             rollout_seconds, update_seconds = collected - start - self._verify_seconds, now(device) - collected
             progress.record(StepWork(self._sampled, rollout_seconds, self._verify_seconds, update_seconds, *learned))
+
+    def _require_on_policy(self, groups: Sequence[Group]) -> None:
+        """The update takes the present weights for those that sampled, so any other completion would bias it."""
+        fresh = [completion for group in self._sampled for completion in group.completions]
+        same = set(map(id, fresh))  # only a sampler's copies need comparing
+        require(
+            all(id(each) in same or each in fresh for group in groups for each in group.completions),
+            f"sampling={self.config.sampling.name} returned completions that were not sampled in this step, such as "
+            "groups from an earlier step. Return only groups that roll_out gave in this call of collect; to come "
+            "back to a problem, keep the problem and roll it out again.",
+        )
 
     def roll_out(self, problems: Sequence[Problem], group_size: int | None = None) -> list[Group]:
         policy, size = self.policy, group_size or self.config.sampling.group_size

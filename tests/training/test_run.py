@@ -2,14 +2,16 @@ import math
 import pickle
 import subprocess
 import sys
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 from transformers import get_scheduler
 
-from ablation.errors import Diverged, Interrupted
+from ablation.errors import Diverged, Interrupted, UsageError
 from ablation.records import CHECKPOINT, SAMPLES, Completion, Group, Problem
+from ablation.sampling.uniform import UniformSampler
 from ablation.storage.files import read_lines
 from ablation.training.batch import make_batch
 from ablation.training.native import NativeTrainer
@@ -93,6 +95,20 @@ def test_it_learns_and_records_each_step(run):
         assert step["step_seconds"] >= step["rollout_seconds"] + step["verify_seconds"] + step["update_seconds"]
         assert sum(step["outcomes"].values()) == 64
     assert steps[0]["logprob_gap"] < 1e-5
+
+
+@pytest.mark.parametrize("rate", [1e-1, 1e-8], ids=["far from the policy", "within the bound on drift"])
+def test_a_sampler_may_copy_this_steps_groups_and_not_return_earlier_ones(run, monkeypatch, tmp_path, rate):
+    collect, seen = UniformSampler.collect, []
+
+    def replaying(sampler, roll_out):
+        seen.append(deepcopy(collect(sampler, roll_out)))
+        return seen[-1] if len(seen) < 3 else [seen[0][0], *seen[-1][1:]]
+
+    monkeypatch.setattr(UniformSampler, "collect", replaying)
+    with pytest.raises(UsageError, match=r"sampling=uniform returned .* from an earlier step"):
+        run("a", f"optimizer.lr={rate}")
+    assert len(read_lines(tmp_path / "a" / "steps.jsonl")) == 2
 
 
 def test_a_seed_repeats_and_another_differs(run):
