@@ -59,7 +59,7 @@ def run_to_the_end(studies: Mapping[str, Study], home: Path, drive: Drive, wait:
 
 def conclude(study: Study) -> int:
     """Write the report of a study that has nothing left to launch. The status is 1 if a run is lost."""
-    if (changed := changed_code(study.folder)) and study.waiting_runs:
+    if (changed := changed_code(study.folder, study.plan.arms)) and study.waiting_runs:
         if not study.plan.single:
             _write_report(study)
         raise UsageError(changed)

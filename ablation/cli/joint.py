@@ -36,7 +36,7 @@ def finish_joint(folder: Path, drive: Drive = local.drive, *, wait: bool | None 
 
     report, studies = write_reports(folder), list(read_joint(folder).studies.values())
     for study in studies:
-        if (changed := changed_code(study.folder)) and study.waiting_runs:
+        if (changed := changed_code(study.folder, study.plan.arms)) and study.waiting_runs:
             raise UsageError(changed)
     tell_report(studies, report)
     return account_for_runs(studies, joint.folder) or int(any(study.refusal for study in studies))

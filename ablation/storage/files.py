@@ -6,8 +6,8 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from ablation.storage.migrations import FORMAT_VERSION, migrated
 from ablation.storage.schema import to_plain
 
 _MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors
+_JSON_END = b"\n}\n"  # only the outermost brace is not indented
 
 
 @contextmanager
@@ -67,22 +68,40 @@ def write_json(path: Path, record: Any) -> None:
     write_text(path, json.dumps({"format_version": FORMAT_VERSION, **to_plain(record)}, indent=1) + "\n")
 
 
-def claim(path: Path, record: Any) -> bool:
-    """Create the folder of `path` with `record` in it, unless another process was first.
+def claim(records: Mapping[Path, Any]) -> bool:
+    """Create the folder of each path with its record in it: all of them, or none if another process was first at one.
 
     It takes no lock, since cluster file systems do not keep them: renaming a folder into place is the claim.
     """
-    scratch = path.parent.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        write_json(scratch / path.name, record)
-        scratch.rename(path.parent)
-    except OSError as error:
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
-            return False
-        raise
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+    scratches = {path: path.parent.with_name(f".{uuid.uuid4().hex}.partial") for path in records}
+    with ExitStack() as cleanup, ExitStack() as undo:
+        for path, scratch in scratches.items():  # all that needs room on the disk comes before the first claim
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            write_json(scratch / path.name, records[path])
+        for path, scratch in scratches.items():
+            try:
+                scratch.rename(path.parent)
+            except OSError as error:
+                if error.errno in (errno.ENOTEMPTY, errno.EEXIST):
+                    return False
+                raise
+            undo.callback(shutil.rmtree, path.parent, ignore_errors=True)
+        undo.pop_all()
     return True
+
+
+def is_cut_short(path: Path) -> bool:
+    """Whether what `write_json` wrote has lost its end, as in a broken copy. A whole file is not read."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - len(_JSON_END)))
+            if file.read() != _JSON_END:
+                read_as_stored(path)  # an editor may have laid it out anew
+    except FileNotFoundError:
+        return False
+    except ValueError:
+        return True
+    return False
 
 
 def read_json(path: Path) -> dict[str, Any]:

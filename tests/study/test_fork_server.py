@@ -85,7 +85,8 @@ def test_a_forked_workers_end_is_explained_like_a_fresh_ones(rehearse, serve, su
 
 def test_the_watchdog_ends_a_forked_worker_and_all_that_it_started(rehearse, serve, supervise, wait_for):
     play = rehearse()
-    server = serve(play, f"study.plan.jobs[attempt.reservation.job].kind == 'base' or exec({HANG_WITH_A_CHILD!r})")
+    store = "(study.folder / 'base.json').touch()"
+    server = serve(play, f"{store} if attempt.reservation.job == 'base' else exec({HANG_WITH_A_CHILD!r})")
     first, second = play.launch("base", "gate-kernel-fused")
     assert supervise(play, server, first).ending.status == "completed"
     attempt = supervise(play, server, second, limit=1.5)

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,7 @@ from ablation.cli.driving import conclude
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
 from ablation.study.record.code import frozen_sources
+from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.store import read_study
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -71,13 +73,57 @@ def test_a_finished_study_still_reports_and_cannot_be_extended_after_an_edit(reh
         extend(play, "budget.hours=1")
 
 
+@pytest.mark.parametrize("name", ["frozen_kernel.py", "frozen_parts/deeper.py", "frozen_verifier.py"])
+def test_nothing_launches_while_a_module_is_gone(rehearse, mine, name, stored, extend):
+    play = rehearse("kernel=mine", "verifier=mine", "objective=grpo,dr_grpo", "seed=0,1,2", config_dir=str(mine))
+    play.pass_checks()
+
+    def refused_until_it_is_back(command):
+        (mine / name).unlink()
+        before = stored(play.study.folder)
+        with pytest.raises(UsageError, match=f"(?s)cannot be imported.*{name} back from .*frozen_code") as refusal:
+            command()
+        assert play.due() == [] and stored(play.study.folder) == before
+        shutil.copy(next(path for path in before if f"from {path}." in str(refusal.value)), mine / name)
+
+    refused_until_it_is_back(lambda: dispatch(["resume", str(play.study.folder)]))
+    assert len(play.train(lambda job: 0.5)) == 6
+    refused_until_it_is_back(lambda: extend(play, "reward=format", "budget.hours=2"))
+    assert extend(play, "reward=format", "budget.hours=2") == 0 and len(play.due()) == 6
+
+
+def test_a_module_may_move_along_the_import_path(rehearse, mine, tmp_path):
+    (mine / "frozen_verifier.py").write_text("import ablation_verifiers\n" + FILES["frozen_verifier.py"])
+    play = rehearse("kernel=mine", "verifier=mine", config_dir=str(mine))
+    due, rule = play.due(), scoring_rule(play.study.folder, play.study.plan.config.verifier)
+    moved = mine.rename(tmp_path / "moved")
+    sys.modules.pop("frozen_verifier", None)
+    assert due and play.due() == []
+    sys.path.insert(0, str(moved))
+    assert play.due() == due and scoring_rule(play.study.folder, play.study.plan.config.verifier) == rule != "own"
+    (moved / "frozen_parts/deeper.py").write_text("SIGN = -1\n")
+    assert play.due() == []
+
+
+def test_a_module_that_has_left_the_import_path_is_gone_too(rehearse, mine, tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    (mine / "frozen_kernel.py").rename(elsewhere / "frozen_kernel.py")
+    sys.path.insert(0, str(elsewhere))
+    play = rehearse("kernel=mine", config_dir=str(mine))
+    assert play.due()
+    sys.path.remove(str(elsewhere))
+    assert play.due() == []
+
+
 def test_a_worker_checks_each_module_as_it_loads_it(rehearse, mine):
     (mine / "frozen_kernel.py").write_text("import importlib\ndef logprobs(name):\n    importlib.import_module(name)\n")
     folder = rehearse("kernel=mine", config_dir=str(mine)).study.folder
 
     def worker(program):
         start = "import sys, pathlib; from ablation.study.jobs.import_guard import guard_imports; "
-        start += f"guard_imports(pathlib.Path({str(folder)!r})); sys.path.append({str(mine)!r}); import frozen_kernel; "
+        start += "from ablation.study.store import read_study; "
+        start += f"guard_imports(read_study(pathlib.Path({str(folder)!r}))); "
+        start += f"sys.path.append({str(mine)!r}); import frozen_kernel; "
         return subprocess.run([sys.executable, "-P", "-c", start + program], capture_output=True, text=True, cwd=mine)
 
     load = "frozen_kernel.logprobs('frozen_parts.sign'); frozen_kernel.logprobs('yaml')"

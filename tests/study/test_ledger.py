@@ -54,6 +54,17 @@ def test_a_torn_or_zeroed_tail_leaves_the_last_whole_charge(tmp_path):
     assert read_attempts(tmp_path)[0].device_seconds == 4
 
 
+@pytest.mark.parametrize("kept", [0, 0.6])
+def test_an_endings_total_stands_when_the_charges_are_cut_short(tmp_path, kept):
+    attempt = claim(tmp_path, "job")
+    charge(attempt, 3)
+    charge(attempt, 7)
+    attempt.end(Ending(status="completed"))
+    charges = (attempt.folder / "charges.jsonl").read_bytes()
+    (attempt.folder / "charges.jsonl").write_bytes(charges[: int(kept * len(charges))])
+    assert read_attempts(tmp_path)[0].device_seconds == 7
+
+
 def test_an_open_attempt_commits_its_reservation_and_a_closed_one_its_charge(tmp_path):
     attempt = claim(tmp_path, "job")
     assert [(each.device_seconds, each.committed) for each in read_attempts(tmp_path)] == [(0, 9)]

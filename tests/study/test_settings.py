@@ -1,6 +1,9 @@
 """A sweep over a frozen key. The jobs are played, except in the last test."""
 
+import errno
+import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -63,6 +66,33 @@ def test_the_joint_report_says_where_the_effect_holds_and_extend_looks_at_the_re
     extended = read_joint(study.folder)
     assert extended.budget_hours == pytest.approx(grown.budget_hours + 2)
     assert [each.plan.waves[-1].confidence for each in extended.studies.values()] == pytest.approx([1 - 0.05 / 8] * 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "raised"),
+    [("write_text", errno.ENOSPC, OSError), ("rename", errno.ENOSPC, OSError), ("rename", errno.ENOTEMPTY, UsageError)],
+    ids=["the disk fills", "it fills at the claim", "another command is first"],
+)
+def test_extend_adds_to_every_setting_or_to_none(joint, play, monkeypatch, stored, call, code, raised):
+    study = joint()
+    for each in map(play, study.studies.values()):
+        each.pass_checks()
+        each.train(succeeding(0.3, 0.01))
+    monkeypatch.setattr("ablation.cli.extend.finish_joint", lambda folder, wait: 0)
+    command, real = ["extend", str(study.folder), "reward=format", "budget.hours=2"], getattr(Path, call)
+    before = stored(study.folder)
+
+    def failing(path, *rest, **more):
+        if path.is_relative_to(study.studies[LONG].folder):
+            raise OSError(code, os.strerror(code))
+        return real(path, *rest, **more)
+
+    with monkeypatch.context() as patch, pytest.raises(raised):
+        patch.setattr(Path, call, failing)
+        dispatch(command)
+    assert stored(study.folder) == before
+    assert dispatch(command) == 0
+    assert [len(each.plan.additions) for each in read_joint(study.folder).studies.values()] == [1, 1]
 
 
 def test_cancel_reaches_every_setting_and_one_study_is_not_read_in_their_place(joint):

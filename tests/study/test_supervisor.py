@@ -37,6 +37,7 @@ def supervise(as_a_supervisor, monkeypatch):
         ("import os; os.kill(os.getpid(), 9)", "interrupted", "SIGKILL"),
         ("import os; print('last words', flush=True); os.kill(os.getpid(), 11)", "failed", "Segmentation fault"),
         ("print('last words'); raise SystemExit(3)", "failed", "status 3"),
+        ("import os; print('last words', flush=True); os._exit(0)", "failed", "no result is stored"),
     ],
 )
 def test_a_worker_that_leaves_no_account_still_gets_its_row(rehearse, supervise, program, status, cause):
@@ -86,4 +87,5 @@ def test_a_job_may_pass_its_reservation_only_while_the_budget_lasts(rehearse, su
     play = rehearse()
     other, attempt = play.launch("gate-kernel-fused", "base")
     play.end(other, others_spent)
-    assert supervise(play, attempt, "import time; time.sleep(1)", reserved=0.1).ending.status == status
+    program = f"import time; time.sleep(1); open({str(play.study.folder / 'base.json')!r}, 'w')"
+    assert supervise(play, attempt, program, reserved=0.1).ending.status == status

@@ -17,7 +17,7 @@ def main(folder: Path, number: int) -> int:
         from ablation.study.doctor.probing import run_probe
 
         reading = run_probe(study, probes_of(study.plan)[number], scratch(folder), float(os.environ[STARTED_AT]))
-    except Exception as error:
+    except BaseException as error:  # a user's code may call sys.exit
         ending = ending_of(error)
         print(ending.traceback, file=sys.stderr, flush=True)
         # When one rank fails the others follow with errors of their own, which say less.

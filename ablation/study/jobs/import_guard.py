@@ -8,14 +8,15 @@ from types import CodeType, FrameType, ModuleType
 
 from ablation.host.source import Module, is_own
 from ablation.study.record.code import CodeChanged, changed_code, freeze_source, frozen_sources
+from ablation.study.record.study import Study
 
 
-def guard_imports(study: Path) -> None:
+def guard_imports(study: Study) -> None:
     """Raises CodeChanged, now or at any later import."""
-    if refusal := changed_code(study):
+    if refusal := changed_code(study.folder, study.plan.arms):
         raise CodeChanged(refusal)
-    if names := {source.module for source in frozen_sources(study)}:
-        sys.meta_path.insert(0, _Guard(study, names))
+    if names := {source.module for source in frozen_sources(study.folder)}:
+        sys.meta_path.insert(0, _Guard(study.folder, names))
 
 
 class _Guard:

@@ -28,7 +28,7 @@ _DISK_FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 def work(study: Study, attempt: Attempt, launched: float) -> Ending:
     job = study.plan.jobs[attempt.reservation.job]
     try:
-        guard_imports(study.folder)
+        guard_imports(study)
         watch = DeviceWatch() if job.kind == "run" else None
         gc.disable()  # sweeping the libraries' objects, now and later, costs seconds and frees nothing
         from ablation.study.jobs import checks, training  # torch loads here, with the lifeline already in place
@@ -41,12 +41,12 @@ def work(study: Study, attempt: Attempt, launched: float) -> Ending:
         {"base": checks.base_job, "gate": checks.gate_job, "timing": checks.timing_job}[job.kind](study, job, launched)
     except CodeChanged as error:
         return Ending(status="interrupted", cause=str(error), needs_user=True)
-    except Exception as error:
+    except BaseException as error:  # a user's code may call sys.exit
         return ending_of(error)
     return Ending(status="completed")
 
 
-def ending_of(error: Exception) -> Ending:
+def ending_of(error: BaseException) -> Ending:
     if isinstance(error, Interrupted):
         return Ending(status="interrupted", cause=str(error))
     trace = "".join(traceback.format_exception(error))
@@ -56,6 +56,9 @@ def ending_of(error: Exception) -> Ending:
     if isinstance(error, UsageError):
         return Ending(status="failed", cause=str(error), traceback=trace, needs_user=True)
     cause = f"{type(error).__name__}: {line}"
+    if isinstance(error, SystemExit):
+        caller = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{caller.name} called sys.exit({error.code!r}) at {caller.filename}:{caller.lineno}. Remove that call."
     if is_out_of_memory(error):
         cause = f"{OUT_OF_MEMORY}; try a smaller update.token_budget, update.checkpointing=true or LoRA. {cause}"
     return Ending(status="failed", cause=cause, traceback=trace)

@@ -5,6 +5,7 @@ import time
 from ablation.storage.files import write_json
 from ablation.study.launch import local, slurm
 from ablation.study.launch.schedule import advance
+from ablation.study.record.results import RESULT
 from ablation.study.record.study import CONTROL, Control, Study
 
 _CHECKPOINT_WAIT_SECONDS = 60.0
@@ -41,9 +42,14 @@ def reopen(study: Study, *, retry_failed: bool) -> Study:
     forgiven = dict(study.control.forgiven)
     for job in study.plan.jobs.values():
         ending = study.last_ending(job)
-        # Once the winner is fixed, a check that could have changed it stays failed.
-        retry = retry_failed and (job.kind == "run" or job.arm.added or not study.settlement)
+        damaged = study.damaged_files(job) if ending and ending.status != "completed" else []
+        # Once the winner is fixed, a check that could have changed it stays failed. A damaged one had finished.
+        retry = retry_failed and (job.kind == "run" or job.arm.added or damaged or not study.settlement)
         if ending and (ending.status == "interrupted" or (ending.status == "failed" and retry)):
             forgiven[job.name] = len(study.attempts_of(job))
+            if job.kind == "run" and damaged and not study.kept_seconds(job):
+                # It starts afresh, and its old result must not come to stand beside a new evaluation.
+                for path in study.job_folder(job) / RESULT, *damaged:
+                    path.unlink(missing_ok=True)
     write_json(study.folder / CONTROL, Control(forgiven=forgiven))
     return study.reread()

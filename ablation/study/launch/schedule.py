@@ -35,7 +35,7 @@ def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[S
 
 
 def due_jobs(study: Study) -> list[Job]:
-    if study.control.cancelled or study.refusal or changed_code(study.folder):
+    if study.control.cancelled or study.refusal or changed_code(study.folder, study.plan.arms):
         return []
     # A run without checks before it settles its own allowance.
     may_train = study.settlement or "base" not in study.plan.jobs
@@ -65,16 +65,14 @@ def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bo
 
 
 def close(study: Study, attempt: Attempt, ending: Ending) -> None:
-    """End an attempt whose worker is gone. What it stored counts for more than how it died."""
+    """End an attempt whose worker is gone."""
     if study.has_moved:  # writing would bring back its old folder
         return
     job = study.plan.jobs[attempt.reservation.job]
     study = study.reread_job(job)
     remove_partial(study.job_folder(job) / CHECKPOINT)
-    if ending.status == "interrupted" and study.is_done(job):
-        ending = Ending(status="completed")
     progressed = job.kind == "run" and study.kept_seconds(job) > attempt.reservation.kept
-    attempt.end(replace(ending, progressed=progressed))
+    attempt.end(replace(study.true_ending(job, ending), progressed=progressed))
     if job.kind == "run" and not study.is_done(job):
         result = study.reread_job(job).result_of(job)
         described = {"config": to_plain(study.config_of(job)), "hashes": study.plan.hashes_of(job.arm)}

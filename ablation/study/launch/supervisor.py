@@ -29,7 +29,7 @@ from ablation.study.record.processes import (
     kill_descendants,
     own_age,
 )
-from ablation.study.record.results import read_record
+from ablation.study.record.results import read_whole
 from ablation.study.record.study import Study
 
 _POLL_SECONDS = 0.2
@@ -61,7 +61,7 @@ class Supervisor:
         except OSError as error:
             ending = Ending(status="interrupted", cause=f"The study's folder cannot be used: {error}", needs_user=True)
         close(self._study, self._attempt, ending)
-        return ending
+        return self._study.reread_job(self._job).true_ending(self._job, ending)
 
     def _run_forked_worker(self) -> Ending | None:
         """None if there is no fork server, or it gives no worker."""
@@ -168,10 +168,10 @@ class Supervisor:
         tail = "\n".join(self._attempt.log.read_text(errors="replace").splitlines()[-40:])
         # torchrun names a killed rank. The others then fail with errors of their own, which are not the cause.
         rank_killed = "Signal 9 (SIGKILL)" in tail.partition("Root Cause")[2]
-        if not rank_killed and (account := read_record(Ending, self._attempt.worker_ending)):
+        if not rank_killed and (account := read_whole(Ending, self._attempt.worker_ending)):
             return account
         if code == 0:
-            return Ending(status="completed")
+            return Ending(status="completed", traceback=tail)  # which is kept only if it stored no result
         if code == os.EX_IOERR:
             return Ending(status="interrupted", cause="It could not write. Is the disk full?", needs_user=True)
         if self._stop_asked_at is not None or self.signals or -code in STOP_SIGNALS:

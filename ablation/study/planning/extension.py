@@ -17,7 +17,7 @@ from ablation.study.planning.own_code import freeze_code
 from ablation.study.planning.placement import host_bytes
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
 from ablation.study.planning.training_data import check_training_data
-from ablation.study.record.plan import SPLITS, append, hash_arms
+from ablation.study.record.plan import SPLITS, append_all, hash_arms
 from ablation.study.record.study import Study
 from ablation.study.record.waves import (
     MAX_RUNS,
@@ -96,12 +96,11 @@ def extend(additions: Sequence[tuple[Study, RunTerms, Addition]], hours: float) 
         )
     for study, addition in priced:
         freeze_code(study.folder, (*study.plan.arms, *addition.arms))
+    paid = []
     for (study, addition), need, lack in zip(priced, needs, lacks, strict=True):
         share = hours if len(priced) == 1 else lack + (hours - sum(lacks)) * need / sum(needs)
-        require(
-            append(study.plan, study.folder, replace(addition, hours=share)),
-            f"Another command has just added to the study in {study.folder}. Wait for it to finish.",
-        )
+        paid.append((study.plan, study.folder, replace(addition, hours=share)))
+    require(append_all(paid), "Another command has just added to the study. Wait for it to finish.")
     return [study.reread() for study, _ in priced]
 
 

@@ -25,7 +25,7 @@ def check_unchanged(study: Study) -> list[str]:
         split_files_hash(study.folder) == plan.hashes["split_files"],
         f"The data in {study.folder / SPLITS} has changed. {_START_ANEW}",
     )
-    if changed := changed_code(study.folder):
+    if changed := changed_code(study.folder, study.plan.arms):
         raise UsageError(changed)
     if not frozen_sources(study.folder) and own_modules(plan.arms):
         notes.append("This study holds no frozen copy of your own code, which is therefore frozen as it is now.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ablation.errors import UsageError
 from ablation.host.source import Module, is_own, modules_along
-from ablation.study.record.code import CodeChanged, freeze_source
+from ablation.study.record.code import CodeChanged, freeze_source, frozen_parts
 from ablation.study.record.waves import Arm
 
 
@@ -18,10 +18,7 @@ def freeze_code(study: Path, arms: Iterable[Arm]) -> None:
 
 
 def own_modules(arms: Iterable[Arm]) -> set[Module]:
-    """A tracker changes no result, so its code may be mended at any time."""
-    parts = [
-        part for arm in arms for config in arm.configs for group, part in config.components() if group != "tracker"
-    ]
+    parts = frozen_parts(arms)
     folders = sorted({part.import_path for part in parts if part.import_path})
     waiting = {part.target for part in parts}
     packages = {target.replace(":", ".").partition(".")[0] for target in waiting}

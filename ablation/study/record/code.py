@@ -1,15 +1,23 @@
 """The user's own code, as a study first saw it. The copies are for putting a file back, and are never run."""
 
 import hashlib
+import importlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ablation.host.source import Module
-from ablation.storage.files import claim, digest_file
+from ablation.config import Component
+from ablation.host.source import Module, modules_along
+from ablation.storage.files import claim, digest_file, replacing
 from ablation.study.record.results import read_record
+from ablation.study.record.waves import Arm
 
 CODE = "frozen_code"
 _RECORD = "source.json"
+_MISSING = (
+    "Code that this study froze cannot be imported, so no job starts. It must be in its old place, or under "
+    "PYTHONPATH if it has moved or was found there before."
+)
 
 
 class CodeChanged(BaseException):
@@ -24,32 +32,53 @@ class Source:
     path: str
     sha256: str
 
+    def copy_in(self, study: Path) -> Path:
+        return study / CODE / self.module / Path(self.path).name
+
 
 def freeze_source(study: Path, module: Module, text: bytes) -> None:
     """Record a module if it is new to the study. Raises CodeChanged if the study knows it with other contents."""
     source = Source(module.name, str(module.path.absolute()), hashlib.sha256(text).hexdigest())
     record = study / CODE / module.name / _RECORD
-    if not record.exists() and claim(record, source):
-        record.with_name(module.path.name).write_bytes(text)
-    if (frozen := read_record(Source, record)) and frozen.sha256 != source.sha256:
+    if not record.exists():
+        claim({record: source})
+    if (frozen := read_record(Source, record) or source).sha256 != source.sha256:
         raise CodeChanged(_refusal(study, frozen, module.path))
+    if not frozen.copy_in(study).exists():
+        with replacing(frozen.copy_in(study)) as scratch:
+            scratch.write_bytes(text)
 
 
 def frozen_sources(study: Path) -> list[Source]:
     return list(filter(None, (read_record(Source, path) for path in sorted(study.glob(f"{CODE}/[!.]*/{_RECORD}")))))
 
 
-def changed_code(study: Path) -> str | None:
-    """Why no more jobs may run, if a file has changed. One that is gone fails whichever job imports it."""
-    for source in frozen_sources(study):
-        if (path := Path(source.path)).is_file() and digest_file(path) != source.sha256:
+def frozen_parts(arms: Iterable[Arm]) -> list[Component]:
+    """A tracker changes no result, so its code may be mended at any time."""
+    return [part for arm in arms for config in arm.configs for group, part in config.components() if group != "tracker"]
+
+
+def changed_code(study: Path, arms: Iterable[Arm]) -> str | None:
+    """Why no more jobs may run, if a module has changed or is gone. It may have moved along the import path."""
+    if not (sources := frozen_sources(study)):
+        return None
+    parts = frozen_parts(arms)
+    folders = sorted({part.import_path for part in parts if part.import_path})
+    importlib.invalidate_caches()  # a folder that was gone may be back
+    missing = []
+    for source in sources:
+        paths = [module.path for module in modules_along(source.module, folders) if module.name == source.module]
+        if not any(f"{part.target.replace(':', '.')}.".startswith(f"{source.module}.") for part in parts):
+            paths.insert(0, Path(source.path))  # the code that imports it may have a path of its own
+        if not (path := next(filter(Path.is_file, paths), None)):
+            missing.append(f"Put {source.path} back from {source.copy_in(study)}.")
+        elif digest_file(path) != source.sha256:
             return _refusal(study, source, path)
-    return None
+    return "\n".join([_MISSING, *missing]) if missing else None
 
 
 def _refusal(study: Path, frozen: Source, path: Path) -> str:
-    copy = study / CODE / frozen.module / Path(frozen.path).name
     return (
         f"The code in {path} has changed since this study froze it, so results from before and after would not "
-        f"compare. Put it back from {copy} and `ablate resume`, or start a new study."
+        f"compare. Put it back from {frozen.copy_in(study)} and `ablate resume`, or start a new study."
     )

@@ -6,14 +6,14 @@ It takes no locks: an attempt is claimed by creating its folder, and only its ow
 import json
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from ablation.storage.files import append_line, claim, write_json
+from ablation.storage.files import append_line, claim, is_cut_short, write_json
 from ablation.storage.schema import from_plain
 from ablation.study.record.processes import Process
-from ablation.study.record.results import read_record
+from ablation.study.record.results import read_whole
 
 LEDGER = "ledger"
 _RESERVED, _CHARGES, _ENDED, _QUEUED = "reserved.json", "charges.jsonl", "ended.json", "queued.json"
@@ -52,6 +52,7 @@ class Ending:
     traceback: str | None = None
     progressed: bool = False  # it left a newer checkpoint, so starting again repeats little
     needs_user: bool = False  # starting again is pointless until someone acts: bad input, or a full disk
+    device_seconds: float = 0.0  # the attempt's total, which stands if its charges are cut short
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Attempt:
 
     @property
     def device_seconds(self) -> float:
-        return self.last_charge.device_seconds if self.last_charge else 0.0
+        return max((each.device_seconds for each in (self.last_charge, self.ending) if each), default=0.0)
 
     @property
     def committed(self) -> float:
@@ -100,21 +101,24 @@ class Attempt:
 
     def end(self, ending: Ending) -> None:
         if not self.has_ended():
-            write_json(self.folder / _ENDED, ending)
+            charge = _last_charge(self.folder / _CHARGES)
+            write_json(self.folder / _ENDED, replace(ending, device_seconds=charge.device_seconds if charge else 0.0))
 
 
 def reserve(study: Path, reservation: Reservation) -> Attempt | None:
     """Claim an attempt. Returns None if another process was first."""
     folder = study / LEDGER / f"{reservation.job}.{reservation.number}"
-    return Attempt(folder, reservation) if claim(folder / _RESERVED, reservation) else None
+    return Attempt(folder, reservation) if claim({folder / _RESERVED: reservation}) else None
 
 
 def read_attempt(folder: Path) -> Attempt | None:
-    reservation = read_record(Reservation, folder / _RESERVED)
-    if reservation is None:
+    if not (folder / _RESERVED).is_file():
         return None
+    reservation = read_whole(Reservation, folder / _RESERVED) or _lost_reservation(folder)
     # The ending first: an attempt that has one has made its last charge.
-    ending, queued = read_record(Ending, folder / _ENDED), read_record(_Queued, folder / _QUEUED)
+    ending, queued = read_whole(Ending, folder / _ENDED), read_whole(_Queued, folder / _QUEUED)
+    if not ending and is_cut_short(folder / _ENDED):
+        ending = Ending(status="failed", cause=f"Its {_ENDED} is damaged, so how it ended is not known.")
     return Attempt(folder, reservation, _last_charge(folder / _CHARGES), ending, queued.slurm_job if queued else None)
 
 
@@ -123,6 +127,12 @@ def read_attempts(study: Path, job: str | None = None) -> list[Attempt]:
     folders = (study / LEDGER).glob("[!.]*")
     found = (read_attempt(folder) for folder in folders if job in (None, folder.name.rpartition(".")[0]))
     return sorted(filter(None, found), key=lambda attempt: (attempt.reservation.number, attempt.reservation.at))
+
+
+def _lost_reservation(folder: Path) -> Reservation:
+    """It holds no budget, and keeps the attempt's charges in the sum."""
+    job, _, number = folder.name.rpartition(".")
+    return Reservation(job=job, number=int(number), devices=1, reserved=0, limit=0, launcher=Process("", 0, 0), at=0)
 
 
 def _last_charge(path: Path) -> Charge | None:

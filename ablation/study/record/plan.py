@@ -1,7 +1,7 @@
 """The plan: all that a study's jobs need. It is frozen before the first one starts, and grows only by additions."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -237,7 +237,12 @@ def with_additions(plan: Plan, folder: Path) -> Plan:
 
 def append(plan: Plan, folder: Path, addition: Addition) -> bool:
     """Returns False, and stores nothing, if another process has added to the plan since it was read."""
-    return claim(addition_path(folder, len(plan.additions) + 1), addition)
+    return append_all([(plan, folder, addition)])
+
+
+def append_all(additions: Iterable[tuple[Plan, Path, Addition]]) -> bool:
+    """The same for several studies, of which all get their addition or none does."""
+    return claim({addition_path(folder, len(plan.additions) + 1): addition for plan, folder, addition in additions})
 
 
 def addition_path(folder: Path, number: int) -> Path:

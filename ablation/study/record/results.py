@@ -6,8 +6,9 @@ from statistics import fmean
 from typing import Any, Literal, TypeVar
 
 from ablation.bench.timing import ArmTiming, HeadTiming
+from ablation.errors import UsageError
 from ablation.records import Evaluation, Split
-from ablation.storage.files import read_json
+from ablation.storage.files import is_cut_short, read_json
 from ablation.storage.schema import from_plain
 
 T = TypeVar("T")
@@ -137,3 +138,13 @@ class RunResult:
 def read_record(schema: type[T], path: Path) -> T | None:
     """The record stored at `path`, or None if there is none yet."""
     return from_plain(schema, read_json(path), str(path)) if path.is_file() else None
+
+
+def read_whole(schema: type[T], path: Path) -> T | None:
+    """The same, and None if it is cut short. For the files of one job, whose loss must not close the study."""
+    try:
+        return read_record(schema, path)
+    except UsageError:
+        if is_cut_short(path):
+            return None
+        raise

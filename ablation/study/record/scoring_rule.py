@@ -15,7 +15,7 @@ _PACKAGE = ablation_verifiers.__name__
 
 def scoring_rule(study: Path, config: VerifierConfig) -> str:
     """A user's own verifier is frozen, so its rule can change only if it uses a shipped one."""
-    own = (Path(source.path) for source in frozen_sources(study))
+    own = (source.copy_in(study) for source in frozen_sources(study))
     is_used = config.target.startswith(_PACKAGE) or any(
         path.is_file() and _PACKAGE.encode() in path.read_bytes() for path in own
     )

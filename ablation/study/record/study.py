@@ -9,11 +9,15 @@ from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.config import RunConfig
 from ablation.errors import OUT_OF_MEMORY, require
 from ablation.gate.results import GateResult
+from ablation.storage.files import is_cut_short
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
 from ablation.study.record.matching import Usual
 from ablation.study.record.plan import PLAN, Job, Plan, with_additions, with_implementation
 from ablation.study.record.results import (
     BASE,
+    CURVE,
+    DEV,
+    HELD_OUT,
     RESULT,
     SETTLEMENT,
     BaseResult,
@@ -21,12 +25,14 @@ from ablation.study.record.results import (
     Settlement,
     TimingResult,
     read_record,
+    read_whole,
 )
 from ablation.study.record.runs import Run, checkpointed_seconds, summarise_steps
 from ablation.study.record.waves import Arm
 
 CONTROL = "control.json"
 SPENDING_KINDS = ("base", "gate", "timing", "training", "evaluation", "restarts", "failures")
+_EVALUATIONS = (HELD_OUT, DEV, CURVE)
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,7 @@ class Study:
     plan: Plan
     attempts: list[Attempt]
     _results: dict[str, RunResult | None] = field(default_factory=dict, repr=False, compare=False)
+    _last_endings: dict[Path, Ending] = field(default_factory=dict, repr=False, compare=False)  # by attempt
 
     def reread(self) -> "Study":
         self._require_in_place()
@@ -55,7 +62,7 @@ class Study:
         """Cheaper than `reread`, and blind to attempts that others have reserved since."""
         self._require_in_place()
         attempts = [old if old.ending else read_attempt(old.folder) or old for old in self.attempts]
-        return Study(self.folder, self.plan, attempts)
+        return Study(self.folder, self.plan, attempts, _last_endings=self._last_endings)
 
     def reread_job(self, job: Job) -> "Study":
         """A picture that knows one job's attempts alone."""
@@ -69,7 +76,31 @@ class Study:
         return self.plan.job_folder(self.folder, job)
 
     def attempts_of(self, job: Job) -> list[Attempt]:
-        return self._attempts_by_job[job.name]
+        """The last one's ending is checked against what the job has stored, which may have been lost since."""
+        attempts = self._attempts_by_job[job.name]
+        if not attempts or not (ending := (last := attempts[-1]).ending):
+            return attempts
+        if last.folder not in self._last_endings:
+            self._last_endings[last.folder] = self.true_ending(job, ending)
+        return [*attempts[:-1], replace(last, ending=self._last_endings[last.folder])]
+
+    def true_ending(self, job: Job, ending: Ending) -> Ending:
+        """What a job stored counts for more than how its process ended: it is completed only by its result."""
+        if self.is_done(job):
+            if job.kind == "run" and (result := self._stored_result(job)) and result.diverged:
+                return replace(ending, status="failed", cause=result.cause, traceback=result.traceback)
+            return replace(ending, status="completed", cause=None, traceback=None, needs_user=False)
+        if ending.status != "interrupted" and (damaged := self.damaged_files(job)):
+            cause = f"Its {damaged[0].name} is damaged. Restore it from a copy, or use `ablate resume --retry-failed`."
+            return replace(ending, status="failed", cause=f"{cause} {ending.cause or ''}".strip())
+        if ending.status == "completed":
+            return replace(ending, status="failed", cause="Its process exited with status 0, but no result is stored.")
+        return ending
+
+    def damaged_files(self, job: Job) -> list[Path]:
+        """Those of its result that are cut short."""
+        folder = self.job_folder(job)
+        return [folder / name for name in (RESULT, *_EVALUATIONS) if is_cut_short(folder / name)]
 
     def last_ending(self, job: Job) -> Ending | None:
         attempts = self.attempts_of(job)
@@ -77,13 +108,15 @@ class Study:
 
     def is_open(self, job: Job) -> bool:
         """Whether an attempt is queued or running, as far as the ledger knows."""
-        return any(attempt.ending is None for attempt in self.attempts_of(job))
+        return any(attempt.ending is None for attempt in self._attempts_by_job[job.name])
 
     def is_done(self, job: Job) -> bool:
         """Whether it has stored a result that no further attempt may replace."""
         if job.kind == "run":
             return (stored := self._stored_result(job)) is not None and stored.is_final
-        return (self.folder / BASE if job.kind == "base" else self.job_folder(job) / RESULT).is_file()
+        if job.kind == "base":
+            return (self.folder / BASE).is_file()
+        return job.option in self.gates if job.kind == "gate" else self.timing is not None
 
     def kept_seconds(self, job: Job) -> float:
         """The part of a run's allowance that its checkpoint holds."""
@@ -110,13 +143,13 @@ class Study:
     @cached_property
     def gates(self) -> dict[str, GateResult]:
         """By option, such as "kernel=fused". One whose job has not finished, or crashed, is absent."""
-        found = {job.option: read_record(GateResult, self.job_folder(job) / RESULT) for job in self._gate_jobs.values()}
+        found = {job.option: read_whole(GateResult, self.job_folder(job) / RESULT) for job in self._gate_jobs.values()}
         return {option: result for option, result in found.items() if result}
 
     @cached_property
     def timing(self) -> TimingResult | None:
         job = self.plan.jobs.get("timing")
-        return read_record(TimingResult, self.job_folder(job) / RESULT) if job else None
+        return read_whole(TimingResult, self.job_folder(job) / RESULT) if job else None
 
     @property
     def timings(self) -> dict[str, ArmTiming]:
@@ -305,7 +338,10 @@ class Study:
 
     def _stored_result(self, job: Job) -> RunResult | None:
         if job.name not in self._results:
-            self._results[job.name] = read_record(RunResult, self.job_folder(job) / RESULT)
+            folder = self.job_folder(job)
+            result = read_whole(RunResult, folder / RESULT)
+            is_whole = result and not any(is_cut_short(folder / name) for name in _EVALUATIONS)
+            self._results[job.name] = result if is_whole else None
         return self._results[job.name]
 
     def result_of(self, job: Job) -> RunResult:
