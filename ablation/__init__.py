@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ablation.cli.api import run_study
     from ablation.loss.objective import Objective, policy_loss
+    from ablation.report.claim import verdict
     from ablation.report.loading import load_study
     from ablation.stats.intervals import compare
 
-__all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study"]
+__all__ = ["Objective", "compare", "load_study", "policy_loss", "run_study", "verdict"]
 
 # Imported on first use, so that planning and reporting never load torch.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "compare": "ablation.stats.intervals",
     "load_study": "ablation.report.loading",
     "run_study": "ablation.cli.api",
+    "verdict": "ablation.report.claim",
 }
 
 

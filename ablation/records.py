@@ -216,12 +216,6 @@ def mean_or_none(values: Iterable[float | None]) -> float | None:
     return fmean(known) if known else None
 
 
-def graded(scores: Iterable[float]) -> tuple[float, ...]:
-    """Of those that are neither 0 nor 1, the lowest and the highest."""
-    others = set(scores) - {0.0, 1.0}
-    return tuple(sorted({min(others), max(others)})) if others else ()
-
-
 class Clock(Protocol):
     """What the training loop knows of its budget."""
 

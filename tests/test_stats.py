@@ -27,11 +27,10 @@ class World:
     items: int = 64
     seed_spread: float = 0.03  # of a run's true success; independent between arms, so pairing removes none of it
     item_effect: float = 0.0  # how far, in probits, an arm favours some items on every seed
-    collapse_rate: float = 0.0  # of the second arm's runs
 
     @property
     def truth(self):
-        return (self.success + self.gain) * (1 - self.collapse_rate) - self.success
+        return self.gain
 
     def simulate(self, studies, arms=2):
         """studies x arms x seeds x items. Each study draws its own items, which differ in difficulty."""
@@ -43,9 +42,7 @@ class World:
         scale = np.sqrt(2 + self.item_effect**2)
         seed_draws = seed_effect * rng.normal(size=(studies, arms, self.seeds, 1))
         chance = ndtr(effects + scale * (centre * np.sqrt(1 + seed_effect**2) + seed_draws))
-        scores = (rng.random((SAMPLES, *chance.shape), np.float32) < chance.astype(np.float32)).mean(0)
-        scores[:, 1] *= rng.random((studies, self.seeds, 1)) >= self.collapse_rate
-        return scores
+        return (rng.random((SAMPLES, *chance.shape), np.float32) < chance.astype(np.float32)).mean(0)
 
 
 def pooled(baseline, candidate):
@@ -103,11 +100,6 @@ def test_a_gain_of_015_is_found(arms):
     power = np.mean([judge(compare(*study, confidence=confidence_level(arms)), 0.02) == "better" for study in studies])
     print(f"\npower as one of {arms}: {power:.1%}")
     assert power >= 0.8
-
-
-@pytest.mark.parametrize(("seeds", "low", "high"), [(3, 0.5, 0.85), (5, 0.5, 0.75), (10, 0.75, 0.9)])
-def test_rare_collapses_defeat_the_interval(seeds, low, high):
-    assert low < coverages(World(0.6, seeds=seeds, collapse_rate=0.15))[0] < high
 
 
 def test_the_advised_size_has_the_power_that_it_promises():

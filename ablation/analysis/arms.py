@@ -2,9 +2,10 @@
 
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from itertools import compress
 from statistics import fmean
 
-from ablation.analysis.comparisons import collapsed_runs
+from ablation.analysis.comparisons import collapsed
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.stats.intervals import Interval, compare
 from ablation.study.record.runs import Run
@@ -23,6 +24,7 @@ class ArmSummary:
     seeds: tuple[int, ...] = ()
     seed_success: tuple[float, ...] = ()
     collapsed_seeds: tuple[int, ...] = ()
+    diverged_seeds: tuple[int, ...] = ()  # these are among the collapsed
     success: float | None = None
     gain: Interval | None = None  # over the base model, at 95%
     mean_gain: float | None = None  # also where the seeds are too few for an interval
@@ -61,7 +63,6 @@ def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary
         stage=arm.stage,
         arm=arm.name,
         interpreted=_is_interpreted(study, arm),
-        collapsed_seeds=tuple(run.job.seed for run in collapsed_runs(study, arm) if run.job.name not in foreign),
         peak_memory_mb=max(_values(completed, "peak_memory_mb"), default=None),
     )
     means: dict = {name: fmean(values) for name in _AVERAGED if (values := _values(completed, name))}
@@ -88,8 +89,15 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
     finals = (
         [fmean(run.scores("sampled") or ()) for run in runs if run.job.seed in scores] if metric == "curve" else by_seed
     )
+    scored = [run for run in runs if run.job.seed in scores]
     summary = replace(
-        summary, seeds=tuple(scores), seed_success=by_seed, success=fmean(by_seed), final_success=fmean(finals)
+        summary,
+        seeds=tuple(scores),
+        seed_success=by_seed,
+        success=fmean(by_seed),
+        final_success=fmean(finals),
+        collapsed_seeds=tuple(compress(scores, collapsed(scored, metric))),
+        diverged_seeds=tuple(run.job.seed for run in scored if run.result.diverged),
     )
     if len(scores) >= MIN_SEEDS:
         table = list(scores.values())
@@ -97,7 +105,7 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
         summary = replace(
             summary, success_interval=Interval(interval.mean, max(0, interval.low), min(1, interval.high))
         )
-    if not study.base:
+    if not study.base or len({study.base.scoring_rule, *(run.result.scoring_rule for run in scored)} - {None}) > 1:
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.
     base = study.base.evaluation.problem_scores(metric)

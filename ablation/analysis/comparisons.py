@@ -3,16 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import isclose
 from operator import attrgetter
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from ablation.analysis.doubts import rule_with_doubts
 from ablation.analysis.lengths import length_difference
 from ablation.analysis.looks import last_complete_look
-from ablation.analysis.verdicts import MIN_SEEDS, ArmVerdict, Ruling, is_decided, word_for
+from ablation.analysis.scoring import graded_scores
+from ablation.analysis.verdicts import MIN_SEEDS, Ruling, is_decided, judged_rows
 from ablation.bench.head_claim import claim_of
-from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
+from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, Metric
+from ablation.stats.collapses import COLLAPSED, rate_bound, runs_under
 from ablation.stats.intervals import Interval, Spread, compare, mean_interval, spread
 from ablation.stats.ratios import cost_ratio
 from ablation.storage.schema import to_plain
@@ -22,7 +27,7 @@ from ablation.study.record.waves import Arm
 
 Pair = tuple[Run, Run]  # the baseline's run and the arm's, on one seed
 
-COLLAPSE_DROP = 0.05  # near zero success, a halving can be the evaluation's noise
+_SAME_GRADIENT = 0.02  # two implementations round differently
 _IDENTICAL = (
     "Its steps were identical to the baseline's on every seed, so its change never acted in these runs, "
     "and they say nothing of what it would do."
@@ -30,33 +35,29 @@ _IDENTICAL = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Comparison:
+class Comparison(Ruling):
     """An entry of `verdict.json`. Differences are arm minus baseline, and costs are arm over baseline."""
 
     stage: int
     arm: str
     baseline: str
     confidence: float  # of each interval here, so that a stage's hold together at 95%
-    verdict: ArmVerdict | None = None
-    reason: str | None = None  # why there is no verdict, or why the interval did not decide it
-    refused: bool = False  # runs differ in what should be frozen
-    difference: Interval | None = None  # in held-out success, by `study.metric`
-    baseline_success: float | None = None
+    refused: bool = False  # runs differ in what should be frozen, or their scores do not measure success
+    baseline_success: float | None = None  # these two are by `study.metric`, over all pairs
     arm_success: float | None = None
     seeds: tuple[int, ...] = ()  # those with a whole pair
     seed_differences: tuple[float, ...] = ()
     spread: Spread | None = None
     missing_seeds: tuple[int, ...] = ()
-    unmatched_seeds: tuple[int, ...] = ()  # compared all the same: dropping runs by how they went would bias
-    baseline_collapses: int = 0
-    arm_collapses: int = 0
+    unmatched_seeds: tuple[int, ...] = ()
+    baseline_collapse_bound: float | None = None  # on the rate of collapses
+    arm_collapse_bound: float | None = None
     gate_passed: bool | None = None  # of a stage-1 arm
     rollout_cost: Interval | None = None
     update_cost: Interval | None = None
     step_cost: Interval | None = None
     contrast_difference: Interval | None = None
     cheaper_update: bool = False  # the kernel claim: it passed the gate, and its update cost is measurably lower
-    gain_ruled_out: bool = False  # the interval lies below `study.margin`
     decided: bool = False
     look: int = 1  # the last that is complete; every figure here but the timed costs is from its seeds
     after_results: bool = False  # that look was decided on after results were seen, and has new seeds alone
@@ -69,6 +70,7 @@ class Comparison:
     head_step_cost: Interval | None = None  # of a step, as the two imply
     unfair_seeds: tuple[int, ...] = ()  # a verdict must also hold without these
     identical_steps: bool = False  # in stage 2: on every seed, each step that both arms took was the same
+    repeated: bool = False  # in stage 1: it passed the gate, and every step and outcome was its baseline's
     empty: bool = False  # the arm trains as its baseline does, so there is nothing to judge
     length_difference: Interval | None = None  # in tokens, between held-out answers that were judged the same way
     right_length_difference: Interval | None = None
@@ -80,14 +82,13 @@ class Comparison:
     def is_open(self) -> bool:
         """Whether it is undecided, and more seeds could decide it."""
         lacks_seeds = self.verdict is None and bool(self.seeds) and not (self.refused or self.empty)
-        return not self.decided and (lacks_seeds or self.verdict == "inconclusive")
+        return not self.decided and (lacks_seeds or self.verdict in ("inconclusive", "mixed"))
 
     @property
     def word(self) -> str | None:
-        """The verdict as a reader sees it."""
         if self.empty:
             return "identical" if self.identical_steps else "no effect"
-        return word_for(self.verdict, self.gain_ruled_out)
+        return super().word
 
 
 def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison]:
@@ -95,13 +96,17 @@ def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison
     return [_compare_arm(study, arm, foreign) for stage in STAGE_GROUPS for arm in study.plan.stage(stage)[1:]]
 
 
-def collapsed_runs(study: Study, arm: Arm) -> list[Run]:
-    """Those that diverged, or ended under half of the arm's median success or of the base model's."""
-    scored = [(run, run.result.final_success or 0.0) for run in study.runs_of(arm) if run.result.is_final]
-    if not scored:
-        return []
-    usual = max(median(success for _, success in scored), scored[0][0].result.base_held_out_success or 0.0)
-    return [run for run, success in scored if run.result.diverged or success < min(usual / 2, usual - COLLAPSE_DROP)]
+def collapsed(runs: Sequence[Run], metric: Metric) -> np.ndarray:
+    """For each of an arm's runs, which must all have scores, whether it diverged or fell far below the others."""
+    return runs_under(COLLAPSED, np.array([run.scores(metric) for run in runs])) | [run.result.diverged for run in runs]
+
+
+def judged_spread(pairs: Sequence[Pair], metric: Metric) -> Spread:
+    """Of the pairs that a verdict would judge."""
+    sides = list(zip(*pairs, strict=True))
+    rows = judged_rows(np.array([collapsed(runs, metric) for runs in sides]))
+    before, after = (np.array([run.scores(metric) for run in runs])[rows] for runs in sides)
+    return spread(before, after)
 
 
 def foreign_runs(study: Study) -> dict[str, list[str]]:
@@ -163,8 +168,8 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         which = strangers[0] + (f" and {len(strangers) - 1} more differ" if strangers[1:] else " differs")
         reason = f"The comparison is refused, because {which} from the study in what must be frozen: {differing}."
         return replace(comparison, refused=True, reason=reason)
-    collapses = [sum(run.job.seed in look.seeds for run in collapsed_runs(study, side)) for side in (baseline, arm)]
-    comparison = replace(comparison, baseline_collapses=collapses[0], arm_collapses=collapses[1])
+    if graded_scores(study):
+        return replace(comparison, refused=True, reason="Its verifier returned numbers other than 0 and 1.")
     return _with_success(_with_lengths(_with_training_costs(comparison, pairs), study, pairs), study, pairs)
 
 
@@ -197,20 +202,29 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         seed_differences=tuple(fmean(second) - fmean(first) for first, second in whole.values()),
     )
     unfair = {run.job.seed: _unfairness(study, base, run) for base, run in pairs}
-    ruling = rule_with_doubts(list(scored.values()), list(unfair.values()), comparison.confidence, settings.margin)
-    identical = comparison.stage == 2 and all(_same_steps(*pair) for pair in pairs if pair[0].job.seed in whole)
+    diverged = [(base.result.diverged, run.result.diverged) for base, run in pairs]
+    scored_pairs = [pair for pair in pairs if pair[0].job.seed in whole]
+    repeated = bool(comparison.gate_passed) and before == after and all(_repeats(*pair) for pair in scored_pairs)
+    ruling = rule_with_doubts(
+        list(scored.values()), list(unfair.values()), comparison.confidence, settings.margin, diverged, repeated
+    )
+    identical = comparison.stage == 2 and all(_same_steps(*pair) for pair in scored_pairs)
     if no_effect := pairs[0][1].job.arm.no_effect:
-        ruling = Ruling(difference=ruling.difference, reason=f"There is no verdict, since {no_effect}")
+        ruling = ruling.withheld(f"There is no verdict, since {no_effect}")
     elif identical and ruling.verdict not in ("better", "worse"):  # which the number of steps can still make it
-        ruling = Ruling(difference=ruling.difference, reason=_IDENTICAL)
+        ruling = ruling.withheld(_IDENTICAL)
+    counts = [int(collapsed(runs, settings.metric).sum()) for runs in zip(*scored_pairs, strict=True)]
     comparison = replace(
         comparison,
-        **vars(ruling),
+        **vars(replace(ruling, baseline_collapses=counts[0], arm_collapses=counts[1])),  # also with too few seeds
+        baseline_collapse_bound=rate_bound(counts[0], len(whole)),
+        arm_collapse_bound=rate_bound(counts[1], len(whole)),
         identical_steps=identical,
+        repeated=repeated,
         empty=bool(no_effect) or ruling.reason == _IDENTICAL,
         unfair_seeds=tuple(seed for seed, cause in unfair.items() if cause),
         decided=is_decided(ruling.verdict, ruling.gain_ruled_out),
-        spread=spread(before, after) if ruling.difference else None,
+        spread=judged_spread(scored_pairs, settings.metric) if ruling.difference else None,
     )
     if settings.metric == "curve":
         ends = [
@@ -226,8 +240,8 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
 
 
 def _unfairness(study: Study, base: Run, run: Run) -> str | None:
-    if not study.usual.is_fair_pair(base.result, run.result):
-        return "a run did not get its device"
+    if cause := study.usual.unfairness(base.result, run.result):
+        return cause
     rules = {side.result.scoring_rule for side in (base, run) if side.result.status == "completed"} - {None}
     return "the two runs were scored by different rules" if len(rules) > 1 else None
 
@@ -236,7 +250,17 @@ def _same_steps(base: Run, run: Run) -> bool:
     """The first step shows nothing of the optimizer, so it takes two."""
     shared = list(zip(base.steps, run.steps, strict=False))
     work = attrgetter("loss", "grad_norm", "reward", "completion_length", "groups")
-    return len(shared) >= 2 and all(work(usual) == work(own) for usual, own in shared)
+    ended_alike = base.result.diverged == run.result.diverged  # the step that diverges is not recorded
+    return ended_alike and len(shared) >= 2 and all(work(usual) == work(own) for usual, own in shared)
+
+
+def _repeats(base: Run, run: Run) -> bool:
+    """Whether another implementation drew the same samples in as many steps, and learned alike from them."""
+    drawn = attrgetter("reward", "completion_length", "groups")
+    return 0 < len(base.steps) == len(run.steps) and all(
+        drawn(usual) == drawn(own) and isclose(usual.grad_norm, own.grad_norm, rel_tol=_SAME_GRADIENT)
+        for usual, own in zip(base.steps, run.steps, strict=True)
+    )
 
 
 def _with_timed_costs(comparison: Comparison, study: Study) -> Comparison:

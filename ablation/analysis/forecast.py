@@ -1,22 +1,22 @@
 """The smallest difference that a plan is likely to detect, before anything has run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from math import sqrt
+from dataclasses import dataclass, replace
+from math import floor, log, sqrt
 from pathlib import Path
 from statistics import fmean
 
-from ablation.analysis.comparisons import foreign_runs
+from ablation.analysis.comparisons import foreign_runs, judged_spread
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
-from ablation.stats.intervals import Spread, size_to_detect, spread
+from ablation.stats.intervals import Spread, size_to_detect
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.store import read_study
 
-# Of a run's success, as measured on SmolLM2-135M with `minimum_short`. The curve's is net of what pairing removes.
-_RUN_DEVIATIONS = {"sampled": 0.039, "greedy": 0.039, "curve": 0.044}
+# The least and the most by which a run's success varied in studies of SmolLM2-135M.
+_RUN_DEVIATIONS = 0.039, 0.085
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Prior:
     seed: float
     item: float
     source: str
+    least_seed: float | None = None  # if the spread is known only as a range, of which `seed` is the top
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,7 @@ class Forecast:
     look: int
     seeds: int
     detectable: float | None  # None with too few seeds for a verdict
+    at_best: float | None  # at the bottom of the prior's range
     to_halve: Spread | None  # the seeds and items that would halve it
 
 
@@ -43,9 +45,12 @@ def read_prior(settings: StudyConfig) -> Prior:
             return _measured(read_study(Path(settings.prior).expanduser()), settings.metric, settings.prior)
         except UsageError as error:
             raise UsageError(f"study.prior must be a number or an earlier study's folder. {error}") from error
-    deviation = settings.prior or _RUN_DEVIATIONS[settings.metric]
-    origin = "as study.prior says" if settings.prior else "as on a small model here; set study.prior to your own"
-    return Prior(sqrt(2) * deviation, 0.0, f"a run's success has a standard deviation of {deviation:g}, {origin}")
+    words = "a run's success has a standard deviation of"
+    if settings.prior:
+        return Prior(sqrt(2) * settings.prior, 0.0, f"{words} {settings.prior:g}, as study.prior says")
+    least, most = _RUN_DEVIATIONS
+    source = f"{words} {least:g} to {most:g}, as measured on a small model; set study.prior to your own"
+    return Prior(sqrt(2) * most, 0.0, source, sqrt(2) * least)
 
 
 def forecasts(plan: Plan, prior: Prior) -> Iterator[Forecast]:
@@ -57,7 +62,17 @@ def forecasts(plan: Plan, prior: Prior) -> Iterator[Forecast]:
             design = Spread(prior.seed, prior.item, len(wave.seeds) * 2**look, plan.estimate.items)
             found = design.detectable(wave.confidence) if design.seeds >= MIN_SEEDS else None
             halving = size_to_detect(design, found / 2, wave.confidence) if found else None
-            yield Forecast(stage=wave.stage, look=look + 1, seeds=design.seeds, detectable=found, to_halve=halving)
+            best = found and prior.least_seed and replace(design, seed=prior.least_seed).detectable(wave.confidence)
+            yield Forecast(
+                stage=wave.stage, look=look + 1, seeds=design.seeds, detectable=found, at_best=best, to_halve=halving
+            )
+
+
+def items_for_equivalence(plan: Plan) -> int | None:
+    """How many items it takes to call arms that answer alike `equivalent`, if the plan has fewer."""
+    levels, margin = [wave.confidence for wave in plan.waves if wave.purpose == "look"], plan.config.study.margin
+    needed = floor(log(1 - max(levels)) / log(1 - margin)) + 1 if levels and 0 < margin < 1 else 0
+    return needed if needed > plan.estimate.items else None
 
 
 def _measured(study: Study, metric: Metric, name: str) -> Prior:
@@ -75,12 +90,10 @@ def _measured(study: Study, metric: Metric, name: str) -> Prior:
 
 
 def _spreads(study: Study, stage: int, metric: Metric) -> list[Spread]:
-    foreign, spreads = foreign_runs(study), []
-    tables = [
-        {run.job.seed: row for run in study.runs_of(arm) if run.job.name not in foreign and (row := run.scores(metric))}
+    foreign = foreign_runs(study)
+    baseline, *others = [
+        {run.job.seed: run for run in study.runs_of(arm) if run.job.name not in foreign and run.scores(metric)}
         for arm in study.plan.stage(stage)
-    ]
-    for table in tables[1:]:
-        if len(seeds := [seed for seed in table if seed in tables[0]]) >= MIN_SEEDS:
-            spreads.append(spread([tables[0][seed] for seed in seeds], [table[seed] for seed in seeds]))
-    return spreads
+    ] or [{}]
+    paired = ([(baseline[seed], run) for seed, run in runs.items() if seed in baseline] for runs in others)
+    return [judged_spread(pairs, metric) for pairs in paired if len(pairs) >= MIN_SEEDS]

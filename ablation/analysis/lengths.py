@@ -11,7 +11,7 @@ import numpy as np
 
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.records import Evaluation, ItemOutcome
-from ablation.stats.intervals import Interval, compare
+from ablation.stats.intervals import Interval, mean_interval
 
 
 def length_difference(
@@ -26,7 +26,7 @@ def length_difference(
             # Each item's pull on a ratio of sums. The row's mean is that ratio, and its spread is the items' part.
             mean = totals.sum() / counts.sum()
             rows.append(mean + (totals - mean * counts) / counts.mean())
-    return compare(np.zeros_like(rows), rows, confidence=confidence) if len(rows) >= MIN_SEEDS else None
+    return mean_interval(rows, confidence=confidence) if len(rows) >= MIN_SEEDS else None
 
 
 def _matched(before: ItemOutcome, after: ItemOutcome, metric: str, outcomes: Sequence[bool]) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from ablation.analysis.comparisons import Comparison
-from ablation.analysis.verdicts import rule, word_for
+from ablation.analysis.verdicts import rule
 from ablation.stats.intervals import Interval
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -49,10 +49,13 @@ def suite_results(
             if found and found.difference and all(seed in own and seed in usual for seed in found.seeds):
                 confidence = 1 - (1 - found.confidence) / len(suites)
                 sides = ([table[seed] for seed in found.seeds] for table in (usual, own))
-                ruling = rule(next(sides), next(sides), confidence, settings.margin)
+                lost = [study.runs_of(side) for side in (study.baseline_of(arm), arm)]
+                first, second = ({run.job.seed for run in runs if run.result.diverged} for runs in lost)
+                diverged = [(seed in first, seed in second) for seed in found.seeds]
+                ruling = rule(next(sides), next(sides), confidence, settings.margin, diverged, found.repeated)
                 # Whatever casts doubt on the runs holds for every set that they were scored on.
                 is_sound = found.verdict and not (found.missing_seeds or found.unfair_seeds)
-                word = word_for(ruling.verdict, ruling.gain_ruled_out) if is_sound else None
+                word = ruling.word if is_sound else None
                 result = replace(result, difference=ruling.difference, confidence=confidence, verdict=word)
             yield result
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from ablation.analysis.forecast import Forecast, Prior, forecasts, read_prior
+from ablation.analysis.forecast import Forecast, Prior, forecasts, items_for_equivalence, read_prior
 from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.grid import grid_total, is_study_sweeper
@@ -153,12 +153,17 @@ def _show_forecasts(plan: Plan, price: Price, prior: Prior) -> None:
         halving = "" if not each.to_halve else f"{each.to_halve.seeds:,} seeds"
         if each.to_halve and each.to_halve.items > plan.estimate.items:
             halving += f" and eval.items={each.to_halve.items}"
-        detects = f"{each.detectable:.3f}" if each.detectable else "nothing"
+        detects = " to ".join(f"{end:.3f}" for end in (each.at_best, each.detectable) if end) or "nothing"
         rows.append((str(each.stage), str(each.look), str(each.seeds), detects, halving, _cost(plan, price, each)))
     say(
         f"\nThe smallest difference in success that each look is likely to detect ({POWER:.0%} power), "
         f"if {prior.source}:\n{columns(rows if plan.config.study.looks > 1 else [row[:-1] for row in rows])}"
     )
+    if needed := items_for_equivalence(plan):
+        say(
+            f"{plan.estimate.items:,} held-out items are too few to call two arms `equivalent` for answering alike. "
+            f"Within study.margin={plan.config.study.margin:g}, that takes {needed:,}."
+        )
     if plan.config.study.looks == 1:
         say("With study.looks=2 or 3, `ablate extend` could build on these runs. Now it would start on new seeds.")
 

@@ -8,7 +8,6 @@ from rich.text import Text
 
 from ablation.cli.views import console, say, show_addition, success_words
 from ablation.records import STEPS
-from ablation.report.scoring_warnings import graded_warning
 from ablation.report.text import counted
 from ablation.storage.files import read_lines
 from ablation.study.record.ledger import Attempt
@@ -22,7 +21,7 @@ _SHOWN_JOBS = 12
 def watch(pictures: Iterator[Study]) -> None:
     screen = console()
     seen: set[str] | None = None
-    shown_at, settled, was_flagged = time.monotonic(), False, False
+    shown_at, settled = time.monotonic(), False
     announced: int | None = None  # additions to the plan
     with Live(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as live:
         for study in pictures:
@@ -30,9 +29,6 @@ def watch(pictures: Iterator[Study]) -> None:
             for name in sorted(ended.keys() - seen) if seen is not None else ():
                 say(f"{_ending_line(study, ended[name])}  ({_budget_left(study)})", screen)
             seen = set(ended)
-            if not was_flagged and study.base and (scores := study.base.evaluation.graded_scores):
-                was_flagged = True
-                say(graded_warning(scores), screen)
             for addition in study.plan.additions[announced:] if announced is not None else ():
                 show_addition(addition, screen)
             announced = len(study.plan.additions)

@@ -6,7 +6,7 @@ from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings
 from ablation.analysis.other_metrics import against_the_base_model, against_the_baseline
-from ablation.report.scoring_warnings import contrast_caveats, scoring_caveats
+from ablation.report.scoring_warnings import contrast_caveats
 from ablation.report.text import counted, listed, number
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -15,9 +15,9 @@ _MOSTLY_USED = 0.9  # of the allowance
 
 
 def all_caveats(findings: Findings, found: Comparison) -> list[str]:
-    """Also why there is no verdict, if so, and any doubt about the scoring."""
+    """Also why there is no verdict, if so."""
     study = findings.study
-    doubts = [] if found.refused or not found.seeds else [*run_caveats(study, found), *scoring_caveats(study)]
+    doubts = [] if found.refused or not found.seeds else run_caveats(study, found)
     suites = (row for row in findings.suites if (row.stage, row.arm) == (found.stage, found.arm))
     opposite = {"better": "worse", "worse": "better"}.get(str(found.word))
     if contrary := [row.suite for row in suites if opposite and row.verdict == opposite]:
@@ -36,7 +36,7 @@ def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
         f"moved the other way: it {'rose' if move.after > move.before else 'fell'} from {number(move.before)} to "
         f"{number(move.after)}."
         for move in against_the_base_model(study, runs)
-    ] + scoring_caveats(study)
+    ]
 
 
 def run_caveats(study: Study, found: Comparison) -> list[str]:
@@ -54,8 +54,6 @@ def run_caveats(study: Study, found: Comparison) -> list[str]:
         caveats.append(
             "Every step that both arms took was identical, so only the number of steps made this difference."
         )
-    if found.difference and found.difference.low == found.difference.high and not found.reason:
-        caveats.append("Every seed and item gave the same difference, so the interval has no width; others might not.")
     if found.missing_seeds and found.seeds:
         caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
     if found.unmatched_seeds:
@@ -67,10 +65,6 @@ def run_caveats(study: Study, found: Comparison) -> list[str]:
         )
     if found.difference and not study.plan.config.budget.steps:
         caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
-    if found.arm_collapses or found.baseline_collapses:
-        counts = {arm.name: found.arm_collapses, found.baseline: found.baseline_collapses}
-        collapsed = listed(f"{counted(count, 'run')} of {name}" for name, count in counts.items() if count)
-        caveats.append(f"{collapsed} collapsed, and with collapses an interval from few seeds is unreliable.")
     return caveats
 
 

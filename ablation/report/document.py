@@ -72,6 +72,7 @@ class ScoreRow:
     update_cost: Cell
     contrast: Cell
     success: Cell
+    collapses: Cell
     difference: Cell
     verdict: Cell
     marks: tuple[int, ...]  # the numbers of the notes that weaken its verdict
@@ -83,7 +84,8 @@ class ScoreRow:
     @property
     def figures(self) -> dict[str, Cell]:
         costs = {"Rollout cost": self.rollout_cost, "Update cost": self.update_cost}
-        return costs | {"Contrast": self.contrast, "Success": self.success, "Difference": self.difference}
+        own = {"Contrast": self.contrast, "Success": self.success, "Collapses": self.collapses}
+        return costs | own | {"Difference": self.difference}
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,8 @@ def _clause(compared: list[Comparison], board: Scoreboard) -> str:
         figure = f", {difference(found.difference)}" if found.difference else ""
         caveat = ", with a caveat" if any(row.marks for row in board.rows if row.arm == found.arm) else ""
         phrase = VERDICT_PHRASES.get(str(found.word), "has no verdict")
-        return f"{found.arm} {phrase} {link} {found.baseline}{figure}{caveat}"
+        among = " in the runs that did not collapse" if 0 < found.judged_pairs < len(found.seeds) else ""
+        return f"{found.arm} {phrase} {link} {found.baseline}{among if found.decided else ''}{figure}{caveat}"
 
     def tally(rest: list[Comparison]) -> str:
         return listed(f"{count} {word}" for word, count in Counter(map(verdict_word, rest)).items())

@@ -114,10 +114,13 @@ def _sentence(findings: JointFindings, effect: Effect) -> str:
 
     clauses = [f"{VERDICT_PHRASES.get(word, 'has no verdict')} {where(names)}" for word, names in grouped.items()]
     parts = [f"Stage {effect.stage}: against {effect.baseline}, {effect.arm} {'. It '.join(clauses)}."]
+    if judged := [found for found in effect.by_setting.values() if found.difference]:
+        most = max(max(found.arm_collapse_bound or 0, found.baseline_collapse_bound or 0) for found in judged)
+        parts.append(f"That is about runs that do not collapse, and in each setting at most {most:.0%} of runs do.")
     if {"better", "worse"} <= grouped.keys():
         parts.append("So its effect depends on the setting.")
-    elif "inconclusive" in grouped and len(grouped) > 1:
-        parts.append("An inconclusive setting does not show that the effect is absent there.")
+    elif grouped.keys() & {"inconclusive", "mixed"} and len(grouped) > 1:
+        parts.append("An undecided setting does not show that the effect is absent there.")
     for setting, found in effect.by_setting.items():
         if caveats := all_caveats(findings.settings[setting], found):
             parts.append(f"With {setting}: {' '.join(caveats)}")
@@ -175,6 +178,7 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
         "Baseline": lambda found: number(found.baseline_success),
         "Arm": lambda found: number(found.arm_success),
         "Difference": lambda found: difference(found.difference),
+        "Collapses": lambda found: f"{found.arm_collapses} against {found.baseline_collapses}" if found.seeds else "",
         "Level": lambda found: percent(found.confidence),
         "Verdict": lambda found: found.word or "none",
         "Tokens, at equal success": lambda found: tokens(found.length_difference),
@@ -187,7 +191,7 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
             margin = next(iter(findings.joint.studies.values())).plan.config.study.margin
             drawing = figures.differences(drawn, dict.fromkeys(effect.by_setting, figures.ARM_COLOUR), margin)
             blocks.append(Figure(f"effect-{index}", "Each dot is a seed, and the band is the margin.", drawing))
-        yield Box("card", blocks, effect.arm, words[0] if len(words) == 1 else "mixed")
+        yield Box("card", blocks, effect.arm, words[0] if len(words) == 1 else "differs")
     if findings.effects:
         yield Text(
             "Intervals are widened for the number of settings, arms and looks (Bonferroni), so that all of a stage's "

@@ -97,8 +97,8 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
         )
         yield Text(
             f"Collapses: {collapses} of {counted(runs, 'run')}. A run has collapsed if it diverged, which scores 0, or "
-            "ended under half of its arm's median or of the base model's success. It stays in the comparison. "
-            "A few seeds can miss a rare collapse altogether, and the interval is then too narrow.",
+            "fell under two thirds of its arm's upper quartile. It counts in the arm's success. A difference is that "
+            "of the seeds on which neither run collapsed, and the verdict bounds the rate of collapses apart.",
             "note",
         )
     if any(wave.look > 1 or wave.after_results for wave in study.plan.waves):

@@ -11,7 +11,7 @@ from ablation.report.caveats import all_caveats, arm_caveats
 from ablation.report.document import Cell, Scoreboard, ScoreRow
 from ablation.report.sentences import metric_words, tuning_sentences
 from ablation.report.settings import differences, fixed_groups
-from ablation.report.text import ABSENT, bounds, counted, factor, listed, number, percent, signed
+from ablation.report.text import ABSENT, bounds, factor, listed, number, percent, signed
 from ablation.stats.intervals import Interval
 
 TITLES = {1: "Stage 1: the implementation varies", 2: "Stage 2: the way of training varies"}
@@ -53,8 +53,6 @@ def _caveats(findings: Findings, arm: ArmSummary) -> list[str]:
             f"Success covers all of an arm's seeds, and this difference only the {len(found.seeds)} that it was judged "
             f"on, where it was {number(found.arm_success)} against {number(found.baseline_success)}."
         )
-    if arm.collapsed_seeds and not found:
-        caveats.append(f"{counted(len(arm.collapsed_seeds), 'run')} collapsed.")
     return caveats
 
 
@@ -63,17 +61,24 @@ def _row(findings: Findings, arm: ArmSummary, marks: tuple[int, ...]) -> ScoreRo
     name = "the run" if plan.single else arm.arm
     contrast, interval = Cell(number(arm.contrast_rate, ".2f")), arm.success_interval
     success = Cell(number(arm.success), f"{number(interval.low)} to {number(interval.high)}" if interval else "")
+    diverged = f"{len(arm.diverged_seeds)} diverged" if arm.diverged_seeds else ""
+    collapses = Cell(
+        f"{len(arm.collapsed_seeds)} of {len(arm.seeds)}" if arm.seeds and not plan.single else "", diverged
+    )
+    own = contrast, success, collapses
     if not found:
         chosen = [result.candidate for result in findings.tuning.get(arm.arm, ()) if result.chosen and arm.stage == 2]
         verdict = Cell("baseline" if len(findings.stage(arm.stage)) > 1 else "")
-        return ScoreRow(name, ", ".join(chosen), Cell(""), Cell(""), contrast, success, Cell(""), verdict, marks)
-    keys = ", ".join(key for own in differences(findings.study, plan.arm(arm.stage, arm.arm)).values() for key in own)
+        return ScoreRow(name, ", ".join(chosen), Cell(""), Cell(""), *own, Cell(""), verdict, marks)
+    keys = ", ".join(
+        key for group in differences(findings.study, plan.arm(arm.stage, arm.arm)).values() for key in group
+    )
     difference = Cell(signed(found.difference.mean), bounds(found.difference)) if found.difference else Cell(ABSENT)
     is_ladder = found.baseline != plan.stage(arm.stage)[0].name
     word = "gated only" if arm.interpreted and found.gate_passed else verdict_word(found)
     verdict = Cell(word, f"against {found.baseline}" if is_ladder else "")
     costs = _cost(found.rollout_cost), _cost(found.update_cost)
-    return ScoreRow(name, keys, *costs, contrast, success, difference, verdict, marks)
+    return ScoreRow(name, keys, *costs, *own, difference, verdict, marks)
 
 
 def _cost(ratio: Interval | None) -> Cell:
@@ -103,7 +108,9 @@ def _caption(findings: Findings, stage: int) -> str:
     relative = "Costs of a step and differences are against the baseline"
     if any(found.baseline != plan.stage(stage)[0].name for found in compared):
         relative += ", or against the arm that a verdict names"
-    return f"Fixed for every arm: the {listed(fixed)}. {success} {relative}.{_levels(compared)}"
+    has_collapses = any(found.difference and found.judged_pairs < len(found.seeds) for found in compared)
+    without = " Success covers all runs, and a difference those that did not collapse." if has_collapses else ""
+    return f"Fixed for every arm: the {listed(fixed)}. {success} {relative}.{without}{_levels(compared)}"
 
 
 def _levels(compared: list[Comparison]) -> str:

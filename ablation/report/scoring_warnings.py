@@ -11,13 +11,17 @@ _NO_CONTRAST = "had rewards that differed, so the reward never told better compl
 
 
 def scoring_warnings(study: Study) -> list[str]:
-    found = [graded_warning(scores)] if (scores := graded_scores(study)) else []
+    found = []
+    if scores := graded_scores(study):
+        found.append(
+            f"The verifier returned numbers other than 0 and 1, such as {scores[-1]:g}, and every score of 1 or more "
+            "was counted as right. So the figures here may not measure success, and no arm has a verdict."
+        )
     if len(rules := rules_in(study)) > 1:
         counts = "; ".join(f"{counted(count, 'result')} by {rule}" for rule, count in rules.items())
         found.append(
-            f"Warning: the verifier's code changed with an upgrade during this study, so its results were scored by "
-            f"different rules ({counts}). Gains over the base model and tuning choices may mix them, and no verdict "
-            "rests on a seed whose two runs do."
+            f"The verifier's code changed with an upgrade during this study, so its results were scored by different "
+            f"rules ({counts}). No verdict, and no gain over the base model, sets one rule against another."
         )
     if flat := _without_contrast(study, study.plan.arms):
         found.append(
@@ -26,17 +30,6 @@ def scoring_warnings(study: Study) -> list[str]:
             "`ablate contrast` shows."
         )
     return found
-
-
-def scoring_caveats(study: Study) -> list[str]:
-    """The short form, which stands beside each verdict."""
-    found = {
-        "The verifier returned numbers other than 0 and 1, so this may not measure right answers.": graded_scores(
-            study
-        ),
-        "The study's results were not all scored by the same rule.": len(rules_in(study)) > 1,
-    }
-    return [caveat for caveat, applies in found.items() if applies]
 
 
 def contrast_caveats(study: Study, *arms: Arm) -> list[str]:
@@ -48,12 +41,3 @@ def _without_contrast(study: Study, arms: Sequence[Arm]) -> str | None:
     if not (names := dict.fromkeys(arm.name for arm in arms if never_had_contrast(study.runs_of(arm)))):
         return None
     return "the run" if study.plan.single else listed(names)
-
-
-def graded_warning(scores: Sequence[float]) -> str:
-    examples = " and ".join(dict.fromkeys(f"{score:g}" for score in (min(scores), max(scores))))
-    return (
-        f"Warning: the verifier returned numbers other than 0 and 1, such as {examples}. Every score of 1 or more "
-        "counts as a right answer, so if a wrong one can earn that, success is overstated. "
-        "Make it return 1 for a right answer and 0 for any other, and give partial credit with reward.functions."
-    )

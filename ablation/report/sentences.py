@@ -10,6 +10,7 @@ from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import LORA, STAGE_GROUPS
 from ablation.report.caveats import arm_caveats, run_caveats
+from ablation.report.claim import claim, collapses
 from ablation.report.scoring_warnings import scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
 from ablation.stats.intervals import POWER, Interval, size_to_detect
@@ -24,9 +25,11 @@ VERDICT_PHRASES = {
     "equivalent": "was equivalent",
     "no gain": "showed no gain",
     "inconclusive": "was inconclusive",
+    "mixed": "was mixed",
 }
 
 _MOSTLY_TRUNCATED = 0.5
+_REPEATED = "The evidence is that it passed the gate, and repeated its baseline's steps and outcomes on every seed."
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
@@ -199,6 +202,8 @@ def _compared(findings: Findings, found: Comparison) -> list[str]:
     clauses = [*_quantities(found), _success(study, found)]
     remarks = [
         found.reason,
+        _REPEATED if found.repeated and found.verdict else None,
+        _collapses(findings, found),
         _final_success(study, found),
         _length(found),
         _suites(findings, found),
@@ -207,12 +212,24 @@ def _compared(findings: Findings, found: Comparison) -> list[str]:
     return [f"{opening}: {'; '.join(clauses)}.", *filter(None, remarks), *run_caveats(study, found)]
 
 
+def _collapses(findings: Findings, found: Comparison) -> str | None:
+    said = [collapses(found, len(found.seeds), _means(found), found.baseline, found.arm)] if found.difference else []
+    for name in found.arm, found.baseline:
+        if lost := set(findings.arms[found.stage, name].diverged_seeds) & set(found.seeds):
+            said.append(f"{counted(len(lost), 'run')} of {name} diverged.")
+    return " ".join(said)
+
+
+def _means(found: Comparison) -> tuple[float, float]:
+    return found.baseline_success or 0.0, found.arm_success or 0.0
+
+
 def _final_success(study: Study, found: Comparison) -> str | None:
     if study.plan.config.study.metric != "curve" or not found.final_difference:
         return None
     return (
-        f"Final success was {number(found.arm_final_success)} against {number(found.baseline_final_success)}, "
-        f"a difference of {difference(found.final_difference)}."
+        f"Final success over all runs was {number(found.arm_final_success)} against "
+        f"{number(found.baseline_final_success)}, a difference of {difference(found.final_difference)}."
     )
 
 
@@ -268,16 +285,5 @@ def _success(study: Study, found: Comparison) -> str:
         return "there is no verdict on held-out success"
     budget = f"at an equal {counted(steps, 'step')}" if steps else "at equal device time"
     look = f", look {found.look}" if max(found.look, settings.looks) > 1 else ""
-    verdict = {
-        "better": "was better",
-        "worse": "was worse",
-        "equivalent": f"was equivalent within \N{PLUS-MINUS SIGN}{settings.margin:g}",
-        "no gain": f"showed no gain as large as {settings.margin:g}",
-        "inconclusive": "was inconclusive",
-    }.get(str(found.word), "has no verdict")
-    return (
-        f"held-out {metric_words(study)} {'at unmatched budgets' if found.unmatched_seeds else budget} {verdict}, "
-        f"{number(found.arm_success)} against {number(found.baseline_success)}, a difference of "
-        f"{signed(found.difference.mean)} ({percent(found.confidence)} interval {bounds(found.difference)}, "
-        f"{counted(len(found.seeds), 'seed')}{look})"
-    )
+    said = claim(found, len(found.seeds), _means(found), found.confidence, settings.margin, look)
+    return f"held-out {metric_words(study)} {'at unmatched budgets' if found.unmatched_seeds else budget} {said}"

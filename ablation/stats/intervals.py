@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from math import ceil, hypot, sqrt
+from math import ceil, exp, hypot, log, sqrt
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,7 @@ from ablation.errors import UsageError, require
 
 POWER = 0.8
 _MAX_SEEDS = 10**9
+_EDGE = 1e-3  # keeps the logit finite
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,13 @@ class Spread:
     seeds: int
     items: int
 
-    def half_width(self, confidence: float) -> float:
+    def parts(self, confidence: float) -> tuple[float, float]:
+        """The seeds' and the items' part of the half-width."""
         seed_part = _t(self.seeds - 1, confidence) * self.seed / sqrt(self.seeds)
-        return hypot(seed_part, _t(self.items - 1, confidence) * self.item / sqrt(self.items) if self.item else 0.0)
+        return seed_part, _t(self.items - 1, confidence) * self.item / sqrt(self.items) if self.item else 0.0
+
+    def half_width(self, confidence: float) -> float:
+        return hypot(*self.parts(confidence))
 
     def detectable(self, confidence: float) -> float:
         """The true difference whose interval excludes zero with the chance `POWER`."""
@@ -46,7 +51,8 @@ def _t(degrees: int, confidence: float) -> float:
 
 def spread(baseline: ArrayLike, candidate: ArrayLike) -> Spread:
     """The seed and item components of two seeds x items tables' differences."""
-    return _spread(_differences(baseline, candidate))
+    before, after = paired_tables(baseline, candidate)
+    return _spread(after - before)
 
 
 def _spread(differences: np.ndarray) -> Spread:
@@ -63,12 +69,42 @@ def _spread(differences: np.ndarray) -> Spread:
 def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.95) -> Interval:
     """Candidate minus baseline, from two seeds x items tables of success.
 
-    A paired Student t over the per-seed means, widened by the item component of the table of differences.
+    A paired Student t over the per-seed means, widened by the item component of the table of differences. For shares
+    from 0 to 1, it is stretched near those ends, and is no narrower than items without variation allow.
     """
     require(0 < confidence < 1, f"confidence is a share such as 0.95, not {confidence}.")
-    differences = _differences(baseline, candidate)
-    mean, half_width = float(differences.mean()), _spread(differences).half_width(confidence)
-    return Interval(mean, mean - half_width, mean + half_width)
+    before, after = paired_tables(baseline, candidate)
+    differences = after - before
+    if not are_shares(before, after):
+        return mean_interval(differences, confidence=confidence)
+    mean, (seed_part, item_part) = float(differences.mean()), _spread(differences).parts(confidence)
+    seeds, items = differences.shape
+    floor = unseen_share(items, confidence) * float((np.ptp(differences, axis=0) < 1e-12).mean()) if items > 1 else 0.0
+    runs, quantile = np.array([before.mean(1), after.mean(1)]), _t(seeds - 1, confidence)
+    means, half_widths = runs.mean(1).tolist(), (quantile * runs.std(1, ddof=1) / sqrt(seeds)).tolist()
+    below, above = (max(floor, hypot(seed_part * _stretch(means, half_widths, way), item_part)) for way in (-1, 1))
+    return Interval(mean, mean - below, mean + above)
+
+
+def unseen_share(items: int, confidence: float) -> float:
+    """The largest share of all items that a sample of so many can miss altogether: about 3 / items at 95%."""
+    return 1 - (1 - confidence) ** (1 / items)
+
+
+def _stretch(means: list[float], half_widths: list[float], way: int) -> float:
+    """Near 0 or 1, runs stray rarely and far, and only inwards, so a few of them understate that side.
+
+    Each arm's own half-width is laid out along the logit scale, and the factor is the square of how much they grow.
+    """
+    if not (plain := hypot(*half_widths)):
+        return 1.0
+    return max(1.0, hypot(_reach(means[0], -way * half_widths[0]), _reach(means[1], way * half_widths[1])) / plain) ** 2
+
+
+def _reach(mean: float, step: float) -> float:
+    mean = min(max(mean, _EDGE), 1 - _EDGE)
+    logit = log(mean / (1 - mean)) + step / (mean * (1 - mean))
+    return 1 / (1 + exp(min(-logit, 700))) - mean
 
 
 def size_to_detect(seen: Spread, difference: float, confidence: float) -> Spread | None:
@@ -86,21 +122,27 @@ def size_to_detect(seen: Spread, difference: float, confidence: float) -> Spread
 
 
 def mean_interval(values: ArrayLike, *, confidence: float = 0.95) -> Interval:
-    """The Student t interval of a mean."""
-    column = np.asarray(values, float).reshape(-1, 1)
-    return compare(np.zeros_like(column), column, confidence=confidence)
+    """The Student t interval of a mean over seeds. A seeds x items table also gets its item component."""
+    table = np.asarray(values, float)
+    table = table.reshape(len(table), -1)
+    mean, half_width = float(table.mean()), _spread(table).half_width(confidence)
+    return Interval(mean, mean - half_width, mean + half_width)
 
 
-def _differences(baseline: ArrayLike, candidate: ArrayLike) -> np.ndarray:
+def are_shares(*tables: np.ndarray) -> bool:
+    return all(table.min() >= 0 and table.max() <= 1 for table in tables)
+
+
+def paired_tables(baseline: ArrayLike, candidate: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     try:
         before, after = np.asarray(baseline, float), np.asarray(candidate, float)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"compare needs two tables of numbers, with every item on every seed: {error}") from error
+        raise UsageError(f"A comparison needs two tables of numbers, with every item on every seed: {error}") from error
     require(
         before.ndim == 2 and before.shape == after.shape and before.shape[0] >= 2 and before.shape[1] >= 1,
-        f"compare needs two seeds x items tables of one shape, with 2 seeds or more; got {before.shape} and "
-        f"{after.shape}.",
+        "A comparison needs two seeds x items tables of one shape, with 2 seeds or more; "
+        f"got {before.shape} and {after.shape}.",
     )
     finite = np.isfinite(before).all() and np.isfinite(after).all()
-    require(finite, "compare was given a value that is not finite. Score a diverged run 0.")
-    return after - before
+    require(finite, "A score is not finite. Score a diverged run 0.")
+    return before, after

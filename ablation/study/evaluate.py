@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ablation.config import RunConfig
 from ablation.model.device import now
 from ablation.model.policy import Policy
-from ablation.records import Evaluation, Example, ItemOutcome, Problem, Split, graded
+from ablation.records import Evaluation, Example, ItemOutcome, Problem, Split
 from ablation.rewards.grader import Judge
 from ablation.rollout.engine import sample_share
 from ablation.rollout.evaluating import evaluation_engine
@@ -46,8 +46,7 @@ def evaluate(config: RunConfig, policy: Policy, data: Path, split: Split) -> Eva
             for name in (config.task.named_suites if split == "held_out" else ())
         }
     seconds = primary.seconds + sum(suite.seconds for suite in suites.values())
-    scores = graded(score for own in Ranks.current().gather(judge.scorer.graded_scores) for score in own)
-    return replace(primary, suites=suites, seconds=seconds, graded_scores=scores)
+    return replace(primary, suites=suites, seconds=seconds)
 
 
 def evaluate_mark(config: RunConfig, policy: Policy, data: Path, split: Split, mark: int) -> list[float]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, SupportsFloat
 
 from ablation.config import VerifierConfig
 from ablation.errors import UsageError
-from ablation.records import PASS_SCORE, Problem, graded
+from ablation.records import PASS_SCORE, Problem
 from ablation.stats.seeds import stream_seed
 from ablation_verifiers import Outcome, Verdict
 from ablation_verifiers.references import PRECEDENCE
@@ -93,13 +93,11 @@ class Scorer:
         self._random_reward = config.random_reward if training else None
         self._recent_errors: deque[str | None] = deque(maxlen=ERROR_WINDOW)  # the problem's id, or None
         self._lock = threading.Lock()
-        self.graded_scores: tuple[float, ...] = ()
 
     def score(self, problem: Problem, texts: Sequence[str | None]) -> tuple[tuple[float, ...], tuple[str, ...]]:
         """Scores and outcomes of a problem's completions. None is a truncated one, which earns nothing."""
         judged = [(0.0, TRUNCATED) if text is None else self._judge(problem, text) for text in texts]
         rewards = tuple(reward for reward, _ in judged)
-        self.graded_scores = graded((*self.graded_scores, *rewards))
         if self._random_reward is not None:
             rewards = self._coin_flips(problem, texts)
         return rewards, tuple(outcome for _, outcome in judged)
@@ -137,6 +135,12 @@ class Scorer:
                 tried.append((*_interpret(self._verifier(**self._arguments.of(problem, text, answer))), None))
             except Exception as error:
                 tried.append((0.0, Verdict(Outcome.ERROR, repr(error)), error))
+            if (score := tried[-1][0]) not in (0, 1):
+                raise UsageError(
+                    f"The verifier {self._name} returned {score:g}. It measures success, so it must return 1 for a "
+                    "right answer and 0 for any other. Move credit for the format, and any other partial credit, into "
+                    "the reward, with reward.format or reward.functions."
+                )
             if tried[-1][1].correct:
                 break
         return max(tried, key=lambda each: (each[0], -PRECEDENCE.index(each[1].outcome)))
@@ -146,5 +150,5 @@ def _interpret(result: object) -> tuple[float, Verdict]:
     if isinstance(result, Verdict):
         return float(result.correct), result
     if not isinstance(result, SupportsFloat) or not math.isfinite(result):
-        raise TypeError(f"a verifier returns a bool, a finite number or a Verdict, not {result!r}")
+        raise TypeError(f"a verifier returns a bool, 0, 1 or a Verdict, not {result!r}")
     return float(result), Verdict.of(float(result) >= PASS_SCORE)

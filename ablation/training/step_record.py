@@ -3,7 +3,7 @@
 from collections import Counter
 from statistics import fmean, pvariance
 
-from ablation.records import StepRecord, graded, mean_or_none
+from ablation.records import StepRecord, mean_or_none
 from ablation.training.trainer import StepWork
 
 _FIELDS = ("kl", "update_kl", "clip_fraction")
@@ -40,7 +40,6 @@ def step_record(step: int, device_seconds: float, seconds: float, work: StepWork
         outcomes=dict(Counter(outcome for outcome, _ in judged)),
         entropy=work.entropy,
         logprob_gap=work.logprob_gap,
-        graded_scores=graded(score for group in groups for score in group.scores or group.rewards),
         pass_rate=sum(group.passes for group in groups) / len(completions),
         right_length=mean_or_none(len(row.tokens) for outcome, row in judged if outcome == "right"),
         wrong_length=mean_or_none(len(row.tokens) for outcome, row in judged if outcome != "right"),

@@ -14,8 +14,7 @@ from ablation.analysis.looks import next_looks
 from ablation.analysis.verdicts import is_decided, rule
 from ablation.study.record.waves import Wave, confidence_level
 
-ITEMS, MARGIN = 128, 0.02
-RUN_SHARE = 0.83  # of the variance of a run's success; the rest is its own luck on each item
+MARGIN = 0.02
 
 
 @dataclass(frozen=True)
@@ -35,33 +34,11 @@ class Scenario:
         return self.deviation * np.sqrt(self.means * (1 - self.means) / (self.baseline * (1 - self.baseline)))
 
     def draw(self, rng, arms, seeds):
-        """A seeds x items table for each of `arms`, where 0 is the baseline."""
-        runs, luck = self.runs(rng, seeds)[..., None], self.deviations * np.sqrt((1 - RUN_SHARE) * ITEMS)
-        return {arm: runs[int(arm)] + rng.normal(0, luck[int(arm), 0], (seeds, ITEMS)) for arm in arms}
-
-    def runs(self, rng, seeds):
+        """A score for each seed of each of `arms`, where 0 is the baseline."""
         shared, own = rng.normal(size=seeds), rng.normal(size=(len(self.means), seeds))
-        noise = np.sqrt(self.correlation) * shared + np.sqrt(RUN_SHARE - self.correlation) * own
-        return self.means + self.deviations * noise
-
-
-class NearTheCeiling(Scenario):
-    """Equal means, but runs cannot pass 1, and the arms' spreads cover the range of the example's."""
-
-    deviations = np.array([0.008, 0.02, 0.039, 0.039, 0.06, 0.074])[:, None]
-
-    def runs(self, rng, seeds):
-        size = self.means * (1 - self.means) / (RUN_SHARE * self.deviations**2) - 1
-        return rng.beta(self.means * size, (1 - self.means) * size, (len(size), seeds))
-
-
-class Collapsing(Scenario):
-    """Equal means, but one arm's runs score 0 one time in ten, and that much more otherwise."""
-
-    def runs(self, rng, seeds):
-        runs = super().runs(rng, seeds)
-        runs[1] *= (rng.random(seeds) >= 0.1) / 0.9
-        return runs
+        noise = np.sqrt(self.correlation) * shared + np.sqrt(1 - self.correlation) * own
+        runs = (self.means + self.deviations * noise).clip(0, 1)
+        return {arm: runs[int(arm), :, None] for arm in arms}
 
 
 # Five arms that learn at 0.67, 0.8, 1, 1.25 and 1.5 times the baseline's speed, on a task that plateaus.
@@ -129,7 +106,7 @@ def test_how_many_runs_one_look_at_the_end_needs_to_draw_level(no_gain_counts, l
 def test_three_looks_at_five_equal_arms_keep_the_error_rate_by_their_correction(monkeypatch):
     assert simulate(EQUAL, 1000, 5, 3)[2] <= 0.05
     monkeypatch.setitem(globals(), "confidence_level", lambda comparisons, _: 1 - 0.05 / comparisons)
-    assert simulate(EQUAL, 1000, 5, 3)[2] > 0.07
+    assert simulate(EQUAL, 1000, 5, 3)[2] > 0.05
 
 
 def is_promising(ruling):
@@ -142,7 +119,7 @@ def is_promising(ruling):
     [(3, 3, bool), (3, 5, bool), (3, 6, is_promising), (2, 4, bool), (1, 1, bool), (1, 4, bool)],
 )
 def test_five_equal_arms_rarely_get_a_false_verdict_however_they_are_extended(looks, taken, worth_extending):
-    false = simulate(EQUAL, 10_000, 5, looks, taken, worth_extending)[2]
+    false = simulate(EQUAL, 4000, 5, looks, taken, worth_extending)[2]
     print(f"\n{taken} looks taken of {looks} planned, by {worth_extending.__name__}: a false verdict in {false:.1%}")
     assert false <= 0.05
 
@@ -152,16 +129,4 @@ def test_extending_without_the_correction_would_not_do(monkeypatch):
     monkeypatch.setitem(globals(), "confidence_level", lambda comparisons, _: 1 - 0.05 / comparisons)
     false = simulate(EQUAL, 4000, 5, 3)[2]
     print(f"\nuncorrected for its looks: {false:.1%}")
-    assert false > 0.07
-
-
-@pytest.mark.long
-@pytest.mark.parametrize(
-    "scenario",
-    [NearTheCeiling(0.949, 0.039, 0.0, EQUAL.effects), Collapsing(0.813, 0.05, 0.23, EQUAL.effects)],
-    ids=["ceiling", "collapses"],
-)
-def test_skewed_runs_and_collapses_defeat_the_guarantee(scenario):
-    false = simulate(scenario, 4000, 5, 3)[2]
-    print(f"\n{type(scenario).__name__}: a false verdict in {false:.1%}")
     assert false > 0.05

@@ -19,7 +19,7 @@ def forecast(tiny_model, capsys):
         assert (
             dispatch(["plan", f"model.name={tiny_model}", "objective=grpo,dr_grpo", "budget.hours=9", *overrides]) == 0
         )
-        rows = re.findall(r"^2 +(\d+) +(\d+) +([\d.]+) +(\d+) seeds", capsys.readouterr().out, re.MULTILINE)
+        rows = re.findall(r"^2 +(\d+) +(\d+) +(?:\S+ to )?([\d.]+) +(\d+) seeds", capsys.readouterr().out, re.MULTILINE)
         return [tuple(map(float, row)) for row in rows]
 
     return plan
@@ -34,7 +34,19 @@ def test_the_difference_that_plan_names_is_detected_four_times_in_five(forecast)
 
 def test_the_seeds_that_plan_names_halve_it(forecast):
     [(_, _, difference, seeds)] = forecast("seed=range(5)")
-    assert forecast(f"seed=range({seeds:.0f})")[0][2] <= difference / 2 < forecast(f"seed=range({seeds - 1:.0f})")[0][2]
+    enough, fewer = (forecast(f"seed=range({count:.0f})")[0][2] for count in (seeds, seeds - 1))
+    assert enough <= difference / 2 < fewer
+
+
+def test_without_a_prior_the_forecast_is_a_range_and_few_items_are_named(tiny_model, capsys):
+    def plan(*overrides):
+        dispatch(["plan", f"model.name={tiny_model}", "objective=grpo,dr_grpo", "seed=range(5)", *overrides])
+        return capsys.readouterr().out
+
+    shown = plan("eval.items=148")
+    assert "0.039 to 0.085" in shown and " 0.092 to 0.200 " in shown
+    assert "148 held-out items are too few" in shown and "that takes 149" in shown
+    assert "too few" not in plan("eval.items=149")
 
 
 def test_an_earlier_study_gives_the_spread_that_it_measured(forecast, first_example, tmp_path):

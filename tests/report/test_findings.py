@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 
@@ -118,11 +119,32 @@ def test_what_kept_every_arm_from_learning_comes_before_the_verdicts(make_study,
 
 
 @pytest.mark.parametrize("success", [None, 0.05])
-def test_a_collapse_stays_in_the_comparison_and_is_counted(pair, success):
+def test_a_collapse_stays_in_the_record_and_is_counted(pair, success):
     found, sentence = conclude(pair.train(arm=[0.8, success, 0.78]))
     assert found.seed_differences == pytest.approx((0.3, (success or 0) - 0.52, 0.3))
-    assert (found.verdict, found.arm_collapses, found.baseline_collapses) == ("inconclusive", 1, 0)
-    assert "1 run of arm collapsed" in sentence
+    assert (found.verdict, found.arm_collapses, found.baseline_collapses) == ("mixed", 1, 0)
+    assert (found.difference.mean, found.arm_success) == pytest.approx((0.3, (1.58 + (success or 0)) / 3))
+    assert "1 of 3 runs of arm collapsed and 0 of baseline, so their rates are at most 86% and 63%" in sentence
+
+
+def test_an_arm_that_diverges_after_steps_like_its_baselines_is_not_called_identical(pair):
+    pair.train(arm=[None] * 3)
+    for seed in range(3):
+        usual, own = (pair.plan.job_folder(pair.folder, pair.job(arm, seed)) / STEPS for arm in ("baseline", "arm"))
+        own.write_text("".join(usual.read_text().splitlines(keepends=True)[:2]))
+    found, sentence = conclude(pair)
+    assert (found.word, found.arm_collapses) == ("worse", 3) and "3 runs of arm diverged." in sentence
+
+
+@pytest.mark.parametrize(("copied", "verdict"), [((STEPS, HELD_OUT), "equivalent"), ((HELD_OUT,), "inconclusive")])
+def test_a_gated_arm_that_repeats_its_baseline_is_equivalent_on_few_items(make_study, copied, verdict):
+    made = make_study(items=16).check().train(reference=[0.5, 0.6, 0.4], fused=[0.5, 0.6, 0.4])
+    for seed, name in product(range(3), copied):
+        usual, own = (made.plan.job_folder(made.folder, made.job(arm, seed)) / name for arm in ("reference", "fused"))
+        own.write_text(usual.read_text().replace('"grad_norm": 1.0', '"grad_norm": 1.00001'))
+    found, sentence = conclude(made, "fused", stage=1)
+    assert found.verdict == verdict
+    assert ("repeated its baseline's steps and outcomes" in sentence) == (verdict == "equivalent")
 
 
 def test_arms_that_solve_nothing_are_not_called_equivalent(make_study):
@@ -130,18 +152,33 @@ def test_arms_that_solve_nothing_are_not_called_equivalent(make_study):
     assert (conclude(made)[0].verdict, conclude(made)[0].gain_ruled_out) == ("inconclusive", False)
 
 
-def test_an_interval_without_width_is_not_passed_off_as_certainty(make_study):
-    made = make_study(stage2=["baseline", "arm"]).check().train(baseline=[1.0] * 3, arm=[1.0] * 3)
-    assert "the interval has no width" in conclude(made)[1]
+def test_sixteen_items_that_both_arms_solve_do_not_make_them_equivalent(make_study):
+    made = make_study(stage2=["baseline", "arm"], items=16).check().train(baseline=[1.0] * 3, arm=[1.0] * 3)
+    found, _ = conclude(made)
+    assert found.word == "inconclusive" and found.difference.high == pytest.approx(3 / 16, rel=0.1)
 
 
-@pytest.mark.parametrize("fields", [{"allowance_used": 90.0}, {"hardware": {"device": "Other GPU"}}])
-def test_an_unmatched_run_is_marked(pair, fields):
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"allowance_used": 90.0}, "different amounts of time"),
+        ({"allowance": 40.0, "allowance_used": 40.0}, "different amounts of time"),
+        ({"hardware": {"device": "Other GPU"}}, "different kinds of device"),
+    ],
+)
+def test_a_verdict_that_rests_on_an_unmatched_run_is_withheld(pair, fields, cause):
     pair.train(arm=[0.8, 0.82]).run("arm", 2, 0.78, **fields)
     found, sentence = conclude(pair)
-    assert found.unmatched_seeds == (2,)
-    assert "at unmatched budgets" in sentence
-    assert "not matched in budget or hardware on seed 2" in sentence
+    assert (found.verdict, found.unmatched_seeds, found.unfair_seeds) == (None, (2,), (2,))
+    assert cause in found.reason and "not matched in budget or hardware on seed 2" in sentence
+
+
+@pytest.mark.parametrize(("steps", "verdict"), [(12, "better"), (9, None)])
+def test_at_equal_steps_another_device_is_fair_and_fewer_steps_are_not(make_study, steps, verdict):
+    made = make_study(stage2=["baseline", "arm"], budget={"steps": 12}).check()
+    made.train(baseline=BASELINE, arm=[0.8, 0.82])
+    made.run("arm", 2, 0.78, steps=steps, **{"hardware": {"device": "Other GPU"}} if steps == 12 else {})
+    assert conclude(made)[0].verdict == verdict
 
 
 def test_time_that_whole_steps_left_unused_is_said(pair):

@@ -45,7 +45,7 @@ def test_the_terminal_ends_with_the_scoreboards(make_study, capsys):
 
 
 def test_an_equivalent_arm_is_said_to_be_equivalent_to_its_baseline(make_study):
-    made = make_study(stage2=["baseline", "arm"], items=20).check().train(baseline=[0.5] * 3, arm=[0.5] * 3)
+    made = make_study(stage2=["baseline", "arm"], items=400).check().train(baseline=[0.5] * 3, arm=[0.5] * 3)
     assert write_report(made.folder).conclusion.startswith("At equal device time, arm was equivalent to baseline")
 
 
@@ -94,7 +94,16 @@ def test_unmatched_budgets_and_too_few_steps_reach_the_conclusion_the_next_step_
     for seed in range(3):
         made.run("baseline", seed, 0.3, steps=2)
         made.run("β", seed, 0.8 + seed / 20, steps=2, allowance_used=200.0)
-    assert write_report(made.folder).conclusion.startswith("At budgets that were not all matched, β was better")
+    assert write_report(made.folder).conclusion.startswith("At budgets that were not all matched, there is no verdict")
     latex = (made.folder / "tables" / "scoreboard-stage2.tex").read_text(encoding="utf-8")
     assert "too few to learn from" in latex and latex.isascii()
     assert "More seeds would not help." in (made.folder / "report.md").read_text(encoding="utf-8")
+
+
+def test_a_row_has_its_collapses_and_the_mean_over_all_runs(make_study):
+    made = make_study(stage2=["baseline", "arm"], seeds=4).check()
+    report = write_report(made.train(baseline=[0.5] * 4, arm=[0.7, 0.7, None, 0.7]).folder)
+    rows = report.scoreboards[0].rows
+    assert [row.collapses for row in rows] == [("0 of 4", ""), ("1 of 4", "1 diverged")]
+    assert (rows[1].success.text, rows[1].difference.text, rows[1].verdict.text) == ("0.525", "+0.200", "mixed")
+    assert "Another look at arm" in report.advice[0]

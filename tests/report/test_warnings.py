@@ -54,9 +54,9 @@ def test_a_slow_run_that_took_all_its_steps_is_matched(make_study):
     assert (found["verdict"], found["unmatched_seeds"]) == ("worse", [])
 
 
-def test_a_verifier_with_other_numbers_is_flagged_beside_the_verdict(make_study):
+def test_stored_runs_whose_verifier_gave_other_numbers_get_no_verdict(make_study):
     found, spoken = judged(study_with(make_study, {"graded_scores": (2.0,)}))
-    assert "other than 0 and 1" in found["sentence"] and "such as 2." in spoken
+    assert (found["verdict"], found["follow_up"]) == (None, None) and "other than 0 and 1, such as 2," in spoken
 
 
 def test_a_reward_that_never_varied_is_flagged_beside_the_verdict(make_study):
@@ -78,8 +78,8 @@ def test_runs_scored_by_two_releases_are_not_compared_in_silence(make_study):
     assert found["verdict"] is None and "scored by different rules" in found["reason"]
     assert "3 results by a later rule" in spoken
     later = {"scoring_rule": "a later rule"}
-    found, _ = judged(study_with(make_study, later, later))
-    assert found["verdict"] == "worse" and "not all scored by the same rule" in found["sentence"]
+    found, spoken = judged(study_with(make_study, later, later))
+    assert found["verdict"] == "worse" and "against the base model's" not in spoken
 
 
 def test_the_rule_follows_the_verifiers_code_and_not_its_comments(tiny_config, tmp_path, monkeypatch):

@@ -36,6 +36,12 @@ class Rehearsal:
     def study(self):
         return self._study.reread()
 
+    def with_items(self, count):
+        """Four items that never vary bear no verdict out."""
+        items = tuple(replace(self.EVALUATION.items[n % 4], id=f"item-{n}") for n in range(count))
+        self.EVALUATION = replace(self.EVALUATION, items=items)
+        return self
+
     def due(self):
         if addition := due_addition(study := advance(self.study)[0]):
             append(study.plan, study.folder, addition)

@@ -29,7 +29,7 @@ FILES = {
     "frozen_parts/deeper.py": "SIGN = +1\n",
     "unused.py": "",
     "verifier/mine.yaml": "_target_: frozen_verifier.verify",
-    "frozen_verifier.py": "def verify(completion, answer):\n    return 2 * (len(completion) % 2)\n",
+    "frozen_verifier.py": "def verify(completion, answer):\n    return len(completion) % 2\n",
 }
 
 
@@ -144,7 +144,7 @@ def test_a_real_study_refuses_an_edit_with_no_stop_in_between(ablate, tiny_model
     assert driver.wait(300) == 2 and f"{name} has changed" in driver.output()
     assert not any(run.attempts for run in read_study(folder).runs)
     (mine / name).write_text(FILES[name])
-    assert "other than 0 and 1" in ablate.run("resume", folder)
+    ablate.run("resume", folder)
     assert json.loads((folder / "verdict.json").read_text())["finished"]
 
 

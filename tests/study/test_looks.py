@@ -273,7 +273,7 @@ def test_an_arm_that_cannot_differ_gets_no_verdict_and_no_further_look(rehearse,
 
 def test_each_rung_of_a_ladder_is_judged_against_the_one_below_it(rehearse):
     ladder = "sampling.group_size=2,4,8,16", "study.against=previous"
-    play = rehearse(*ladder, "seed=0,1,2", *FIXED, "study.looks=2")
+    play = rehearse(*ladder, "seed=0,1,2", *FIXED, "study.looks=2").with_items(32)
     play.pass_checks()
     steady = {2: 0.2, 4: 0.5, 8: 0.8}
     play.train(lambda job: steady.get(job.arm.config.sampling.group_size) or (0.7, 0.9)[job.seed % 2])
@@ -301,7 +301,7 @@ def test_an_arm_names_an_earlier_arm_of_its_stage_and_steps_over_one_that_is_onl
 
 
 def test_the_conclusion_of_a_ladder_names_the_rung_that_lost(rehearse):
-    play = rehearse("sampling.group_size=2,4,8", "study.against=previous", "seed=0,1,2")
+    play = rehearse("sampling.group_size=2,4,8", "study.against=previous", "seed=0,1,2").with_items(32)
     play.pass_checks()
     play.train(lambda job: {2: 0.8, 4: 0.2, 8: 0.5}[job.arm.config.sampling.group_size] + job.seed / 100)
     conclusion = write_report(play.study.folder).conclusion
@@ -310,7 +310,7 @@ def test_the_conclusion_of_a_ladder_names_the_rung_that_lost(rehearse):
 
 def test_a_rung_that_fails_the_gate_costs_the_next_no_verdict(rehearse):
     arms = "+study.stage1={a:['kernel=reference'],b:['kernel=fused'],c:['kernel=reference','update=dense']}"
-    play = rehearse(arms, "study.against=previous", "seed=0,1,2")
+    play = rehearse(arms, "study.against=previous", "seed=0,1,2").with_items(32)
     play.pass_checks(failing=["kernel=fused"])
     play.train(lambda job: (0.8 if job.arm.name == "c" else 0.3) + job.seed / 100)
     found = comparison(play, "c", stage=1)

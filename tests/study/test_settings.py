@@ -130,7 +130,7 @@ def test_the_smallest_budget_that_is_named_does_for_every_setting(joint):
 
 
 def test_suites_get_verdicts_of_their_own_at_a_level_that_covers_them_all(rehearse):
-    played = rehearse("objective=grpo,dr_grpo", "seed=0,1,2")
+    played = rehearse("objective=grpo,dr_grpo", "seed=0,1,2").with_items(200)
     played.pass_checks()
     played.train(succeeding(0.3, 0.01))
     study, usual = played.study, played.EVALUATION

@@ -54,3 +54,11 @@ def test_random_rewards_ignore_the_answer_in_training_only():
     assert outcomes == ("right", "wrong") * 500
     assert score(0)[0] == rewards != score(1)[0]
     assert score(0, training=False)[0] == (1, 0) * 500
+
+
+@pytest.mark.parametrize("score", [3, 0.5, -1])
+def test_a_score_other_than_0_and_1_is_refused(score, monkeypatch):
+    scorer = scorer_of(lambda completion, answer: {"7": 1.0, "8": 0}.get(completion, score), monkeypatch)
+    assert scorer.score(PROBLEM, ["7", "8"]) == ((1, 0), ("right", "wrong"))
+    with pytest.raises(UsageError, match=f"returned {score}. .* into the reward"):
+        scorer.score(PROBLEM, ["9"])

@@ -61,7 +61,7 @@ def test_a_pass_is_what_the_verifier_calls_right(play, tmp_path):
     play(lambda step: 30, [consoled, mixed, group((1, 1), ("right", "right")), group((0, 1), ("wrong", "right"))])
     (line,) = read_lines(tmp_path / STEPS)
     assert (line["all_fail_rate"], line["all_pass_rate"], line["contrast_rate"]) == (0.5, 0.25, 0.5)
-    assert (consoled.passes, mixed.passes, line["graded_scores"]) == (0, 0, [0.1, 0.6])
+    assert (consoled.passes, mixed.passes) == (0, 0)
 
 
 @pytest.mark.parametrize(("share", "checkpoints"), [(0.02, 3), ("null", 13)])

@@ -13,7 +13,7 @@ from ablation.errors import Diverged, UsageError
 from ablation.host import machine
 from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy
-from ablation.records import CHECKPOINT, Evaluation, graded
+from ablation.records import CHECKPOINT, Evaluation
 from ablation.storage.files import write_json
 from ablation.storage.schema import to_plain
 from ablation.study.budget.clock import AllowanceClock
@@ -93,7 +93,6 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
     study = study.reread_job(job)
     earlier = sum(attempt.device_seconds for attempt in study.attempts if attempt.ending)
     taken = summarise_steps(folder)
-    outcome["graded_scores"] = graded((*outcome.get("graded_scores", ()), *taken.get("graded_scores", ())))
     result = RunResult(
         stage=job.arm.stage,
         arm=job.arm.name,
@@ -167,7 +166,6 @@ def _evaluate(
         seconds += sum(point.device_seconds for point in curve.points)
     return _success_fields(job, config, successes) | {
         "evaluation_seconds": seconds,
-        "graded_scores": evaluation.graded_scores,
         "evaluated_length": evaluation.length(config.study.metric),
         "evaluated_right_length": evaluation.length(config.study.metric, right=True),
         "evaluated_wrong_length": evaluation.length(config.study.metric, right=False),

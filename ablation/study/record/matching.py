@@ -59,8 +59,22 @@ class Usual:
             return f"It did not get its device: a speed probe ran at {speed:.0%} of the other runs' rate."
         return None
 
-    def is_fair_pair(self, first: RunResult, second: RunResult) -> bool:
-        """Two runs that were starved alike still compare, as when a study has more workers than cores."""
+    def unfairness(self, first: RunResult, second: RunResult) -> str | None:
+        """Why the two runs of a seed had unequal chances, if so."""
+        pair = first, second
+        if any(run.status != "completed" for run in pair) or first.steps == second.steps == self.steps:
+            return None
+        if first.hardware.get("device") != second.hardware.get("device"):
+            return "the two runs had different kinds of device"
+        if not self._starved_alike(first, second):
+            return "a run did not get its device"
+        if self.steps is not None:
+            return "a run's allowance ended before its steps did" if first.steps != second.steps else None
+        given = [max(run.allowance or 0.0, run.allowance_used) for run in pair]
+        return "the two runs had different amounts of time" if max(given) > (1 + MATCH_TOLERANCE) * min(given) else None
+
+    def _starved_alike(self, first: RunResult, second: RunResult) -> bool:
+        """Such runs still compare, as when a study has more workers than cores."""
         if not (self.starvation(first) or self.starvation(second)):
             return True
         is_slowed = min(self._speed(first), self._speed(second)) < SLOW_DEVICE  # or the probes differ by noise

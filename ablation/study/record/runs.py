@@ -9,7 +9,7 @@ from typing import Any
 
 from ablation.config import Metric
 from ablation.errors import UsageError
-from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord, graded
+from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord
 from ablation.storage.files import read_lines, safetensors_header
 from ablation.storage.migrations import migrated
 from ablation.study.record.ledger import Attempt
@@ -70,7 +70,7 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
         return {"steps": 0}
     sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
     means = {key: fmean(line[key] for line in lines) for key in _AVERAGED}
-    scores = graded(score for line in lines for score in line.get("graded_scores", ()))
+    scores = tuple(sorted({score for line in lines for score in line.get("graded_scores", ())}))
     sums["checkpoint_seconds"] = sum(line.get("checkpoint_seconds", 0.0) for line in lines)
     return {"steps": len(lines), "graded_scores": scores} | sums | means | _device_use(lines)
 

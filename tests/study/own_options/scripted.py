@@ -43,6 +43,10 @@ def accepts_half(completion, answer):
     return zlib.crc32(completion.encode()) % 2 == 0
 
 
+def pays_for_the_format(completion, answer):
+    return 1 + 2 * accepts_half(completion, answer)
+
+
 def held_in_the_final_evaluation(completion, answer):
     """A verifier that holds a single run's first attempt once it has trained."""
     if attempt_at_a_run() == 1 and Path(sys.argv[-2], "checkpoint.safetensors").exists():
