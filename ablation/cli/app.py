@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import chdir
+from enum import Enum
 from pathlib import Path
 
 import hydra
@@ -39,7 +40,6 @@ from ablation.training.support import check_supported
 _MULTIRUN = ("-m", "--multirun")
 _SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")
 _SHOWING_VALUES = ("job", "hydra", "all", "config", "defaults", "defaults-tree", "plugins", "searchpath")
-_MINIMISES = "The sweeper minimises, and is given success. Add hydra.sweeper.direction=maximize."
 
 
 class RunUnfinished(Exception):
@@ -54,8 +54,10 @@ def main(argv: list[str]) -> int:
     # Composed before Hydra does, which would answer bad input with a stack trace, or after making its folder.
     baseline = first_values(overrides, config_dir) if multirun or showing else overrides
     composed = compose_with_hydra(baseline, config_dir)
+    # Optuna minimises unless told otherwise. Its own default is an enum, and whatever a user writes is text.
+    aim = ["hydra.sweeper.direction=maximize"] if isinstance(composed.hydra.sweeper.get("direction"), Enum) else []
     if showing:
-        return start_hydra([*with_hydra_defaults(baseline), *flags, *showing])
+        return start_hydra([*with_hydra_defaults(baseline), *aim, *flags, *showing])
     if not multirun and composed.hydra.mode != RunMode.MULTIRUN:
         _check_single(composed, config_dir)
     elif not is_study_sweeper(composed):
@@ -65,7 +67,7 @@ def main(argv: list[str]) -> int:
             require_unused(Path(folder))
             require_unused(Path(folder, "0"))
         say(grid_total(overrides, config_dir))
-    return start_hydra([*with_hydra_defaults(overrides), *flags, *(["--multirun"] if multirun else [])])
+    return start_hydra([*with_hydra_defaults(overrides), *aim, *flags, *(["--multirun"] if multirun else [])])
 
 
 def run_one(composed: DictConfig) -> float | None:
@@ -96,7 +98,6 @@ def _run(composed: DictConfig, own: HydraConf) -> float | None:
             config_dir=config_dir,
             arms=(Arm(stage=2, name="baseline", overrides=(), config=config),),
             seeds=(config.seed,),
-            warnings=(_MINIMISES,) if optimised and "minimize" in str(own.sweeper.get("direction")) else (),
             split="dev" if optimised else "held_out",
         )
         study = create_study(request, Path(own.runtime.output_dir))

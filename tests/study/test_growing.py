@@ -98,12 +98,7 @@ def test_changing_every_held_out_answer_changes_no_tuning_choice(ablate, digits,
 
 
 def test_optuna_gets_dev_success_and_no_held_out_item(ablate, digits, tmp_path):
-    search = (
-        "hydra/sweeper=optuna",
-        "hydra.sweeper.direction=maximize",
-        "hydra.sweeper.n_trials=2",
-        "hydra.sweeper.n_jobs=1",
-    )
+    search = "hydra/sweeper=optuna", "hydra.sweeper.n_trials=2", "hydra.sweeper.n_jobs=1"
     ablate.run("-m", *search, ablate.tiny[0], *digits(3), "optimizer.lr=interval(5e-3,1e-2)", "hydra.sweep.dir=search")
     runs = [read_study(tmp_path / "search" / trial).runs[0] for trial in "01"]
     best = max(run.result.dev_success for run in runs)
