@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
@@ -42,23 +43,34 @@ class TensorBoard(Tracker):
 
 
 class WeightsAndBiases(Tracker):
-    def __init__(self, config: RunConfig, folder: Path, project: str, entity: str | None, mode: str) -> None:
+    def __init__(self, config: RunConfig, folder: Path, project: str | None, entity: str | None, mode: str) -> None:
         os.environ.setdefault("WANDB_SILENT", "true")
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # which is sent even by an offline run
         import wandb
 
         folder = folder.resolve()
-        self._run = wandb.init(
-            project=project,
-            entity=entity,
-            mode=mode,  # type: ignore[arg-type]
-            dir=folder,
-            name=folder.name,
-            group=folder.parents[1].name if folder.parent.name == "runs" else None,
-            config=to_plain(config),
-            id=digest(str(folder))[:16],  # so that a resumed run continues its curves
-            resume="allow",
-            settings=wandb.Settings(init_timeout=15, login_timeout=1),  # the wait is paid from the allowance
-        )
+        study = folder.parents[1].name if folder.parent.name == "runs" else None
+        own_id = digest(str(folder))[:16]  # so that a resumed run continues its curves
+        # What is passed to `init` overrides the environment, so a default is passed only where that is silent.
+        defaults: dict[str, tuple[str, Any]] = {
+            "WANDB_PROJECT": ("project", "grpo-ablation"),
+            "WANDB_DIR": ("root_dir", str(folder)),
+            "WANDB_NAME": ("run_name", folder.name),
+            "WANDB_RUN_GROUP": ("run_group", study),
+            "WANDB_RUN_ID": ("run_id", own_id),
+            "WANDB_RESUME": ("resume", "allow"),
+            "WANDB_INIT_TIMEOUT": ("init_timeout", 15),  # these waits are paid from the allowance
+            "WANDB_LOGIN_TIMEOUT": ("login_timeout", 1),
+        }
+        settings = dict(default for variable, default in defaults.items() if not os.environ.get(variable))
+        chosen = {
+            "project": project,
+            "entity": entity,
+            "mode": None if mode == "online" else mode,  # it is W&B's default, and must not undo a user's "offline"
+            "run_id": study and own_id,  # under one id, a study's runs would overwrite each other
+        }
+        settings |= {key: value for key, value in chosen.items() if value}
+        self._run = wandb.init(config=to_plain(config), settings=wandb.Settings(**settings))
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         self._run.log(metrics, step=step)
