@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
 from ablation.config import LORA, STAGE_GROUPS, RunConfig
-from ablation.errors import require, suggest
+from ablation.errors import UsageError, require, suggest
 from ablation.storage.schema import unknown_key
 from ablation.study.planning.arms import identity, with_baselines
 from ablation.study.planning.draft import Request
@@ -64,6 +64,9 @@ def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir:
     runs += config.study.tune_seeds * len(settings) * max(1, len(stages[2]))
     require(runs <= MAX_RUNS, f"That is {runs} runs, and a study holds at most {MAX_RUNS}.")
     arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, settings, seeds[0])
+    for stage, named in (1, config.study.stage1), (2, config.study.stage2):
+        if not any(stage_of(key) == stage for key in sweeps):
+            _require_comparison(stage, named, arms, given)
     arms, unpaired = with_baselines(arms, config.study)
     return Request(
         single=False,
@@ -250,6 +253,22 @@ def _without_given(named: Arms, given: set[str]) -> Arms:
     if fixed:  # the names no longer say what the arms are
         return {",".join(arm) or "baseline": arm for arm in arms.values()}
     return arms
+
+
+def _require_comparison(stage: int, named: Arms, arms: Sequence[Arm], given: set[str]) -> None:
+    """Fixing stage 1 only chooses the implementation on which stage 2 compares its arms, if it has several."""
+    if len(named) < 2 or any(sum(arm.stage == each for arm in arms) > 1 for each in (stage, 2)):
+        return
+    keys = sorted(given & {override.key_or_group for arm in named.values() for override in parse_overrides(arm)})
+    fix = (
+        f"The command line sets {' and '.join(keys)}, in which they differ. Leave that out, or sweep it, as in "
+        f"{keys[0]}=a,b."
+        if keys
+        else "Give them settings that differ under this command."
+    )
+    raise UsageError(
+        f"The arms of study.stage{stage} ({', '.join(named)}) are all the same here, so nothing is compared. {fix}"
+    )
 
 
 def _misspelt(override: Override) -> str | None:

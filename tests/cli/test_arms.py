@@ -45,6 +45,26 @@ def test_each_key_goes_to_its_stage(line, expected):
     assert names(request(line)) == [stage.split() for stage in expected.split("|")]
 
 
+@pytest.mark.parametrize(
+    ("arms", "key", "value"),
+    [
+        ("stage2: {low: [optimizer.lr=1e-6], high: [optimizer.lr=1e-5]}", "optimizer.lr", "1e-4"),
+        ("stage2: {usual: [], other: [objective=dr_grpo]}", "objective", "dr_grpo"),
+        ("stage1: {plain: [kernel=reference], fast: [kernel=fused]}", "kernel", "fused"),
+        (
+            "stage1: {a: [], b: [kernel=reference]}\nstage2: {c: [reward=correct], d: [reward=format]}",
+            "reward",
+            "format",
+        ),
+    ],
+)
+def test_a_command_line_that_leaves_one_arm_of_a_study_file_is_refused(arms, key, value, tmp_path):
+    (tmp_path / "study").mkdir()
+    (tmp_path / "study/mine.yaml").write_text(f"defaults: [default, _self_]\n{arms}\n")
+    with pytest.raises(UsageError, match=f"nothing is compared. The command line sets {key}, in which they differ"):
+        read_request(["study=mine", f"{key}={value}"], str(tmp_path))
+
+
 def test_keys_of_a_stage_cross_and_each_arm_is_what_hydra_would_compose():
     found = request("update=dense,packed objective=dapo,grpo objective.epsilon_high=0.5,1 optimizer.lr=3e-4")
     assert len(names(found)[1]) == 4
