@@ -113,3 +113,8 @@ def test_on_policy_is_the_limit_of_off_policy(objective):
         atol=1e-6,
         rtol=1e-5,
     )
+
+
+def test_a_presets_bound_holds_only_for_its_own_surrogate():
+    assert Objective.named("cispo", surrogate="clipped").config.ratio_bounds == (0.8, 1.2)
+    assert Objective.named("dapo", surrogate="cispo").config.ratio_bounds == (0, 5)

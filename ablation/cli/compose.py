@@ -33,6 +33,14 @@ _OPEN_MAPPINGS = ("task.suites.", "task.chat_template_kwargs.", "study.against."
 _MAX_NESTING = 20
 
 
+def _for_surrogate(surrogate: str, value: float, *, _parent_: DictConfig) -> float | None:
+    """`epsilon_high` is a cap under one surrogate and a width under the other, so an option's value holds for one."""
+    return value if _parent_.surrogate == surrogate else None
+
+
+OmegaConf.register_new_resolver("for_surrogate", _for_surrogate, replace=True)
+
+
 def split_arguments(argv: Sequence[str]) -> tuple[list[str], str | None]:
     """The overrides of a command line, and its `--config-dir`."""
     overrides, config_dir = [], None

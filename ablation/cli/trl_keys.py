@@ -65,6 +65,9 @@ class Translation:
         self._objective()
         for key, (ours, kind) in _SAME.items():
             self.overrides[ours] = self._value(key, kind)
+        if self._value("loss_type", str) == "cispo" and self.overrides["objective.epsilon_high"] is None:
+            self.overrides["objective.epsilon_high"] = self.overrides["objective.epsilon"]
+            self.notes.append("Without epsilon_high, TRL caps CISPO's ratio at epsilon, and so will this. 5 is usual.")
         self._batch(devices)
         self._optimizer()
         self._generation()

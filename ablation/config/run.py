@@ -91,7 +91,7 @@ class ObjectiveConfig(Component):
     std_scaling: bool = True
     reduction: Literal["completion", "max_tokens", "token"] = "completion"
     epsilon: float = 0.2
-    epsilon_high: float | None = None  # null is `epsilon`
+    epsilon_high: float | None = None  # null is `epsilon`, or CISPO's usual cap
     beta: float = 0.0
     iterations: int = 1
     mask_truncated: bool = False
@@ -111,11 +111,18 @@ class ObjectiveConfig(Component):
         return self.iterations * self.minibatches
 
     @property
+    def upper_epsilon(self) -> float:
+        """`epsilon_high`, or else the surrogate's own default."""
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return _CISPO_CAP if self.surrogate == "cispo" else self.epsilon
+
+    @property
     def ratio_bounds(self) -> tuple[float, float]:
         """As in TRL, `epsilon_high` is the bound itself under CISPO."""
         if self.surrogate == "cispo":
-            return 0.0, _CISPO_CAP if self.epsilon_high is None else self.epsilon_high
-        return 1 - self.epsilon, 1 + (self.epsilon if self.epsilon_high is None else self.epsilon_high)
+            return 0.0, self.upper_epsilon
+        return 1 - self.epsilon, 1 + self.upper_epsilon
 
     def __post_init__(self) -> None:
         _at_least(1, objective__minibatches=self.minibatches)

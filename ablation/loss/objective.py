@@ -49,7 +49,10 @@ class Objective:
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Objective":
         require(name in PRESETS, f"There is no objective '{name}'. {suggest(name, PRESETS)}")
-        return cls(ObjectiveConfig(target="ablation.loss.objective.Objective", name=name, **PRESETS[name] | settings))
+        preset = ObjectiveConfig(target="ablation.loss.objective.Objective", name=name, **PRESETS[name])
+        if settings.get("surrogate", preset.surrogate) != preset.surrogate:  # its bound is for its own surrogate
+            preset = replace(preset, epsilon_high=None)
+        return cls(replace(preset, **settings))
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """[groups, G] -> [groups, G]."""

@@ -152,7 +152,7 @@ class WholeLossKernel(OwnKernel):
             "micro-batches that way. Use kernel=fused.",
         )
         offered = vars(config) | vars(batch) | tensors
-        offered["epsilon_high"] = config.epsilon if config.epsilon_high is None else config.epsilon_high
+        offered["epsilon_high"] = config.upper_epsilon
         loss = self._call(**offered)
         loss = loss[0] if isinstance(loss, tuple) and loss else loss  # its metrics may follow
         if not (isinstance(loss, Tensor) and loss.numel() == 1):

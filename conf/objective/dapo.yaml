@@ -1,4 +1,4 @@
 # The resampling of DAPO is `sampling=refill`.
 std_scaling: true
 reduction: token
-epsilon_high: 0.28
+epsilon_high: ${for_surrogate:clipped,0.28}

@@ -73,6 +73,15 @@ def test_keys_of_a_stage_cross_and_each_arm_is_what_hydra_would_compose():
         assert arm.config == compose_config([*baselines, *arm.overrides])
 
 
+@pytest.mark.parametrize(
+    ("line", "cap", "clip"),
+    [("cispo", 5, 1.2), ("dapo", 5, 1.28), ("grpo", 5, 1.2), ("cispo objective.epsilon_high=2", 2, 3)],
+)
+def test_cispos_cap_and_the_clip_share_no_default(line, cap, clip):
+    capped, clipped = (arm.config for arm in request(f"objective={line} objective.surrogate=cispo,clipped").arms[1:])
+    assert (capped.objective.ratio_bounds, clipped.objective.ratio_bounds) == ((0, cap), (0.8, clip))
+
+
 def test_the_command_line_overrides_a_preset():
     found = request("study=quick budget.hours=1 seed=5,6 model.name=mine hydra.sweep.dir=out")
     assert found.seeds == (5, 6) and request("study=quick seed=0").seeds == (0,)

@@ -89,3 +89,8 @@ def test_a_bad_file_is_refused(imported, text, message):
 def test_arguments_of_the_chat_template_are_carried(imported):
     config, _ = imported("chat_template_kwargs: {enable_thinking: false, style: 'a, b'}")
     assert config.task.chat_template_kwargs == {"enable_thinking": False, "style": "a, b"}
+
+
+@pytest.mark.parametrize(("given", "cap"), [("", 0.2), ("epsilon_high: 4", 4)])
+def test_cispos_cap_is_the_one_that_trl_would_use(imported, given, cap):
+    assert imported(f"loss_type: cispo\n{given}")[0].objective.ratio_bounds == (0, cap)

@@ -19,7 +19,7 @@ from ablation.training.progress import Progress
 from ablation.training.run import train
 from ablation.training.trainer import build_optimizer, build_trainer
 from ablation.training.trl_arm.loop import TrlLoop
-from ablation.training.trl_arm.settings import micro_batch_rows
+from ablation.training.trl_arm.settings import grpo_settings, micro_batch_rows
 from ablation.training.trl_arm.stock import TimedGRPOTrainer
 
 PROBLEMS = [Problem(str(index), f"min({index}, {index * 7}) =", "1") for index in range(7)]
@@ -210,3 +210,8 @@ def test_two_ranks_take_the_step_that_one_would(tiny_config, tmp_path, monkeypat
         assert [group.problem for group in step.groups] == native.sampler.draw(2)
         assert 0 < step.grad_norm == pytest.approx(native.learn(step.groups).grad_norm, rel=1e-3)
     native.close()
+
+
+def test_trl_is_given_cispos_own_cap_and_not_the_clip(load_tiny):
+    config, policy = load_tiny("trainer=trl", "objective=dapo", "objective.surrogate=cispo")
+    assert grpo_settings(config, policy, prompt_tokens=8)["epsilon_high"] == 5

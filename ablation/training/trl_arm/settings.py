@@ -79,7 +79,7 @@ def _objective(config: RunConfig) -> dict[str, Any]:
         "scale_rewards": "group" if objective.std_scaling else "none",
         "multi_objective_aggregation": "sum_then_normalize",
         "epsilon": objective.epsilon,
-        "epsilon_high": objective.epsilon_high,
+        "epsilon_high": objective.upper_epsilon,
         "delta": None,
         "beta": objective.beta,
         "use_bias_correction_kl": objective.kl_form == "weighted",
