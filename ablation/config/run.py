@@ -58,6 +58,11 @@ class DecodingConfig:
     top_p: float = 1.0
     stop: tuple[str, ...] = ()  # besides EOS, a completion ends once its text contains one of these
 
+    @property
+    def is_unrestricted(self) -> bool:
+        """Whether tokens are drawn from the whole vocabulary."""
+        return self.top_k == 0 and self.top_p == 1
+
     def __post_init__(self) -> None:
         _at_least(1, decoding__max_tokens=self.max_tokens, decoding__max_prompt_tokens=self.max_prompt_tokens)
         _at_least(0, decoding__top_k=self.top_k)

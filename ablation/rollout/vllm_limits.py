@@ -46,7 +46,7 @@ def logprobs_mode(decoding: DecodingConfig) -> str:
     if decoding.temperature == 1:
         return "raw_logprobs"
     require(
-        decoding.top_k == 0 and decoding.top_p == 1,
+        decoding.is_unrestricted,
         "vLLM reports log-probs either before the temperature or after top-k and top-p, so with both it cannot be "
         "checked against the trainer. Set decoding.temperature=1, or decoding.top_k=0 decoding.top_p=1, "
         "or use rollout=forked.",

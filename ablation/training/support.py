@@ -75,6 +75,17 @@ def runs_interpreted(config: RunConfig, device: str) -> bool:
 
 
 def check_supported(config: RunConfig) -> None:
+    """Raise UsageError if `config` must not be planned: it cannot run, or nothing would notice it going wrong."""
+    check_runnable(config)
+    require(
+        not (uses_trl(config) and uses_vllm(config)) or config.decoding.is_unrestricted,
+        "With decoding.top_k or decoding.top_p, TRL's vLLM reports log-probs of another distribution than the trainer "
+        "scores, so stale or wrong weights would go unnoticed. Set decoding.top_k=0 decoding.top_p=1, or use "
+        "trainer=native or rollout=transformers.",
+    )
+
+
+def check_runnable(config: RunConfig) -> None:
     """Raise UsageError if this installation cannot run `config` as it is written."""
     check_evaluation(config)
     config = config.for_training()
@@ -132,7 +143,7 @@ def _trl_refusals(config: RunConfig) -> list[str]:
         f"TRL has its own kernel, update and rollout, and would ignore {' and '.join(own_parts)}": bool(own_parts),
         "TRL applies objective.importance_cap only with rollout=vllm": capped and not uses_vllm(config),
         "with objective.importance_cap, TRL renormalises log-probs over decoding.top_k and decoding.top_p": (
-            capped and (decoding.top_k > 0 or decoding.top_p < 1)
+            capped and not decoding.is_unrestricted
         ),
         f"sampling.prompts_per_step must be a multiple of the {ranks} devices, times objective.minibatches": (
             sampling.prompts_per_step % shares != 0

@@ -26,6 +26,7 @@ def test_vllm_that_is_not_installed_is_refused_with_the_install_command(monkeypa
         "trainer=trl rollout=vllm objective.importance_cap=2",
         "rollout=vllm decoding.top_p=0.8 rollout.gap_factor=null",
         "rollout=vllm decoding.temperature=0.6",
+        "trainer=trl decoding.top_k=5",
     ],
 )
 def test_what_can_run_passes(monkeypatch, overrides):
@@ -40,6 +41,8 @@ def test_what_can_run_passes(monkeypatch, overrides):
         ("trainer=trl sampling=refill", "no sampling=refill"),
         ("trainer=trl objective.importance_cap=2", "only with rollout=vllm"),
         ("trainer=trl rollout=vllm objective.importance_cap=2 decoding.top_k=5", "renormalises"),
+        ("trainer=trl rollout=vllm decoding.top_k=5", "would go unnoticed"),
+        ("trainer=trl rollout=vllm decoding.top_p=0.9", "would go unnoticed"),
         ("trainer=trl objective=rloo", "has no objective.leave_one_out"),
         ("trainer=trl objective=cispo objective.reduction=completion", "CISPO has objective.reduction=token"),
         ("trainer=trl objective.minibatches=8 runtime.devices=2", "times objective.minibatches"),

@@ -182,6 +182,7 @@ class TimedGRPOTrainer(GRPOTrainer):
             self.entropy_coef = bonus * self._token_share(inputs)
         loss = super()._compute_loss(model, inputs)
         # With top-k or top-p, TRL's vLLM reports log-probs of another distribution than the trainer scores.
+        # Planning refuses that, but a stored plan may have it.
         if "sampling_per_token_logps" in inputs and (not self.use_vllm or (self.top_k == 0 and self.top_p == 1)):
             gaps = (inputs["sampling_per_token_logps"] - self._latest_logprobs).abs()
             self.logprob_gaps.append(gaps[inputs["completion_mask"].bool() & ~gaps.isnan()])

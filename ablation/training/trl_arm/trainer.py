@@ -15,7 +15,7 @@ from ablation.storage.files import write_json
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
-from ablation.training.support import check_supported
+from ablation.training.support import check_runnable
 from ablation.training.trainer import Learned, Sampled, Score, StepWork, Trainer
 from ablation.training.trl_arm.loop import TrlLoop
 from ablation.training.trl_arm.stock import StepInput
@@ -29,7 +29,7 @@ class TrlTrainer(Trainer):
         self, config: RunConfig, policy: Policy, problems: Sequence[Problem], micro_batch: int | None = None
     ) -> None:
         """`micro_batch` reaches TRL through `config`, with the rest of its settings."""
-        check_supported(config)
+        check_runnable(config)
         super().__init__(config, policy, problems)
         self._ranks = Ranks.current()
         self._sampler = UniformSampler(self.problems, config.sampling, config.seed)
