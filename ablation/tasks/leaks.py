@@ -1,11 +1,12 @@
-"""Finds held-out problems that training has in other words: under another instruction, or slightly changed."""
+"""Finds held-out problems that training has in other words: under another instruction, renamed, or slightly changed."""
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from ablation.config import TaskConfig
+from ablation.errors import require
 from ablation.tasks.items import Item, TaskData, fold, listing
 from ablation.tasks.splitting import normalise
 
@@ -15,50 +16,52 @@ MAX_COMPARED = 10_000  # different held-out problems searched for near-duplicate
 _BOILERPLATE = 4  # a run of words that is in more held-out problems than this points to none of them
 _MAX_ALIKE = 64  # held-out problems with one answer that one sentence may point to
 _LONGEST_FORMULA = 200
+_LEAKED = "are also in train or dev under another instruction or with other names, and with the same answer"
 _OPERATOR = re.compile(r"[-+*/^=]")
 _WORD = re.compile(r"\w+|[-+*/^=<>]")
 _SENTENCE_END = re.compile(r"\n|[.?!:]\s|,\s+(?=[^\W\d])|[。？！：]|(?<=[$\]}])\s+(?=[A-Z][a-z])")  # noqa: RUF001
 _NUMBERING = re.compile(r"(?:problem|question|exercise|task|q)#?\d+")
 # The words before a bare formula: "Compute" and "What is" ask the same, since the answer is the same.
 _BEFORE_A_FORMULA = re.compile(r"[^\d$\\(=+*/^]*\s(?=(?!.*[^\W\d\\]{3} )[^-+*/^=]{1,20}[-+*/^=])")
+_NAME = re.compile(r"(?<![\w\\])[A-ZÀ-Þ][a-zß-ÿ]+\b")  # or the first word of a sentence
+_PRONOUN = re.compile(r"\b(?:he|she|him|his|hers?|himself|herself)\b", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+")
+# In a shorter problem a name is what is asked about, as in "Which continent is Peru in?".
+_STORY_WORDS, _STORY_WORDS_WITHOUT_NUMBERS = 8, 20
 
+Sentences = dict[str, str]  # each as it is compared, and as it is written
 Core = tuple[str, tuple[str, ...]]  # a problem's answer, and its sentences that are no instruction
 
 
-def check_leaks(data: TaskData, task: TaskConfig) -> None:
-    """Warn of both kinds. With `task.drop_overlap`, the first kind leaves the training and dev splits."""
-    cores: dict[Core, Item] = {}
-    for split in (split for split in data.splits if split not in ("train", "dev")):
-        # Generated problems, which have no source, are all alike by design, and their keys keep them apart.
-        for core, item in _cores([item for item in data.splits[split] if item.source]):
-            cores.setdefault(core, item)
-    if not cores:
-        return
-    leaked: dict[Core, str] = {}
-    finder, dropped = _SameProblems(cores), 0
-    for split in "train", "dev":
-        kept = []
-        for item in data.splits[split]:
-            found = finder.within(item)
-            for core in found:
-                leaked.setdefault(core, f"{cores[core].source} is {item.source} ({split})")
-            if found and task.drop_overlap:
-                dropped += 1
-            else:
-                kept.append(item)
-        data.splits[split] = kept
-    if leaked:
-        outcome = (
-            f"Left out those {dropped:,} row(s)"
-            if task.drop_overlap
-            else "That leak flatters held-out success. Remove them from the training data, or set "
-            "task.drop_overlap=true"
+def check_leaks(data: TaskData, task: TaskConfig, carved: Collection[str] = ()) -> None:
+    """Refuse the same problem in other words, or drop it from train and dev; and warn of what is only similar.
+
+    The `carved` splits were taken out of train, so a leak into them is not the user's to mend, and is always dropped.
+    """
+    # Generated problems, which have no source, are all alike by design, and their keys keep them apart.
+    splits = {split: [item for item in items if item.source] for split, items in data.splits.items()}
+    others = [*splits.pop("train"), *splits.pop("dev")]
+    lines: dict[Core, str] = {}
+    rest, leaking = [], set()
+    for split, items in splits.items():
+        sealed, found = _Sealed(items), dict[Core, str]()
+        for core, item in sealed.repeated_in(others):
+            found.setdefault(core, f"{sealed.cores[core].source} is {item.source}")
+            leaking.add(id(item))
+        require(
+            not found or task.drop_overlap or split in carved,
+            f"{len(found):,} held-out problem(s) {_LEAKED}, so held-out success would not be held out. Remove them "
+            f"from the training data, or set task.drop_overlap=true:{listing(list(found.values()))}",
         )
+        lines |= found
+        rest += [item for core, item in sealed.cores.items() if core not in found]
+    if lines:
+        for split in "train", "dev":
+            data.splits[split] = [item for item in data.splits[split] if id(item) not in leaking]
         data.warnings.append(
-            f"{len(leaked):,} held-out problem(s) are also in train or dev under another instruction, with the same "
-            f"answer. {outcome}:{listing(list(leaked.values()))}"
+            f"{len(lines):,} held-out problem(s) {_LEAKED}. Left out those {len(leaking):,} row(s):"
+            f"{listing(list(lines.values()))}"
         )
-    rest = [item for core, item in cores.items() if core not in leaked]
     if near := near_duplicates(rest[:MAX_COMPARED], [*data.splits["train"], *data.splits["dev"]]):
         data.warnings.append(
             f"{len(near):,} held-out problem(s) have a near-duplicate in train or dev, "
@@ -67,34 +70,118 @@ def check_leaks(data: TaskData, task: TaskConfig) -> None:
         )
 
 
-class _SameProblems:
+class _Sealed:
+    """The problems of a split that is held out, without their instructions."""
+
+    def __init__(self, items: Sequence[Item]) -> None:
+        self._items, problems = items, [(_answer(item), _sentences(item)) for item in items]
+        self._fillings: dict[str, list[str]] = {}  # the different sentences of each shape
+        for text in {key: text for _, own in problems for key, text in own.items()}.values():
+            self._fillings.setdefault(_shape(text), []).append(text)
+        common = _instructions(problems)
+        self.cores: dict[Core, Item] = {}  # each with its place and its text
+        self._stories: dict[Core, list[str]] = {}  # the written sentences of those in which a name is only a name
+        for item, (answer, sentences) in zip(items, problems, strict=True):
+            own = {key: text for key, text in sentences.items() if key not in common or self._is_fact(text)}
+            if (own := own or sentences) and (core := (answer, tuple(own))) not in self.cores:
+                self.cores[core] = Item(text := " ".join(own.values()), answer, source=item.source)
+                has_numbers = _DIGITS.search(text) and len(item.text.split()) >= _STORY_WORDS
+                if has_numbers or len(text.split()) >= _STORY_WORDS_WITHOUT_NUMBERS:
+                    self._stories[core] = list(own.values())
+
+    def repeated_in(self, others: Sequence[Item]) -> Iterator[tuple[Core, Item]]:
+        """Each problem that one of `others` repeats with the same answer, under any instruction and any names."""
+        same = _Index({core: core[1] for core in self.cores})
+        alike = _Index({core: tuple(map(_nameless, written)) for core, written in self._stories.items()})
+        reworded, renamed = [], []
+        for item in others:
+            if (answer := _answer(item)) not in same.by_answer:
+                continue
+            sentences = _sentences(item)
+            for core in same.within(answer, sentences):
+                instruction = frozenset(sentences).difference(core[1])
+                if not any(self._is_fact(sentences[key]) for key in instruction):
+                    reworded.append((core, item, instruction))
+            nameless = [(_nameless(text), text) for text in sentences.values()]
+            for core in alike.within(answer, dict(nameless)):
+                keys = alike.sentences[core]
+                own = [(key, text) for key, text in nameless if key in keys or self._is_fact(text)]
+                words = _renamed_words(self._stories[core], [text for _, text in own])
+                if words and tuple(key for key, _ in own) == keys:
+                    renamed.append((core, item, words))
+        if reworded:
+            agreement = self._agreement(others)
+            yield from ((core, item) for core, item, instruction in reworded if agreement[instruction] >= 0)
+        if renamed:
+            telling = _telling_words([*self._items, *others])
+            yield from ((core, item) for core, item, words in renamed if not words & telling)
+
+    def _is_fact(self, sentence: str) -> bool:
+        """A sentence that recurs with other numbers or names is a template's, and no instruction."""
+        known = self._fillings.get(_shape(sentence), [sentence])
+        return len(known) > 1 or _DIGITS.findall(known[0]) != _DIGITS.findall(sentence)
+
+    def _agreement(self, others: Sequence[Item]) -> Counter[frozenset[str]]:
+        """How much more often each instruction keeps a problem's answer than not. "Double" is "Triple" only on 0."""
+        index, agreement = _Index({("", own): own for _, own in self.cores}), Counter[frozenset[str]]()
+        for item in others:
+            for _, own in index.within("", sentences := _sentences(item)):
+                agreement[frozenset(sentences).difference(own)] += 1 if (_answer(item), own) in self.cores else -1
+        return agreement
+
+
+class _Index:
     """Looks a problem up by its answer and its rarest sentence, so that the time for a row is bounded."""
 
-    def __init__(self, cores: Collection[Core]) -> None:
-        uses = Counter(sentence for _, sentences in cores for sentence in sentences)
-        self._by_answer: dict[str, dict[str, list[Core]]] = {}
-        for answer, sentences in cores:
-            alike = self._by_answer.setdefault(answer, {}).setdefault(min(sentences, key=uses.__getitem__), [])
+    def __init__(self, sentences: dict[Core, tuple[str, ...]]) -> None:
+        uses = Counter(sentence for own in sentences.values() for sentence in own)
+        self.sentences = sentences
+        self.by_answer: dict[str, dict[str, list[Core]]] = {}
+        for core, own in sentences.items():
+            alike = self.by_answer.setdefault(core[0], {}).setdefault(min(own, key=uses.__getitem__), [])
             if len(alike) < _MAX_ALIKE:
-                alike.append((answer, sentences))
+                alike.append(core)
 
-    def within(self, item: Item) -> list[Core]:
-        if not (index := self._by_answer.get(_answer(item))):
-            return []
-        sentences = _sentences(item)
-        return [core for each in sentences for core in index.get(each, ()) if all(map(sentences.__contains__, core[1]))]
-
-
-def _cores(items: Sequence[Item]) -> Iterable[tuple[Core, Item]]:
-    """Each with its item, of which only the place and the core's text are left."""
-    split = [(_answer(item), _sentences(item)) for item in items]
-    instructions = _instructions(split)
-    for item, (answer, sentences) in zip(items, split, strict=True):
-        if own := tuple(each for each in sentences if each not in instructions) or tuple(sentences):
-            yield (answer, own), Item(" ".join(map(sentences.__getitem__, own)), answer, source=item.source)
+    def within(self, answer: str, sentences: Sentences) -> list[Core]:
+        index = self.by_answer.get(answer, {})
+        found = (core for each in sentences for core in index.get(each, ()))
+        return [core for core in found if all(map(sentences.__contains__, self.sentences[core]))]
 
 
-def _instructions(problems: Sequence[tuple[str, dict[str, str]]]) -> set[str]:
+def _nameless(text: str) -> str:
+    return normalise(_NAME.sub("_", _PRONOUN.sub("~", text))).rstrip(".?!:")
+
+
+def _shape(sentence: str) -> str:
+    """What is left of a sentence without its names and numbers. Nearly nothing is left of "Think." or "Box it."."""
+    shape = _DIGITS.sub("0", _nameless(sentence))
+    return shape if "0" in shape or len(sentence.split()) > 2 else normalise(sentence).rstrip(".?!:")
+
+
+def _names(text: str) -> list[str]:
+    return _NAME.findall(_PRONOUN.sub("~", text))
+
+
+def _renamed_words(before: Sequence[str], after: Sequence[str]) -> set[str]:
+    """The words that were exchanged. None, unless each has one counterpart throughout."""
+    pairs = set(zip(_names("\n".join(before)), _names("\n".join(after)), strict=False))
+    is_renaming = len(pairs) == len({old for old, _ in pairs}) == len({new for _, new in pairs})
+    return {word for pair in pairs if pair[0] != pair[1] for word in pair} if is_renaming else set()
+
+
+def _telling_words(items: Iterable[Item]) -> set[str]:
+    """Those that are more than a name: somewhere in the data, exchanging them changes the answer."""
+    variants = defaultdict(list)
+    for item in items:
+        variants[_nameless(item.text)].append(item)
+    telling: set[str] = set()
+    for alike in (alike for alike in variants.values() if len(set(map(_answer, alike))) > 1):
+        names = [set(_names(item.text)) for item in alike]
+        telling |= set.union(*names) - set.intersection(*names)
+    return telling
+
+
+def _instructions(problems: Sequence[tuple[str, Sentences]]) -> set[str]:
     """The sentences that come with several answers, in many problems.
 
     However often a problem is repeated, its own sentences come with one answer. One that has digits, or that
@@ -113,8 +200,7 @@ def _instructions(problems: Sequence[tuple[str, dict[str, str]]]) -> set[str]:
     }
 
 
-def _sentences(item: Item) -> dict[str, str]:
-    """Each as it is compared, and as it is written."""
+def _sentences(item: Item) -> Sentences:
     sentences = {}
     for part in _SENTENCE_END.split(item.text):
         lead = _BEFORE_A_FORMULA.match(part) if len(part) < _LONGEST_FORMULA and _OPERATOR.search(part) else None

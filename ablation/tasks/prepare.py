@@ -58,6 +58,7 @@ def prepare_splits(config: RunConfig) -> Splits:
     if not task.skip_invalid:
         _report_faults(data, task)
     shuffle_evaluated(data)
+    carved = set(SPLIT_NAMES) - set(data.splits)
     complete_splits(data, task)
     has_dev = bool(data.splits["dev"])
     check_overlap(data, task)
@@ -67,7 +68,7 @@ def prepare_splits(config: RunConfig) -> Splits:
     # Which rows are skipped must not depend on how fast the machine is.
     read_references(data, config.verifier, thorough=task.skip_invalid)
     _report_faults(data, task)
-    check_leaks(data, task)
+    check_leaks(data, task, carved)
 
     ruler = PromptRuler(config.model, config.decoding)
     chat = bool(ruler.chat_template) if task.chat is None else task.chat

@@ -122,8 +122,8 @@ def test_repeated_held_out_problems_count_once(layout):
 
 
 def test_problems_under_another_instruction_are_a_leak(layout):
-    splits = layout("leak_train.jsonl", f"task.held_out={LAYOUTS / 'repeated_held_out.jsonl'}")
-    assert any(warning.startswith("12 held-out problem(s) are also in train") for warning in splits.warnings)
+    with pytest.raises(UsageError, match=r"12 held-out problem\(s\) are also in train"):
+        layout("leak_train.jsonl", f"task.held_out={LAYOUTS / 'repeated_held_out.jsonl'}")
 
 
 OPTIONS = ["red", "green", "dark blue"]
