@@ -37,6 +37,11 @@ class LoraConfig:
     alpha: float = 16.0
     targets: tuple[str, ...] = ()  # module names; none means every linear layer but the head
 
+    @property
+    def layout(self) -> str:
+        """Which weights are trained. An update that is right for one layout may be wrong for another."""
+        return f"LoRA on {'+'.join(sorted(self.targets)) or 'all layers'}" if self.rank else "no adapter"
+
     def __post_init__(self) -> None:
         _at_least(0, model__lora__rank=self.rank)
         _positive(model__lora__alpha=self.alpha)

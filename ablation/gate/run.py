@@ -44,7 +44,7 @@ def check_option(
 ) -> GateResult:
     """`data` holds the frozen splits. The batches of failed checks are kept in `folder`.
 
-    `other_runs` may train with this option too, so their sizes are reached as well.
+    `other_runs` may train with this option too, so their sizes and adapters are tried as well.
     """
     require(group in (*GROUPS, SHARDING), f"The gate covers {', '.join(GROUPS)}; not {group}.")
     config, other_runs = config.for_training(), [each.for_training() for each in other_runs]
@@ -75,11 +75,18 @@ def _check(group: str, config: RunConfig, data: Path, folder: Path, other_runs: 
     reach = Reach(notes=[] if sizes else ["Nothing was checked at the run's own sizes (gate.run_sizes=false)."])
     if group == "kernel":
         return _check_kernel(config, data, folder, sizes, reach)
-    policy = load_policy(config.model, config.runtime, config.seed)
     if group == "rollout":
+        policy = load_policy(config.model, config.runtime, config.seed)
         checks = _check_rollout(config, policy, data, folder, sizes, reach)
     else:
-        checks = _check_gradients(group, config, policy, data, folder, sizes, reach, _later_keys(config, other_runs))
+        later = _later_keys(config, other_runs)
+        checks = _check_gradients(group, config, data, folder, sizes, reach, later)
+        adapters = {each.model.lora.layout: each.model.lora for each in other_runs}
+        for lora in (lora for layout, lora in adapters.items() if layout != config.model.lora.layout):
+            gc.collect()  # one model at a time
+            adapted = replace(config, model=replace(config.model, lora=lora))
+            found = _check_gradients(group, adapted, data, folder, None, reach, later)
+            checks += [replace(check, case=f"{lora.layout}, {check.case}") for check in found]
     return GateResult(group, getattr(config, group).name, tuple(checks), notes=tuple(reach.notes), sizes=reach.sizes)
 
 
@@ -130,13 +137,13 @@ def _check_kernel(config: RunConfig, data: Path, folder: Path, sizes: Sizes | No
 def _check_gradients(
     group: str,
     config: RunConfig,
-    policy: Policy,
     data: Path,
     folder: Path,
     sizes: Sizes | None,
     reach: Reach,
     later: dict[str, Any],
 ) -> list[Check]:
+    policy = load_policy(config.model, config.runtime, config.seed)
     groups = capture_groups(config, policy, data)
     checks = _compare_gradients(group, None, config, policy, groups, reach, later)
     if not all(check.passed for check in checks):

@@ -136,3 +136,20 @@ def test_an_update_that_skips_rows_fails_only_where_another_arm_has_an_entropy_b
     monkeypatch.setattr(UpdateConfig, "resolve", lambda _: SkipsWhateverHasNoAdvantage)
     assert check_option("update", config, data, tmp_path).passed
     assert not check_option("update", config, data, tmp_path, later).passed
+
+
+class ForgetsTheAdapter(DenseUpdate):
+    def backward(self, batch):
+        output = super().backward(batch)
+        for name, weight in self.policy.trainable().items():
+            if "lora_A" in name:
+                weight.grad = None
+        return output
+
+
+def test_an_update_is_gated_with_the_adapters_of_other_arms(tiny_config, data, tmp_path, monkeypatch):
+    config, later = tiny_config("gate.run_sizes=false"), [tiny_config("model.lora.rank=2")]
+    assert check_option("update", config, data, tmp_path, later).passed
+    monkeypatch.setattr(UpdateConfig, "resolve", lambda _: ForgetsTheAdapter)
+    failed = [check.case for check in check_option("update", config, data, tmp_path, later).checks if not check.passed]
+    assert failed and all(case.startswith("LoRA on all layers") for case in failed)

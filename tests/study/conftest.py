@@ -68,7 +68,7 @@ class Rehearsal:
                     write_json(self._study.folder / "base.json", base)
                 elif job.kind == "gate":
                     check = Check("case", "loss", "fp32", 0.0, 1.0, passed=job.option not in failing)
-                    write_json(path, GateResult(*job.option.split("="), (check,), "triton" in job.option))
+                    write_json(path, GateResult(*job.option.split("=", 1), (check,), "triton" in job.option))
                 else:
                     times = step_seconds or {arm.name: (1.0, 1.1) for arm in self.study.contenders}
                     arms = {name: ArmTiming(seconds, (0.0,) * len(seconds)) for name, seconds in times.items()}

@@ -1,7 +1,7 @@
 """The memory of each job of a plan, corrected by what `ablate doctor` measured."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ablation.config import RunConfig
 from ablation.storage.schema import digest
@@ -44,7 +44,12 @@ def job_memory(plan: Plan, job: Job, *, longest: bool = True) -> Memory:
     if job.kind == "base":
         return Footprint(config, sizing, plan.device, longest).base()
     if job.kind == "gate":
-        return Footprint(config, sizing, plan.device, longest).gate(group)
+        tries_adapters = job.arm.stage == 1 and group in ("update", "trainer")
+        served = [each for arm in plan.stage(2) if arm.added <= job.arm.added for each in arm.configs]
+        models = {each.model for each in (config, *(served if tries_adapters else ()))}
+        return largest(
+            Footprint(replace(config, model=model), sizing, plan.device, longest).gate(group) for model in models
+        )
     if job.kind == "timing":
         return _timing(plan, sizing, longest)
     runs = [_corrected(each, sizing, plan.device, longest) for each in run_configs(plan.arms, job.arm)]

@@ -22,7 +22,7 @@ from ablation.storage.files import write_json
 from ablation.storage.schema import digest
 from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.evaluate import evaluate, evaluate_mark
-from ablation.study.record.plan import SPLITS, Job
+from ablation.study.record.plan import SPLITS, Job, with_implementation
 from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, TimingResult
 from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
@@ -46,10 +46,13 @@ def base_job(study: Study, job: Job, launched: float) -> None:
 def gate_job(study: Study, job: Job, launched: float) -> None:
     from ablation.gate.run import check_option
 
-    config, folder = _as_checked(job.arm.config), study.job_folder(job)
+    config, arms = job.arm.config, [arm for arm in study.plan.arms if not (arm.stage == 2 and study.exclusion(arm))]
+    if job.arm.stage == 2:  # it was added later, and trains on the winner
+        config, arms = with_implementation(config, study.plan.arm(1, str(study.winner)).config), [job.arm]
+    config, folder = _as_checked(config), study.job_folder(job)
     prepare_process(config.runtime)
     folder.mkdir(parents=True, exist_ok=True)
-    group, others = job.option.partition("=")[0], [each for arm in study.plan.arms for each in arm.configs]
+    group, others = job.option.partition("=")[0], [each for arm in arms for each in arm.configs]
     write_on_main(folder / RESULT, check_option(group, config, study.folder / SPLITS, folder, others))
 
 

@@ -84,6 +84,29 @@ def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
     return [gated(arm) if arm.stage == 1 else arm for arm in arms]
 
 
+def with_own_gate(arm: Arm, winner: Arm, gated: Sequence[RunConfig]) -> Arm:
+    """An added stage-2 arm has the winner's update gated again, if it asks more of it than the `gated` configs did."""
+    seen = list(map(_demands, gated))
+    asked = (demand for config in arm.configs for demand in _demands(config).items())
+    if all(size <= max(each.get(name, 0) for each in seen) for name, size in asked):
+        return arm
+    options = (option for option in winner.gates if option.startswith(("update=", "trainer=")))
+    return replace(arm, gates=tuple(f"{option} for {arm.name}" for option in options))
+
+
+def _demands(config: RunConfig) -> dict[str, int]:
+    """What the gate takes from the runs that an update will serve."""
+    objective, sampling = config.objective, config.sampling
+    return {
+        config.model.lora.layout: True,
+        "entropy": objective.entropy_bonus > 0,
+        "whole rows": objective.ratio_level != "token",
+        "tokens": config.for_training().decoding.max_tokens,
+        "group": sampling.group_size,
+        "rows": sampling.group_size * sampling.prompts_per_step,
+    }
+
+
 def _gated_groups(config: RunConfig) -> tuple[str, ...]:
     if uses_trl(config):  # it has its own kernel and update
         return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)

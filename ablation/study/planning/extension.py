@@ -9,7 +9,7 @@ from ablation.study.budget.settlement import cannot_train
 from ablation.study.budget.terms import RunTerms
 from ablation.study.launch.launcher_keys import launching_plan
 from ablation.study.launch.schedule import is_alive
-from ablation.study.planning.arms import check_arm, identity, with_gates
+from ablation.study.planning.arms import check_arm, identity, with_gates, with_own_gate
 from ablation.study.planning.effects import with_effects
 from ablation.study.planning.fit import check_fit
 from ablation.study.planning.model_files import find_model, read_architecture
@@ -62,6 +62,9 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     check_training_data(added, read_train(study.folder / SPLITS))
     for arm in added:
         _check_added(study, arm, family[: family.index(arm)])
+    if stage == 2:
+        gated = [config for arm in plan.arms if arm.stage == 1 or not study.exclusion(arm) for config in arm.configs]
+        added = [with_own_gate(arm, plan.arm(1, str(study.winner)), gated) for arm in added]
     look = Wave(
         purpose="look",
         stage=stage,

@@ -185,7 +185,7 @@ class Study:
         return any(result.interpreted for result in results) or (arm.interpreted and not complete)
 
     def exclusion(self, arm: Arm) -> str | None:
-        """Why a stage-1 arm is neither timed nor trained, if so."""
+        """Why an arm is neither timed nor trained, if so."""
         interpreter = "Without a GPU it runs in Triton's interpreter, so it is gated and not trained."
         return self._gate_failure(arm) or (interpreter if self.is_interpreted(arm) else None)
 
