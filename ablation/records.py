@@ -51,6 +51,7 @@ class Completion:
     tokens: Tokens  # the stop token included
     truncated: bool  # it reached `decoding.max_tokens` without a stop token
     logprobs: tuple[float, ...] = ()  # the engine's: tempered, over the whole vocabulary
+    entropies: tuple[float, ...] = ()  # of that distribution at each token, if the engine sees it whole
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class StepRecord:
     grad_norm: float
     loss: float
     outcomes: dict[str, int] = field(default_factory=dict)
-    entropy: float | None = None  # over the tokens trained on, if the kernel gives it
+    entropy: float | None = None  # of the policy that sampled, over all the tokens that it drew
     logprob_gap: float | None = None  # mean |engine - trainer| over the tokens trained on
     dev_success: float | None = None  # on the steps that evaluate on the dev split
     graded_scores: tuple[float, ...] = ()  # a few of the verifier's numbers that were neither 0 nor 1

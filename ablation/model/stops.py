@@ -49,7 +49,8 @@ class StopRule:
         if (length := self.length(completion.tokens)) is None:
             return completion
         tokens, logprobs = completion.tokens[:length], completion.logprobs[:length]
-        return replace(completion, tokens=tokens, truncated=False, logprobs=logprobs)
+        entropies = completion.entropies[:length]
+        return replace(completion, tokens=tokens, truncated=False, logprobs=logprobs, entropies=entropies)
 
 
 def can_span_tokens(stop: str) -> bool:

@@ -39,6 +39,7 @@ class _Branch:
     slot: int
     tokens: list[int]
     logprobs: list[float]
+    entropies: list[float]
     stop_state: int = START
 
 
@@ -61,7 +62,7 @@ class Branching:
 
         def start(prompt: int, slot: int) -> _Branch:
             uniforms = prompt_uniforms(seed, prompt, max_tokens, samples, greedy)
-            return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [])
+            return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [], [])
 
         with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy, passes, rows):
             project = decoding_layer(policy, self._head.weight, self._head.bias, passes, rows)
@@ -92,9 +93,10 @@ class Branching:
         uniforms = np.zeros((len(branches), max(len(branch.samples) for branch in branches)))
         for row, branch in zip(uniforms, branches, strict=True):
             row[: len(branch.samples)] = branch.uniforms[len(branch.tokens), branch.samples]
-        drawn, drawn_logprobs = draw(logits, torch.from_numpy(uniforms).to(logits.device), self.decoding)
+        drawn = draw(logits, torch.from_numpy(uniforms).to(logits.device), self.decoding)
         live = []
-        for branch, tokens, logprobs in zip(branches, drawn.tolist(), drawn_logprobs.tolist(), strict=True):
+        for branch, tokens, logprobs, entropy in zip(branches, *(each.tolist() for each in drawn), strict=True):
+            branch.entropies += entropy
             ways = defaultdict(list)
             for sample, token, logprob in zip(branch.samples, tokens, logprobs, strict=False):
                 ways[token, logprob].append(sample)
@@ -102,12 +104,14 @@ class Branching:
                 child = branch
                 if len(ways) > 1:
                     child = replace(branch, samples=samples, tokens=[*branch.tokens], logprobs=[*branch.logprobs])
+                    child.entropies = [*branch.entropies]
                 child.position += 1
                 child.tokens.append(token)
                 child.logprobs.append(logprob)
                 child.stop_state = self._stops.step(child.stop_state, token)
                 if child.stop_state == STOPPED or len(child.tokens) == self.decoding.max_tokens:
-                    completion = Completion(tuple(child.tokens), child.stop_state != STOPPED, tuple(child.logprobs))
+                    scores = tuple(child.logprobs), tuple(child.entropies)
+                    completion = Completion(tuple(child.tokens), child.stop_state != STOPPED, *scores)
                     finished[child.prompt].update(dict.fromkeys(samples, completion))
                 else:
                     live.append(child)

@@ -1,5 +1,7 @@
 """Draws tokens by inverting the distribution: one pass over the vocabulary serves every sample of a row."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,12 @@ NOT_FINITE = "The model's logits are not finite."
 _SPAN = 256
 
 
+class Drawn(NamedTuple):
+    tokens: Tensor  # [n, k]
+    logprobs: Tensor  # [n, k], over the whole vocabulary
+    entropies: Tensor  # [n, 1], likewise
+
+
 def prompt_uniforms(seed: int, prompt: int, max_tokens: int, samples: int, greedy: bool) -> np.ndarray:
     """[max_tokens, samples], fixed up front so that scheduling changes no draw. With `greedy`, the last sample is."""
     uniforms = np.random.default_rng([seed, prompt]).random((max_tokens, samples))
@@ -19,24 +27,28 @@ def prompt_uniforms(seed: int, prompt: int, max_tokens: int, samples: int, greed
     return uniforms
 
 
-def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> tuple[Tensor, Tensor]:
-    """Tempered logits [n, V] and float64 uniforms [n, k] -> tokens [n, k] and their log-probs over all of V.
+def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> Drawn:
+    """Tempered logits [n, V] and float64 uniforms [n, k] -> k tokens for each row.
 
     A negative uniform asks for the most likely token.
     """
-    tokens, logprobs = draw_unchecked(logits, uniforms, decoding, greedy=bool((uniforms < 0).any()))
-    if logprobs.isnan().any():
+    drawn = draw_unchecked(logits, uniforms, decoding, greedy=bool((uniforms < 0).any()))
+    if drawn.logprobs.isnan().any():
         raise Diverged(NOT_FINITE)
-    return tokens, logprobs
+    return drawn
 
 
-def draw_unchecked(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig, greedy: bool) -> tuple[Tensor, Tensor]:
+def draw_unchecked(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig, greedy: bool) -> Drawn:
     """`draw` that reads no value. Logits that are not finite give some token of the vocabulary, and a NaN log-prob."""
     probabilities = logits.softmax(-1)
     tokens = _invert(_restricted(probabilities, decoding), uniforms.clamp(min=0)).clamp_(max=logits.shape[1] - 1)
     if greedy:
         tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
-    return tokens, probabilities.gather(1, tokens).log()
+    logprobs = probabilities.gather(1, tokens).log()
+    # The entropy is the log-sum-exp minus the mean logit, which needs no second logarithm of the whole vocabulary.
+    log_sum = logits.gather(1, tokens[:, :1]) - logprobs[:, :1]
+    mean_logit = probabilities.mul_(logits).nansum(-1, keepdim=True)  # a banned token gives 0 * -inf
+    return Drawn(tokens, logprobs, (log_sum - mean_logit).clamp_(min=0))
 
 
 def _restricted(probabilities: Tensor, decoding: DecodingConfig) -> Tensor:

@@ -42,6 +42,7 @@ class _Sample:
     uniforms: np.ndarray  # [max_tokens]
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
     stop_state: int = START
 
     def start(self) -> Start:
@@ -107,18 +108,20 @@ class FixedLoop:
 
     def _collect(self, seats: _Seats, step: FixedStep) -> Iterator[tuple[tuple[int, int], Completion]]:
         """Read a stretch. Yields the samples that it finished, and frees their rows."""
-        for row, (sample, (tokens, logprobs)) in enumerate(zip(seats, step.read(len(seats)), strict=True)):
+        for row, (sample, (tokens, logprobs, entropies)) in enumerate(zip(seats, step.read(len(seats)), strict=True)):
             if sample is None:
                 continue
             if math.isnan(sum(logprobs)):
                 raise Diverged(NOT_FINITE)
             sample.tokens += tokens
             sample.logprobs += logprobs
+            sample.entropies += entropies
             sample.stop_state = self._stops.after(sample.stop_state, tokens)
             has_stopped = sample.stop_state == STOPPED
             if has_stopped or len(sample.tokens) == self._decoding.max_tokens:
                 seats[row] = None
-                yield sample.place, Completion(tuple(sample.tokens), not has_stopped, tuple(sample.logprobs))
+                scores = tuple(sample.logprobs), tuple(sample.entropies)
+                yield sample.place, Completion(tuple(sample.tokens), not has_stopped, *scores)
 
 
 def _admit(groups: list[list[_Sample]], seats: _Seats, step: FixedStep) -> None:

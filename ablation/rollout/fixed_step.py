@@ -65,8 +65,8 @@ class FixedStep:
         # Each row's token, its position, how many it may draw in all, how many it has drawn since `load`, and its
         # state under the stop rule.
         self._progress = torch.zeros(5, size.rows, dtype=torch.long, device=device)
-        # The stretch's uniforms, and the tokens and log-probs that they gave. One type, so that one copy reads them.
-        self._draws = torch.zeros(3, size.rows, STRETCH, dtype=torch.float64, device=device)
+        # The stretch's uniforms, and their tokens, log-probs and entropies. One type, so that one copy reads them.
+        self._draws = torch.zeros(4, size.rows, STRETCH, dtype=torch.float64, device=device)
         self.state = self._progress, self._draws  # with the cache's newest entries, all that a step changes
 
     def prefill(self, prompts: Sequence[Tokens], rows: Sequence[Sequence[int]]) -> None:
@@ -120,11 +120,11 @@ class FixedStep:
     def advance(self, logits: Tensor) -> None:
         """Draw and note a token in each row, and stop the rows that are finished."""
         tokens, positions, allowed, drawn, stop_states = self._progress[:, : len(logits), None]
-        uniforms, noted_tokens, noted_logprobs = self._draws[:, : len(logits)]
-        new, logprobs = draw_unchecked(logits, uniforms.gather(1, drawn), self._decoding, self._greedy)
+        uniforms, *noted = self._draws[:, : len(logits)]
+        new, *scores = draw_unchecked(logits, uniforms.gather(1, drawn), self._decoding, self._greedy)
         # A finished row writes past its count, where nothing reads.
-        noted_tokens.scatter_(1, drawn, new.double())
-        noted_logprobs.scatter_(1, drawn, logprobs.double())
+        for buffer, values in zip(noted, (new, *scores), strict=True):
+            buffer.scatter_(1, drawn, values.double())
         drawn += drawn < allowed
         stops = self._stops[new]
         if self._transitions is not None:
@@ -135,12 +135,12 @@ class FixedStep:
         tokens.copy_(torch.where(goes_on, new, tokens))
         positions += goes_on
 
-    def read(self, rows: int) -> list[tuple[list[int], list[float]]]:
-        """The tokens and log-probs that the first rows have drawn since `load`. This alone waits for the device."""
+    def read(self, rows: int) -> list[tuple[list[int], list[float], list[float]]]:
+        """The first rows' tokens, log-probs and entropies since `load`. This alone waits for the device."""
         table = torch.cat([self._progress[3, :rows, None].double(), *self._draws[1:, :rows]], 1).cpu().numpy()
         counts, tokens = table[:, 0].astype(int).tolist(), table[:, 1 : 1 + STRETCH].astype(int).tolist()
-        by_row = zip(counts, tokens, table[:, 1 + STRETCH :].tolist(), strict=True)
-        return [(own[:drawn], logprobs[:drawn]) for drawn, own, logprobs in by_row]
+        by_row = zip(counts, tokens, table[:, 1 + STRETCH :].reshape(rows, 2, STRETCH).tolist(), strict=True)
+        return [(own[:drawn], logprobs[:drawn], entropies[:drawn]) for drawn, own, (logprobs, entropies) in by_row]
 
     def _attention(self, window: Window, positions: Tensor) -> Attention:
         rows, layers = self._rows[: window.rows], iter(self._layers)

@@ -37,6 +37,17 @@ class LogprobRecorder(LogitsProcessor):
             self.chosen.append(self._latest.gather(1, tokens[self._rows, None]))
 
 
+class _EntropyRecorder(LogprobRecorder):
+    def __init__(self, temperature: float) -> None:
+        super().__init__(temperature)
+        self.entropies: list[Tensor] = []
+
+    def note(self, tokens: Tensor) -> None:
+        super().note(tokens)
+        if self._latest is not None:  # a banned token gives 0 * -inf
+            self.entropies.append(-self._latest.exp().mul_(self._latest).nansum(-1, keepdim=True))
+
+
 class _StopStrings(StoppingCriteria):
     """It serves one call of `generate`, which asks it once after each new token."""
 
@@ -100,7 +111,7 @@ class TransformersRollout(Rollout):
         width, device = max(map(len, prompts)), self.policy.device
         inputs = torch.tensor([(0,) * (width - len(prompt)) + tuple(prompt) for prompt in prompts], device=device)
         starts = torch.tensor([width - len(prompt) for prompt in prompts], device=device)
-        recorder, rule = LogprobRecorder(self.decoding.temperature), self.stop_rule
+        recorder, rule = _EntropyRecorder(self.decoding.temperature), self.stop_rule
         with self.policy.autocast():
             output = self.policy.causal_lm.generate(
                 input_ids=inputs,
@@ -109,5 +120,6 @@ class TransformersRollout(Rollout):
                 stopping_criteria=stop_criteria(rule, device),
             )
         recorder.note(output[:, -1])
-        rows = zip(output[:, width:].tolist(), torch.cat(recorder.chosen, 1).tolist(), strict=True)
-        return [rule.cut(Completion(tuple(tokens), True, tuple(logprobs))) for tokens, logprobs in rows]
+        scores = torch.stack([torch.cat(recorder.chosen, 1), torch.cat(recorder.entropies, 1)], 1)
+        rows = zip(output[:, width:].tolist(), scores.tolist(), strict=True)
+        return [rule.cut(Completion(tuple(tokens), True, *map(tuple, own))) for tokens, own in rows]

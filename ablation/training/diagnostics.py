@@ -1,19 +1,50 @@
-"""What a rollout's optimizer steps show of themselves: KL, clipping and the gap to the engine."""
+"""What a rollout and its optimizer steps show of themselves: entropy, KL, clipping and the gap to the engine.
+
+Which rows an update skips depends on their rewards, so a mean over the others would not compare between arms.
+"""
+
+from collections.abc import Iterable, Sequence
 
 import torch
 
+from ablation.config import DecodingConfig
 from ablation.loss.batch import LossBatch
 from ablation.loss.objective import Objective, kl_estimate
-from ablation.loss.tally import Tally
+from ablation.loss.tally import Tally, Totals, means
+from ablation.records import Group
 from ablation.training.update import UpdateOutput
 
 
+def sampled_entropy(groups: Sequence[Group], decoding: DecodingConfig) -> float | None:
+    """The mean over all tokens. Without the engine's entropies, its tokens' surprisal estimates it without bias."""
+    rows = [row for group in groups for row in group.completions]
+    tokens = max(1, sum(len(row.tokens) for row in rows))
+    if all(len(row.entropies) == len(row.tokens) for row in rows):
+        return sum(sum(row.entropies) for row in rows) / tokens
+    if decoding.is_unrestricted and all(len(row.logprobs) == len(row.tokens) for row in rows):
+        return -sum(sum(row.logprobs) for row in rows) / tokens
+    return None
+
+
+def observed(totals: Iterable[Totals]) -> dict[str, float]:
+    """The means over all ranks, without those that skipping has biased."""
+    found = means(totals)
+    whole_kl = found.pop("whole_kl", None)
+    if found.pop("skipped", 0):
+        found = {name: mean for name, mean in found.items() if name not in ("kl", "update_kl")}
+    return found if whole_kl is None else found | {"kl": whole_kl}
+
+
+def observe_whole_kl(tally: Tally, batch: LossBatch, logprobs: torch.Tensor, ref_logps: torch.Tensor) -> None:
+    """For a step that scores every row under both models, whatever it then trains on."""
+    tally.add("whole_kl", kl_estimate(logprobs, ref_logps).where(batch.mask, 0).sum(), batch.mask.sum())
+
+
 def observe(tally: Tally, objective: Objective, batch: LossBatch, output: UpdateOutput, is_first_pass: bool) -> None:
-    """Adds one optimizer step on one rank. Only the first pass over a rollout counts for the entropy and the KL."""
+    """Adds one optimizer step on one rank. Only the first pass over a rollout counts for the KL."""
     computed, logprobs = output.computed, output.logprobs
     tokens = computed.sum()
-    if is_first_pass and output.entropy is not None:
-        tally.add("entropy", output.entropy * tokens, tokens)
+    tally.add("skipped", batch.mask.sum() - tokens, 1)
     if is_first_pass and batch.ref_logps is not None:
         tally.add("kl", kl_estimate(logprobs, batch.ref_logps).where(computed, 0).sum(), tokens)
     clipped: torch.Tensor | float = 0.0

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from ablation.config import RunConfig
 from ablation.errors import require
-from ablation.loss.tally import means
 from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Problem, Tokens
@@ -23,7 +22,7 @@ from ablation.rollout.engine import build_rollout, cut_at_stop_strings, sample_s
 from ablation.stats.seeds import stream_seed
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.batch import Batch, make_batch
-from ablation.training.diagnostics import observe, observe_gap
+from ablation.training.diagnostics import observe, observe_gap, observe_whole_kl, observed, sampled_entropy
 from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
 from ablation.training.stepping import clipped_step, summed_gradient_norm
@@ -63,6 +62,8 @@ class NativeTrainer(Trainer):
             collected = now(device)
             learned = self.learn(groups)
             rollout_seconds, update_seconds = collected - start - self._verify_seconds, now(device) - collected
+            # A sampler may have discarded groups, again by their rewards.
+            learned = learned._replace(entropy=sampled_entropy(self._sampled, self.config.decoding))
             progress.record(StepWork(self._sampled, rollout_seconds, self._verify_seconds, update_seconds, *learned))
 
     def _require_on_policy(self, groups: Sequence[Group]) -> None:
@@ -123,10 +124,10 @@ class NativeTrainer(Trainer):
                     observe_gap(tally, batch.loss, batch.loss.old_logps, output.computed)
                 loss = sum(self.ranks.gather(output.loss))
                 taken.append((loss, self._step(loss)))
-        metrics = means(self.ranks.gather(tally.totals()))
+        metrics = observed(self.ranks.gather(tally.totals()))
         if (gap := metrics.pop("logprob_gap", None)) is not None:
             self._drift.check(gap, self.rollout.gap_bound)
-        return Learned(*taken[0], metrics.pop("entropy", None), gap, metrics)
+        return Learned(*taken[0], sampled_entropy(groups, self.config.decoding), gap, metrics)
 
     def _ready(self, minibatch: Batch, on_policy: bool) -> Batch:
         """This rank's share of an optimizer step, with what must be scored before the weights move."""
@@ -146,6 +147,7 @@ class NativeTrainer(Trainer):
         own, (old, reference) = rollout.select(rows), rollout.loss.weights.new_zeros(2, *rollout.tokens.shape)
         old[rows], reference[rows] = _logprobs(self.update, own), self._reference_logprobs(own)
         self.ranks.add_up([old, reference])
+        observe_whole_kl(rollout.loss.tally, rollout.loss, old, reference)
         loss = self.update.objective.with_kl_in_rewards(rollout.loss, (old - reference).sum(1))
         return replace(rollout, loss=loss).with_logps(old_logps=old, ref_logps=reference)
 

@@ -12,7 +12,6 @@ from ablation.config import RunConfig, UpdateConfig
 from ablation.loss.head import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
 from ablation.loss.objective import Objective
 from ablation.loss.own_objective import build_objective
-from ablation.loss.tally import read_together
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
 from ablation.model.stopwatch import Stopwatch
@@ -27,7 +26,6 @@ class UpdateOutput(NamedTuple):
     loss: float
     logprobs: Tensor  # [B, T]
     computed: Tensor  # bool [B, T]: the tokens that were not skipped; `logprobs` is 0 elsewhere
-    entropy: float | None  # the mean over those tokens, if the kernel gives it
 
 
 class Update(ABC):
@@ -55,7 +53,7 @@ class Update(ABC):
     def backward(self, batch: Batch) -> UpdateOutput:
         """Add the gradient of the batch's loss to the parameters' `.grad`."""
         logprobs, computed = torch.zeros_like(batch.loss.weights), torch.zeros_like(batch.loss.mask)
-        losses, entropies = [], []
+        losses = []
         with recomputed_layers(self.policy) if self.config.checkpointing else nullcontext():
             for rows, part in self._parts(batch, training=True):
                 with self.running(part):
@@ -67,9 +65,7 @@ class Update(ABC):
                 _fill(logprobs, rows, part, output.logprobs)
                 computed[rows] = part.loss.mask
                 losses.append(output.loss.detach())
-                entropies += [] if output.entropy is None else [output.entropy]
-        loss, entropy = read_together([sum(losses), torch.cat(entropies).mean() if entropies else 0.0])
-        return UpdateOutput(loss, logprobs, computed, entropy if entropies else None)
+        return UpdateOutput(float(sum(losses)), logprobs, computed)
 
     def head_backward(self, part: Batch, hidden: Tensor, states: Tensor | None) -> tuple[HeadOutput, Tensor | None]:
         """The kernel's share of a micro-batch. Returns the gradient of `hidden`, and adds the head's to its `.grad`."""

@@ -172,10 +172,21 @@ def test_draw_gives_each_token_its_share_across_spans():
     logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
     logits[0, :3] = logits[0, 250:520] = logits[0, -3:] = -torch.inf
     uniforms = torch.linspace(0, 1, 20_001, dtype=torch.float64)[None]
-    tokens, logprobs = draw(logits, uniforms, DecodingConfig())
+    tokens, logprobs, entropies = draw(logits, uniforms, DecodingConfig())
+    torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=logits).entropy())
     assert logprobs.isfinite().all()
     torch.testing.assert_close(tokens[0].bincount(minlength=700) / 20_001, logits[0].softmax(0), atol=1e-4, rtol=0)
 
 
 def test_an_engine_that_inherits_the_forked_option_gets_only_its_first_keys(tiny_config):
     assert set(tiny_config("rollout=forked").rollout.options) == {"max_rows", "cache_gb"}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_each_token_comes_with_the_entropy_of_the_whole_tempered_distribution(load_tiny, engine):
+    settings = "decoding.max_tokens=11", "decoding.temperature=0.7", "decoding.top_k=9", "decoding.stop=[a,b,c,de]"
+    config, policy = load_tiny(*ENGINES[engine], "rollout.max_rows=13", *settings)
+    for prompt, group in zip(PROMPTS, build_rollout(config, policy).sample(PROMPTS, 5, seed=0), strict=True):
+        for completion in group:
+            expected = torch.special.entr(stock_logprobs(policy, prompt, completion.tokens, 0.7).exp()).sum(-1)
+            assert completion.entropies == pytest.approx(expected.tolist(), abs=1e-4)

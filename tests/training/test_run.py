@@ -9,11 +9,13 @@ import pytest
 import torch
 from transformers import get_scheduler
 
+from ablation.config import DecodingConfig
 from ablation.errors import Diverged, Interrupted, UsageError
 from ablation.records import CHECKPOINT, SAMPLES, Completion, Group, Problem
 from ablation.sampling.uniform import UniformSampler
 from ablation.storage.files import read_lines
 from ablation.training.batch import make_batch
+from ablation.training.diagnostics import sampled_entropy
 from ablation.training.native import NativeTrainer
 from ablation.training.progress import Expected, Progress
 from ablation.training.run import train
@@ -170,6 +172,25 @@ def test_a_step_logs_what_one_debugs_with(run, tmp_path):
     assert step["right_length"] != step["wrong_length"] and mixed == pytest.approx(step["completion_length"])
     run("long", "budget.steps=1", "sampling.max_tokens=5", "decoding.stop=[]")
     assert max(row["length"] for row in read_lines(tmp_path / "long" / SAMPLES)[0]["completions"]) == 5
+
+
+def test_the_entropy_does_not_depend_on_which_rows_are_trained_on(run, monkeypatch):
+    def first_step(name, *overrides):
+        return run(name, "budget.steps=1", "objective.iterations=2", *overrides)[0][0]
+
+    dense, packed = first_step("dense", "update=dense", "kernel=reference"), first_step("packed", "update=packed")
+    assert 0 < packed["contrast_rate"] < 1 and dense["update_kl"] > 0 and packed["update_kl"] is None
+    monkeypatch.setattr(DigitScorer, "score", lambda self, problem, texts: ([0.0] * len(texts), ["wrong"] * len(texts)))
+    collapsed = first_step("collapsed", "update=packed", "objective=rloo", "objective.beta=0.1")
+    assert collapsed["entropy"] == packed["entropy"] == dense["entropy"] > 0
+    assert collapsed["kl"] == 0
+
+
+def test_without_entropies_the_surprisal_stands_in_only_where_it_is_unbiased():
+    rows = Completion((1,), False, (-4.0,)), Completion((1, 2, 3), False, (-1.0, -2.0, -1.0))
+    groups = [Group(PROBLEMS[0], (0,), rows, (0.0, 0.0))]
+    assert sampled_entropy(groups, DecodingConfig()) == 2
+    assert sampled_entropy(groups, DecodingConfig(top_p=0.9)) is None
 
 
 def test_the_kept_completions_are_bounded_and_cover_the_run(tmp_path):

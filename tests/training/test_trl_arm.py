@@ -215,3 +215,14 @@ def test_two_ranks_take_the_step_that_one_would(tiny_config, tmp_path, monkeypat
 def test_trl_is_given_cispos_own_cap_and_not_the_clip(load_tiny):
     config, policy = load_tiny("trainer=trl", "objective=dapo", "objective.surrogate=cispo")
     assert grpo_settings(config, policy, prompt_tokens=8)["epsilon_high"] == 5
+
+
+@pytest.mark.parametrize("minibatches", [1, 3])
+def test_the_entropy_is_the_sampling_policys_over_all_tokens_or_absent(load_tiny, tmp_path, steps, minibatches):
+    config, policy = load_tiny(
+        *LEARNS, "budget.steps=1", "trainer.micro_batch=2", f"objective.minibatches={minibatches}"
+    )
+    run(config, tmp_path)
+    rows = [(group.prompt, row.tokens) for group in steps[0].groups for row in group.completions]
+    exact = torch.special.entr(stock_distributions(policy, rows, 1.0, torch.float32).exp()).sum(-1).mean().item()
+    assert steps[0].entropy == (pytest.approx(exact, abs=1e-5) if minibatches == 1 else None)

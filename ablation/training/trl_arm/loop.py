@@ -76,7 +76,7 @@ class TrlLoop(TrainerCallback):
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise Diverged(f"The loss is {loss} and the gradient's norm is {norm}.")
         if not self._logs:
-            self._gap = self._checked_gap()
+            self._gap, self._entropy = self._checked_gap(), self._sampled_entropy()
         self._logs.append(logs)
         if len(self._logs) < self._config.objective.updates:
             return
@@ -92,8 +92,16 @@ class TrlLoop(TrainerCallback):
         clipped = (logs.get("clip_ratio/region_mean", logs.get("cispo_clip_ratio")) for logs in self._logs)
         found = {"kl": mean_or_none(logs.get("kl") for logs in first_pass), "clip_fraction": mean_or_none(clipped)}
         metrics = {name: value for name, value in found.items() if value is not None}
-        entropy, first = mean_or_none(logs["entropy"] for logs in first_pass), self._logs[0]
-        return Learned(float(first["loss"]), float(first["grad_norm"]), entropy, self._gap, metrics)
+        first = self._logs[0]
+        return Learned(float(first["loss"]), float(first["grad_norm"]), self._entropy, self._gap, metrics)
+
+    def _sampled_entropy(self) -> float | None:
+        """Known only if the on-policy optimizer step scored every token that was sampled."""
+        objective, rows = self._config.objective, [row for group in self.stock.groups for row in group.completions]
+        is_whole = objective.minibatches == 1 and not (objective.mask_truncated and any(row.truncated for row in rows))
+        own = float(sum(self.stock.entropy_sums)), sum(len(row.tokens) for row in rows), not is_whole
+        total, tokens, partial = map(sum, zip(*self._ranks.gather(own), strict=True))
+        return None if partial else total / tokens
 
     def _checked_gap(self) -> float | None:
         """The mean log-prob gap of the on-policy optimizer step. Stops the run if the engine has drifted."""

@@ -101,6 +101,7 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.groups: list[Group] = []
         self.rollout_seconds = self.verify_seconds = 0.0
         self.logprob_gaps: list[Tensor] = []  # |engine - trainer| of each token scored so far
+        self.entropy_sums: list[Tensor] = []  # of each micro-batch so far
 
     def sample(self, prompts: Sequence[Tokens], seed: int) -> tuple[float, list[tuple[Completion, ...]]]:
         """A rollout alone: its seconds, and each prompt's completions."""
@@ -181,6 +182,7 @@ class TimedGRPOTrainer(GRPOTrainer):
         if bonus := self._objective.entropy_bonus:  # TRL's is a mean of means, which depends on the micro-batches
             self.entropy_coef = bonus * self._token_share(inputs)
         loss = super()._compute_loss(model, inputs)
+        self.entropy_sums.append(self._latest_entropies.float().where(inputs["completion_mask"].bool(), 0).sum())
         # With top-k or top-p, TRL's vLLM reports log-probs of another distribution than the trainer scores.
         # Planning refuses that, but a stored plan may have it.
         if "sampling_per_token_logps" in inputs and (not self.use_vllm or (self.top_k == 0 and self.top_p == 1)):
@@ -191,6 +193,8 @@ class TimedGRPOTrainer(GRPOTrainer):
     def _get_per_token_logps_and_entropies(self, *arguments: Any, **keywords: Any) -> tuple:
         scores = super()._get_per_token_logps_and_entropies(*arguments, **keywords)
         self._latest_logprobs = scores[0].detach()
+        if scores[1] is not None:
+            self._latest_entropies = scores[1].detach()
         return scores
 
     def _as_groups(self, rows: Sequence[Sequence[int]]) -> list[tuple[Completion, ...]]:
