@@ -153,10 +153,11 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
     )
     if arm.stage == 1:
         comparison = replace(comparison, gate_passed=study.passed(arm))
-        if exclusion := study.exclusion(arm):
-            return replace(comparison, reason=exclusion)
-        if exclusion := study.exclusion(baseline):
-            return replace(comparison, reason=f"Its baseline did not train. {exclusion}")
+    if exclusion := study.exclusion(arm):
+        return replace(comparison, reason=exclusion)
+    if exclusion := study.exclusion(baseline):
+        return replace(comparison, reason=f"Its baseline did not train. {exclusion}")
+    if arm.stage == 1:
         comparison = _with_timed_costs(comparison, study)
     # A study of one look has no later verdict that an early one could pre-empt.
     if not complete and study.plan.config.study.looks > 1:

@@ -20,7 +20,10 @@ from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study
 from ablation.study.store import read_study
+from ablation.tasks.items import listing
+from ablation.tasks.leaks import trained_on
 from ablation.tasks.prepare import prepare_splits, write_splits
+from ablation.tasks.store import read_train
 from ablation.text.columns import columns
 
 HELP = """\
@@ -55,10 +58,12 @@ def main(argv: list[str]) -> int:
     general = compose_with_hydra([each for each in overrides if _is_of(each, ("hydra", "model"))], config_dir)
     folder = Path(general.hydra.run.dir)
     require(not (folder / EVALUATION).exists(), f"{folder} already holds an evaluation. Name another hydra.run.dir.")
-    study, job = _run_of(Path(name).expanduser(), overrides) or (None, None)
-    config = (
-        _config_of_run(study, job, overrides, config_dir) if study and job else compose_config(overrides, config_dir)
-    )
+    study, job = _run_of(Path(name).expanduser()) or (None, None)
+    if study and job and not any(override.startswith(("task=", "study=")) for override in overrides):
+        say(f"With the task and the evaluation of the run in {study.job_folder(job)}.")
+        config = _config_of_run(study, job, overrides, config_dir)
+    else:
+        config = compose_config(overrides, config_dir)
     check_evaluation(config)
     model = ModelConfig(name=name, revision=general.model.revision)
     config = replace(config, model=find_model(model, fetch_weights=True).config)
@@ -70,14 +75,13 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _run_of(model: Path, overrides: list[str]) -> tuple[Study, Job] | None:
-    """The run that saved a model, unless another task is named. Its study's plan lies beside it, or two folders up."""
-    if any(override.startswith(("task=", "study=")) for override in overrides) or model.resolve().name != MODEL:
+def _run_of(model: Path) -> tuple[Study, Job] | None:
+    """The run that saved a model. Its study's plan lies beside it, or two folders up."""
+    if model.resolve().name != MODEL:
         return None
     run = model.resolve().parent
     for study in (read_study(folder) for folder in (run, run.parent.parent) if (folder / PLAN).is_file()):
         for job in (job for job in study.plan.jobs_of("run") if study.job_folder(job) == run):
-            say(f"With the task and the evaluation of the run in {run}.")
             return study, job
     return None
 
@@ -109,7 +113,12 @@ def _splits(config: RunConfig, study: Study | None, scratch: Path) -> Path:
             "holds some of them, or the task's files have changed. Remove those from the suite, or put the files back.",
         )
     elif study:
-        say("Warning: the task or the verifier is not the run's own, so the model may have trained on these problems.")
+        evaluated = [problem for problems in (splits.held_out, *splits.suites.values()) for problem in problems]
+        seen = trained_on(evaluated, read_train(study.folder / SPLITS))
+        require(
+            not seen,
+            f"The run trained on {len(seen):,} of these problems, so they must be left out:{listing(seen)}",
+        )
     return scratch
 
 

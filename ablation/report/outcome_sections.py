@@ -29,7 +29,7 @@ _SIGNALS: dict[str, tuple[str, str | None, str, str]] = {
         "(dashed). Problems of unequal difficulty give less than predicted.",
     ),
     "length": ("right_length", "wrong_length", "Tokens", "The length of right (solid) and of wrong (dashed) answers."),
-    "entropy": ("entropy", None, "Entropy, nats", "The mean entropy of the tokens that were trained on."),
+    "entropy": ("entropy", None, "Entropy, nats", "The policy's mean entropy for a token."),
     "kl": ("kl", None, "KL from the base model", "Only arms with objective.beta above 0 measure this."),
     "update-kl": (
         "update_kl",

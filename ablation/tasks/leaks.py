@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from ablation.config import TaskConfig
 from ablation.errors import require
+from ablation.records import Problem
 from ablation.tasks.items import Item, TaskData, fold, listing
 from ablation.tasks.splitting import normalise
 
@@ -68,6 +69,14 @@ def check_leaks(data: TaskData, task: TaskConfig, carved: Collection[str] = ()) 
             f"which may flatter held-out success. Questions made from one template are alike by design; "
             f"to keep variants of one problem in one split, name a task.key_column:{listing(near)}"
         )
+
+
+def trained_on(evaluated: Sequence[Problem], train: Sequence[Problem]) -> list[str]:
+    """The places of the problems that another task's training split has, as they are or in other words."""
+    own, others = ([Item(p.prompt, p.answer, source=p.source or p.id) for p in side] for side in (evaluated, train))
+    texts, sealed = {normalise(item.text) for item in others}, _Sealed(own)
+    same = [item.source for item in own if normalise(item.text) in texts]
+    return list(dict.fromkeys([*same, *(sealed.cores[core].source for core, _ in sealed.repeated_in(others))]))
 
 
 class _Sealed:

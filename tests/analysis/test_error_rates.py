@@ -1,4 +1,4 @@
-"""Seeded simulations of the verdict rule on runs of many shapes. `make test-long` prints the figures that the docs give.
+"""Seeded simulations of the verdict rule on runs of many shapes. `make test-long` prints their figures.
 
 A stage errs if, at any look, the interval of any arm misses the true difference among runs that do not collapse. Every
 false verdict is such a miss, wherever the truth lies.
@@ -60,6 +60,7 @@ SHAPES = {
     "ceiling, steady baseline": bounded(0.949, (0.008, 0.067, 0.055, 0.036, 0.018)),
     "ceiling, steady arms": bounded(0.949, (0.055, 0.008, 0.018, 0.036, 0.008)),
     "floor": bounded(0.05, (0.008, 0.06, 0.045, 0.03, 0.018)),
+    "low and wide": bounded(0.15, (0.03, 0.1, 0.08, 0.06, 0.04)),
     "the example's curves": of_the_example("held_out_success"),
     "the example's ends": of_the_example("held_out_sampled"),
     **{f"{rate:.0%} of one arm collapse": collapsing(rate, ONE) for rate in (0.05, 0.1, 0.2)},

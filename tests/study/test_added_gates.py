@@ -43,6 +43,7 @@ def test_only_an_arm_that_passes_or_needs_no_gate_trains(finished, extend):
     (failed,) = (each for each in compare_arms(finished.study, {}) if each.arm == "model.lora.rank=2")
     causes = {run.result.cause for run in finished.study.runs if run.job.arm.name == failed.arm}
     assert not (failed.seeds or failed.is_open) and causes == {"update=packed for model.lora.rank=2 failed the gate."}
+    assert {failed.reason} == causes
     write_report(finished.study.folder)
     extend(finished, "model.lora.rank=8")
     assert all(name.startswith("stage2") for name in finished.due())

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -175,6 +176,20 @@ def test_eval_refuses_a_suite_that_the_run_trained_on(rehearse, load_tiny, tmp_p
     save_model(load_tiny()[1], model := played.study.runs[0].folder / "model")
     with pytest.raises(UsageError, match="would not be held out"):
         dispatch(["eval", str(model), f"task.suites.seen={tmp_path / 'seen.csv'}", f"hydra.run.dir={tmp_path / 'out'}"])
+
+
+@pytest.mark.parametrize(("first", "is_refused"), [(0, True), (100, False)])
+def test_eval_refuses_another_task_that_holds_what_the_run_trained_on(rehearse, load_tiny, tmp_path, first, is_refused):
+    for name, start in ("own", 0), ("train", 200), ("held_out", first):
+        rows = "".join(f"what is {n} plus {n + 1}?,{2 * n + 1}\n" for n in range(start, start + 30))
+        (tmp_path / f"{name}.csv").write_text("question,answer\n" + rows)
+    played = rehearse("task=file", f"task.train={tmp_path / 'own.csv'}", "decoding.max_tokens=2")
+    played.pass_checks()
+    save_model(load_tiny()[1], model := played.study.runs[0].folder / "model")
+    task = ["task=file", "task.template='Think first. {problem}'", "decoding.max_tokens=2"]
+    task += [f"task.{split}={tmp_path / split}.csv" for split in ("train", "held_out")]
+    with pytest.raises(UsageError, match="The run trained on") if is_refused else nullcontext():
+        assert dispatch(["eval", str(model), *task, f"hydra.run.dir={tmp_path / 'out'}"]) == 0
 
 
 def test_a_kernel_without_the_entropys_gradient_cannot_win_where_an_arm_needs_it(rehearse):
