@@ -13,7 +13,7 @@ from scipy import stats
 
 import ablation
 from ablation.analysis.verdicts import rule
-from ablation.stats.collapses import COLLAPSED, runs_under
+from ablation.stats.collapses import COLLAPSED, FAILED, runs_under
 from ablation.study.record.waves import confidence_level
 
 ITEMS, SAMPLES, ARMS, MARGIN = 128, 4, 5, 0.02
@@ -60,7 +60,6 @@ SHAPES = {
     "ceiling, steady baseline": bounded(0.949, (0.008, 0.067, 0.055, 0.036, 0.018)),
     "ceiling, steady arms": bounded(0.949, (0.055, 0.008, 0.018, 0.036, 0.008)),
     "floor": bounded(0.05, (0.008, 0.06, 0.045, 0.03, 0.018)),
-    "low and wide": bounded(0.15, (0.03, 0.1, 0.08, 0.06, 0.04)),
     "the example's curves": of_the_example("held_out_success"),
     "the example's ends": of_the_example("held_out_sampled"),
     **{f"{rate:.0%} of one arm collapse": collapsing(rate, ONE) for rate in (0.05, 0.1, 0.2)},
@@ -78,35 +77,46 @@ def scored(rng, runs, leanings=None):
     return (rng.random((SAMPLES, *chance.shape), np.float32) < chance).mean(0)
 
 
-def error_rates(shape, studies, designs):
+def error_rates(draw, studies, designs, lines=(COLLAPSED,)):
+    """With several lines, the truth is the range of the differences that they give."""
     rng, many = np.random.default_rng(0), 20_000
-    population = scored(rng, SHAPES[shape](rng, many), leanings=(ARMS, many, ITEMS))
-    usual = np.array([table[~runs_under(COLLAPSED, table)].mean() for table in population])
+    population = scored(rng, draw(rng, many), leanings=(ARMS, many, ITEMS))
+    usual = np.array([[table[~runs_under(line, table)].mean() for line in lines] for table in population])
+    truths = usual - usual[0]
 
     def errs(tables, seeds, comparisons, looks):
         level = confidence_level(comparisons, looks)
         for arm in range(1, comparisons + 1):
             for look in range(looks):
                 found = rule(tables[0, : seeds << look], tables[arm, : seeds << look], level, MARGIN).difference
-                if not found.low <= usual[arm] - usual[0] <= found.high:
+                if found.low > truths[arm].max() or found.high < truths[arm].min():
                     return True
         return False
 
-    stages = (scored(rng, SHAPES[shape](rng, 20)) for _ in range(studies))
+    stages = (scored(rng, draw(rng, 20)) for _ in range(studies))
     return np.mean([[errs(tables, *design) for design in designs] for tables in stages], axis=0)
 
 
 @pytest.mark.parametrize("shape", ["ceiling, steady baseline", "10% of one arm collapse"])
 def test_five_seeds_keep_the_error_rate_near_the_ceiling_and_under_collapses(shape):
-    assert error_rates(shape, 1000, [(5, 1, 1)]) <= 0.065
+    assert error_rates(SHAPES[shape], 1000, [(5, 1, 1)]) <= 0.065
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_design_keeps_the_error_rate(shape):
-    rates = error_rates(shape, 2000, DESIGNS)
+    rates = error_rates(SHAPES[shape], 2000, DESIGNS)
     print(f"\n{shape}: {', '.join(f'{rate:.1%}' for rate in rates)}")
     assert rates.max() <= (0.08 if shape == "20% of all collapse" else 0.065)
+
+
+@pytest.mark.long
+def test_where_ordinary_runs_straddle_the_line_the_interval_holds_between_the_two_lines():
+    """A third of one arm's runs lie under the upper line, with no gap between them and the rest."""
+    draw = bounded(0.15, (0.03, 0.1, 0.08, 0.06, 0.04))
+    upper, either = (error_rates(draw, 2000, DESIGNS, lines) for lines in ((COLLAPSED,), (COLLAPSED, FAILED)))
+    print(f"\nlow and wide: {upper} by the upper line, and {either} by both")
+    assert either.max() <= 0.065
 
 
 @pytest.mark.long

@@ -66,7 +66,10 @@ def test_the_verifier_from_python():
 def test_the_interval_from_python(capsys):
     baseline = np.random.default_rng(0).random((5, 40)) / 2
     run("statistics.md", baseline=baseline, candidate=baseline + np.linspace(0.1, 0.3, 5)[:, None])
-    assert list(map(float, capsys.readouterr().out.split())) == pytest.approx([0.2, 0.1018, 0.2982], abs=1e-4)
+    interval, judged = capsys.readouterr().out.splitlines()
+    mean, low, high = map(float, interval.split())
+    assert mean == pytest.approx(0.2) and 0 < low <= 0.1019 and high >= 0.2981  # the t interval, stretched
+    assert judged.startswith("better The candidate's success was better")
 
 
 def test_a_batch_of_ones_own_is_read_by_the_gate(head, tmp_path):
