@@ -183,16 +183,16 @@ def test_a_users_task_and_verifier_are_a_function_and_a_file_each(tmp_path, tiny
     (tmp_path / "own_words.py").write_text(
         "def problems(count):\n"
         "    return [{'prompt': f'say {n}', 'answer': n, 'key': n // 2} for n in range(count)]\n"
-        "def contains(completion, answer, prompt, reward):\n"
-        "    return reward * (answer in completion and answer in prompt)\n"
+        "def contains(completion, answer, prompt, after):\n"
+        "    return answer + after in completion and answer in prompt\n"
     )
-    for group, text in ("task", "problems\ncount: 40\nchat: false"), ("verifier", "contains\nreward: 0.5"):
+    for group, text in ("task", "problems\ncount: 40\nchat: false"), ("verifier", "contains\nafter: x"):
         (tmp_path / group).mkdir()
         (tmp_path / group / "own.yaml").write_text(f"_target_: own_words.{text}\n")
     splits = prepare("task=own", "verifier=own", config_dir=str(tmp_path))
     assert not {int(p.answer) // 2 for p in splits.train} & {int(p.answer) // 2 for p in splits.held_out}
     scorer = Scorer(compose_config(["verifier=own"], str(tmp_path)).verifier, 0, training=True)
-    assert scorer.score(Problem("a", "say 7", "7"), ["7!", "8"])[0] == (0.5, 0.0)
+    assert scorer.score(Problem("a", "say 7", "7"), ["7x", "7", "8x"])[0] == (1, 0, 0)
 
 
 def test_planning_does_not_import_torch(tiny_model, write_rows):
