@@ -87,6 +87,7 @@ def simulate(scenario, studies, seeds, looks, taken=None, worth_extending=bool, 
     return np.mean(right), np.mean(runs), np.mean(false)
 
 
+@pytest.mark.long
 def test_looks_at_the_curve_need_under_half_the_runs_of_one_look_at_the_end():
     """In that one look, an inconclusive arm is never decided."""
     right, runs, _ = simulate(CURVE, 1000, seeds=5, looks=3)
