@@ -257,15 +257,6 @@ def _warnings(request: Request, config: RunConfig, splits: Splits, dev_items: in
         f"eval.items={asked} exceeds the held-out split, so only its {held_out} items are evaluated.": 0
         < held_out
         < asked,
-        "Without reward.format_pattern, the format term pays every finished completion in which the verifier does not "
-        "report a missing answer, and a verifier that returns a bool or a number never does.": (
-            not config.verifier.target.startswith("ablation_verifiers.")
-            and any(
-                each.reward.format and each.reward.format_pattern is None
-                for arm in request.arms
-                for each in arm.configs
-            )
-        ),
         "Under 3 seeds there is no verdict. Add seed=0,1,2.": not request.single and len(request.seeds) < 3,
         f"Tuning has only {dev_items} dev items to choose by. Raise eval.dev_items, or the dev split's size.": (
             bool(config.study.tune) and dev_items < _FEW_DEV_ITEMS
