@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import floor, log, sqrt
+from math import sqrt
 from pathlib import Path
 from statistics import fmean
 
@@ -10,7 +10,7 @@ from ablation.analysis.comparisons import foreign_runs, judged_spread
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
-from ablation.stats.intervals import Spread, size_to_detect
+from ablation.stats.intervals import Spread, items_to_see, size_to_detect
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.store import read_study
@@ -71,7 +71,7 @@ def forecasts(plan: Plan, prior: Prior) -> Iterator[Forecast]:
 def items_for_equivalence(plan: Plan) -> int | None:
     """How many items it takes to call arms that answer alike `equivalent`, if the plan has fewer."""
     levels, margin = [wave.confidence for wave in plan.waves if wave.purpose == "look"], plan.config.study.margin
-    needed = floor(log(1 - max(levels)) / log(1 - margin)) + 1 if levels and 0 < margin < 1 else 0
+    needed = items_to_see(margin, max(levels)) if levels and 0 < margin < 1 else 0
     return needed if needed > plan.estimate.items else None
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from math import ceil, exp, hypot, log, sqrt
+from math import ceil, exp, floor, hypot, log, sqrt
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,16 +79,21 @@ def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.
         return mean_interval(differences, confidence=confidence)
     mean, (seed_part, item_part) = float(differences.mean()), _spread(differences).parts(confidence)
     seeds, items = differences.shape
-    floor = unseen_share(items, confidence) * float((np.ptp(differences, axis=0) < 1e-12).mean()) if items > 1 else 0.0
+    least = _unseen_share(items, confidence) * float((np.ptp(differences, axis=0) < 1e-12).mean()) if items > 1 else 0.0
     runs, quantile = np.array([before.mean(1), after.mean(1)]), _t(seeds - 1, confidence)
     means, half_widths = runs.mean(1).tolist(), (quantile * runs.std(1, ddof=1) / sqrt(seeds)).tolist()
-    below, above = (max(floor, hypot(seed_part * _stretch(means, half_widths, way), item_part)) for way in (-1, 1))
+    below, above = (max(least, hypot(seed_part * _stretch(means, half_widths, way), item_part)) for way in (-1, 1))
     return Interval(mean, mean - below, mean + above)
 
 
-def unseen_share(items: int, confidence: float) -> float:
+def _unseen_share(items: int, confidence: float) -> float:
     """The largest share of all items that a sample of so many can miss altogether: about 3 / items at 95%."""
     return 1 - (1 - confidence) ** (1 / items)
+
+
+def items_to_see(share: float, confidence: float) -> int:
+    """The fewest items whose unseen share is under `share`."""
+    return floor(log(1 - confidence) / log(1 - share)) + 1
 
 
 def _stretch(means: list[float], half_widths: list[float], way: int) -> float:
