@@ -18,7 +18,7 @@ from ablation.tasks.tables import files_of, is_saved_data_set, read_tables
 
 Paths = str | list[str] | None
 
-_HUB_SPLITS = {"train": "train", "dev": "validation", "held_out": "test"}
+_USUAL_SPLITS = {"dev": "validation", "held_out": "test"}
 
 
 def read_task(
@@ -29,6 +29,9 @@ def read_task(
     dataset: str | None = None,
     subset: str | None = None,
     revision: str | None = None,
+    train_split: str = "train",
+    dev_split: str | None = None,
+    held_out_split: str | None = None,
     prompt_column: str | None = None,
     answer_column: str | None = None,
     difficulty_column: str | None = None,
@@ -48,9 +51,11 @@ def read_task(
     columns = Columns(
         prompt_column, answer_column, difficulty_column, key_column, answer_use, reading=reading or Reading()
     )
-    if not train and is_saved_data_set(Path(str(dataset)).expanduser()):
+    given = {"train": train_split, "dev": dev_split, "held_out": held_out_split}
+    named = {split: str(name) for split, name in given.items() if name}
+    if not train and named == {"train": "train"} and is_saved_data_set(Path(str(dataset)).expanduser()):
         train = dataset
-    tables = {} if train else hub_tables(str(dataset), subset, revision, _HUB_SPLITS)
+    tables = {} if train else data_set_tables(str(dataset), subset, revision, named, _USUAL_SPLITS)
     return read_splits({"train": train, "dev": dev, "held_out": held_out}, tables, columns, encoding, decimal)
 
 
@@ -87,21 +92,27 @@ def _paths(given: str | list[str]) -> list[Path]:
     return [Path(str(path)).expanduser() for path in (given if isinstance(given, list) else [given])]
 
 
-def hub_tables(dataset: str, subset: str | None, revision: str | None, names: dict[str, str]) -> dict[str, list[Table]]:
-    """`names` maps our splits to the data set's. It must have the first."""
+def data_set_tables(
+    dataset: str, subset: str | None, revision: str | None, named: dict[str, str], usual: dict[str, str]
+) -> dict[str, list[Table]]:
+    """Both map our splits to the data set's. It must have those that are `named`."""
     import datasets
 
     try:
-        loaded: Any = datasets.load_dataset(dataset, subset, revision=revision)
+        if is_saved_data_set(folder := Path(dataset).expanduser()):
+            loaded: Any = datasets.load_from_disk(str(folder))
+        else:
+            loaded = datasets.load_dataset(dataset, subset, revision=revision)
     except Exception as error:  # the hub client, Arrow and the builders have no common base class
         raise UsageError(
             f"Cannot load the data set '{dataset}': {error}. Check the name and the network, or give local files: "
             "task.train=PATH task.held_out=PATH."
         ) from error
-    first = next(iter(names.values()))
-    require(first in loaded, f"The data set '{dataset}' has no split '{first}'. {suggest(first, loaded)}")
+    require(isinstance(loaded, dict), f"{dataset} was saved without splits. Give it as a file's path is given.")
+    for name in named.values():
+        require(name in loaded, f"The data set '{dataset}' has no split '{name}'. {suggest(name, loaded)}")
+    names = {split: name for split, name in usual.items() if name in loaded and name not in named.values()} | named
     return {
         split: [Table(f"{dataset} ({name})", list(enumerate(loaded[name].to_list(), 1)))]
         for split, name in names.items()
-        if name in loaded
     }

@@ -7,7 +7,7 @@ from ablation.config.task import AnswerLists, ChoiceAnswers
 from ablation.errors import UsageError, require
 from ablation.storage.schema import from_plain
 from ablation.tasks.columns import Columns
-from ablation.tasks.from_files import hub_tables, read_splits
+from ablation.tasks.from_files import data_set_tables, read_splits
 from ablation.tasks.items import SUITE, TaskData, listing
 from ablation.tasks.reading import Reading
 from ablation.tasks.splitting import check_overlap, deal_variants, normalise, shuffle_evaluated
@@ -65,9 +65,8 @@ def _read(source: _Source, reading: Reading, answer_use: str) -> TaskData:
     likely = {role: str(name) for role in _ROLES if (name := task.options.get(f"{role}_column"))}
     columns = Columns(**named, answer_use=answer_use, likely=likely, reading=reading)
     paths = list(source.path) if isinstance(source.path, tuple) else source.path
-    tables = (
-        {} if paths else hub_tables(str(source.dataset), source.subset, source.revision, {"held_out": source.split})
-    )
+    split = {"held_out": source.split}
+    tables = {} if paths else data_set_tables(str(source.dataset), source.subset, source.revision, split, {})
     encoding, decimal = (getattr(source, key) or task.options.get(key) for key in ("encoding", "decimal"))
     return read_splits({"held_out": paths}, tables, columns, encoding, decimal)
 

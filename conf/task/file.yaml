@@ -7,6 +7,9 @@ task:
   dataset: null
   subset: null
   revision: null
+  train_split: train
+  dev_split: null
+  held_out_split: null
   prompt_column: null
   answer_column: null
   difficulty_column: null

@@ -144,3 +144,18 @@ def test_a_data_set_loads_through_the_datasets_library(write_rows, tmp_path, mon
     splits = read_task(dataset=str(tmp_path)).splits
     found = {split: (item.prompt, item.difficulty) for split, (item,) in splits.items()}
     assert found == {"train": ("1+1", "Level 1"), "held_out": ("2+2", "Level 2")}
+
+
+def test_the_splits_of_a_data_set_can_be_named(tmp_path):
+    import datasets
+
+    parts = {name: datasets.Dataset.from_list([{"question": name, "answer": 1}]) for name in ("easy", "hard", "test")}
+    datasets.DatasetDict(parts).save_to_disk(tmp_path)
+
+    def prompts(**names):
+        return {split: item.prompt for split, (item,) in read_task(dataset=str(tmp_path), **names).splits.items()}
+
+    assert prompts(train_split="easy", held_out_split="hard") == {"train": "easy", "held_out": "hard"}
+    assert prompts(train_split="easy", dev_split="test") == {"train": "easy", "dev": "test"}
+    with pytest.raises(UsageError, match=r"no split 'hart'.*'hard'"):
+        prompts(train_split="easy", held_out_split="hart")
