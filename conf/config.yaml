@@ -37,6 +37,9 @@ task:
   split_column: null
   answer_lists: null
   choice_answers: null
+  ignore_columns: []
+  exact_numbers: false
+  allow_cheats: false
 update:
   token_budget: null
   checkpointing: false

@@ -11,7 +11,7 @@ from ablation.errors import UsageError, require
 PLACEHOLDER = "{problem}"
 MAX_SUITES = 32
 
-AnswerLists = Literal["accepted", "whole"]  # any element is right, or the list is one interval or tuple
+AnswerLists = Literal["accepted", "whole"]  # any element is right, or the whole list is the answer
 ChoiceAnswers = Literal["letter", "from_0", "from_1", "text"]  # how an answer names its choice
 
 # `apply_chat_template` takes these for itself, so a template would never see them.
@@ -49,6 +49,9 @@ class TaskConfig(Component):
     split_column: str | bool | None = None  # null finds `split`; false uses none
     answer_lists: AnswerLists | None = None
     choice_answers: ChoiceAnswers | None = None
+    ignore_columns: tuple[str, ...] | bool = ()  # that are no part of the problem; true is all that the prompt lacks
+    exact_numbers: bool = False  # those that look rounded are meant as they are written
+    allow_cheats: bool = False  # go on though the verifier calls a cheat right
 
     @property
     def named_suites(self) -> dict[str, Any]:

@@ -38,6 +38,7 @@ _GAINED_KEYS: dict[int, dict[str, tuple[str, ...]]] = {
             *("split_column", "answer_lists", "choice_answers"),
         )
     },
+    6: {"task": ("ignore_columns", "exact_numbers", "allow_cheats")},
 }
 
 

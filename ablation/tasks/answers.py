@@ -7,7 +7,7 @@ from typing import Any
 from ablation.errors import UsageError, require
 from ablation.tasks.cells import cell_text, is_blank, nested, shown_text
 from ablation.tasks.formats.table import Table
-from ablation.tasks.items import Item, listing
+from ablation.tasks.items import Item
 from ablation.tasks.reading import Reading
 
 MAX_ACCEPTED = 256
@@ -19,39 +19,48 @@ _GROUPED = {
 }
 _FLOAT_ZERO = re.compile(r"-?\d+\.0")
 _NO_INTERVAL = re.compile(r"""\[\s*["']|[^,]*$""")  # its elements have quotes, or no comma between them
+_POSITION = re.compile(r"\d|[A-Za-z]")
 _SCIENTIFIC = re.compile(r"-?\d(?:[.,](\d+))?([eE])([-+]\d{2,3})")
 _IN_A_PROMPT = re.compile(r"(?<![\w.,])\d[.,]\d{1,20}E\+\d\d\b")
 # Fifteen digits and then zeros, or decimals that fill a cell.
 _CUT_SHORT = re.compile(r"-?[1-9]\d{12}(?!00)\d\d0+|-?(?=[\d.]{11})\d+\.\d{6,}")
 _WHICH = (
-    "Set task.answer_lists=accepted if any one element is right, or task.answer_lists=whole if each list is one "
-    "interval or tuple."
+    "Set task.answer_lists=accepted if any one element is right, or task.answer_lists=whole if the whole list is the "
+    "answer, as a sequence, an interval or all the right choices are."
 )
+_LISTS_COMPARED = 200
 
 
-def read_answer(cell: Any, reading: Reading) -> tuple[list[str], str]:
-    """The accepted answers, of which there is one at least, and a warning or a blank."""
-    meaning, note = reading.task.answer_lists, ""
+def read_answer(cell: Any, reading: Reading, has_choices: bool) -> tuple[list[str], tuple[str, ...]]:
+    """The accepted answers, of which there is one at least, and the parts of one that is a whole list."""
+    meaning = reading.task.answer_lists
     if isinstance(cell, str) and "[" not in cell[:4]:
-        return [cell_text(cell, "answer")], note
+        return [cell_text(cell, "answer")], ()
     listed = nested(cell)
-    if isinstance(cell, str) and meaning != "accepted":
-        if not (isinstance(listed, list) and _NO_INTERVAL.match(cell.strip())):
-            listed = cell  # [2, 5] is how an interval is written
-        elif not reading.compares_values:
-            listed, note = cell, "" if meaning else f"the answer spells out a list, and is read as one text. {_WHICH}"
-        elif meaning is None and len(listed) > 1:
-            raise UsageError(f"the answer {cell[:60]!r} could be a list of accepted answers, or one answer. {_WHICH}")
     if not isinstance(listed, list | tuple):
-        return [cell_text(cell, "answer")], note
-    if meaning == "whole" and len(listed) > 1:
-        return [shown_text(listed, "answer")], note
+        return [cell_text(cell, "answer")], ()
+    parts = tuple(shown_text(each, "answer") for each in listed) if meaning == "whole" else ()
+    if isinstance(cell, str) and meaning != "accepted":
+        names_choices = has_choices and all(map(_POSITION.fullmatch, map(str, listed)))
+        is_interval = not (_NO_INTERVAL.match(cell.strip()) or names_choices)  # which is written [2, 5]
+        if is_interval or (meaning and not reading.compares_values):
+            return [cell_text(cell, "answer")], parts
+        require(reading.compares_values, f"the answer {cell[:60]!r} spells out a list. {_WHICH}")
+    if len(parts) > 1:
+        return [shown_text(listed, "answer")], parts
     answers = list(dict.fromkeys(cell_text(each, "answer") for each in listed if not is_blank(each)))
     if len(answers) > MAX_ACCEPTED:
         raise ValueError(f"it has {len(answers):,} accepted answers, and the limit is {MAX_ACCEPTED}")
-    if len(answers) > 1 and meaning is None:
-        note = f"the answer is a list, and each of its elements is accepted. {_WHICH}"
-    return answers or [""], note
+    return answers or [""], ()
+
+
+def require_one_reading_of_lists(items: list[Item], reading: Reading) -> None:
+    """Only a list that spells one value in several ways, as 1/8 and 0.125 do, is certain to hold accepted answers."""
+    lists = [item for item in items if item.also_accepted and not reading.task.answer_lists]
+    for item in lists[:: len(lists) // _LISTS_COMPARED + 1]:
+        if not all(reading.are_equal(item.answer, other) for other in item.also_accepted):
+            listed = str([item.answer, *item.also_accepted])[:80]
+            raise UsageError(f"{item.source}: the answer is a list, {listed}, which has two readings. {_WHICH}")
 
 
 def without_float_zero(items: list[Item]) -> list[Item]:
@@ -65,19 +74,19 @@ def without_float_zero(items: list[Item]) -> list[Item]:
     return list(map(whole, items))
 
 
-def warn_of_rounding(items: list[Item], table: Table) -> None:
+def without_rounded(items: list[Item], table: Table) -> list[Item]:
     """The verifier compares exactly, so the true value of such a row would score as wrong."""
-    rounded = [
-        f"{item.source}: {cell}"
-        for item in items
-        for cell in (item.answer, *item.also_accepted, *(_IN_A_PROMPT.findall(item.text) if "E+" in item.text else ()))
-        if len(cell) > 4 and _looks_rounded(cell)
-    ]
-    if rounded:
-        table.warnings.append(
-            f"{len(rounded):,} number(s) look rounded, as a spreadsheet shows a long one. If so, the true answer "
-            f"will score as wrong: format the column as text, and fill it again from the source:{listing(rounded)}"
-        )
+    kept = []
+    for item in items:
+        numbers = item.answer, *item.also_accepted, *(_IN_A_PROMPT.findall(item.text) if "E+" in item.text else ())
+        if rounded := next((number for number in numbers if len(number) > 4 and _looks_rounded(number)), None):
+            table.faults.append(
+                f"{item.source}: {rounded} looks rounded, as a spreadsheet shows a long number. Format the column as "
+                "text and fill it again, or set task.exact_numbers=true if such numbers are meant as written"
+            )
+        else:
+            kept.append(item)
+    return kept
 
 
 def _looks_rounded(number: str) -> bool:

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
@@ -15,6 +15,7 @@ from typing import Any
 from ablation.tasks.formats.json_text import DECODER
 
 MAX_NESTED_CELL = 1 << 20  # characters; a longer list or mapping in a cell is only text
+MAX_FIELD_DEPTH = 32  # a mapping below that is one cell
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -29,18 +30,35 @@ def plain_name(name: object) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", str(name)).strip("\ufeff\u200b# \t\n").casefold())
 
 
-def flatten(record: Mapping[Any, Any]) -> dict[str, Any]:
-    """Plain names. A mapping is there whole, and each of its fields as `outer.inner`."""
-    flat: dict[str, Any] = {}
-    for name, value in record.items():
-        flat[plain_name(name)] = value
-        if isinstance(value, str):
-            if not (value.startswith("{") and _MAPPING_IN_A_CELL.match(value)):
+class Cells(dict[str, Any]):
+    """A record by plain names. A mapping is there whole, and each of its fields as `outer.inner`, to any depth."""
+
+    def __init__(self, record: Mapping[Any, Any], named: Collection[str] = ()) -> None:
+        """Of columns with one plain name, the one that the user has `named` in its own spelling is kept."""
+        self.rivals: dict[str, tuple[str, str]] = {}  # those that nothing chooses between
+        self._named, self._spellings = named, dict[str, str]()
+        self._add(record, "", "")
+
+    def _add(self, record: Mapping[Any, Any], outer: str, outer_spelling: str) -> None:
+        for key, cell in record.items():
+            name, spelling = outer + plain_name(key), outer_spelling + str(key).strip()
+            if name in self and not self._replaces(name, spelling, cell):
                 continue
-            value = nested(value)
-        if isinstance(value, Mapping):
-            flat |= {f"{plain_name(name)}.{plain_name(inner)}": cell for inner, cell in value.items()}
-    return flat
+            self[name], self._spellings[name] = cell, spelling
+            if isinstance(cell, str):
+                if not (cell.startswith("{") and _MAPPING_IN_A_CELL.match(cell)):
+                    continue
+                cell = nested(cell)
+            if isinstance(cell, Mapping) and outer.count(".") < MAX_FIELD_DEPTH:
+                self._add(cell, f"{name}.", f"{spelling}.")
+
+    def _replaces(self, name: str, spelling: str, cell: Any) -> bool:
+        first = self._spellings[name]
+        if (first in self._named) != (spelling in self._named):
+            return spelling in self._named
+        if not (is_blank(cell) or is_blank(self[name]) or str(cell).strip() == str(self[name]).strip()):
+            self.rivals[name] = first, spelling
+        return not is_blank(cell)
 
 
 def nested(cell: Any) -> Any:

@@ -45,9 +45,9 @@ _READINGS = {"letter": _by_letter, "from_0": _by_number(0), "from_1": _by_number
 
 def letter_answers(parts: Sequence[tuple[Table, list[Item]]], named: str | None) -> None:
     """Make each answer its choice's letter, in place. What one table leaves open, the others may settle."""
-    fitting = [_fitting_readings([item for item in items if item.choices], named) for _, items in parts]
+    fitting = [_fitting_readings(_each_answer(items), named) for _, items in parts]
     for (table, items), readings in zip(parts, fitting, strict=True):
-        if not (offering := [item for item in items if item.choices]):
+        if not (offering := _each_answer(items)):
             continue
         if not readings:
             table.warnings.append(
@@ -67,6 +67,12 @@ def letter_answers(parts: Sequence[tuple[Table, list[Item]]], named: str | None)
             else:
                 kept.append(lettered)
         items[:] = kept
+
+
+def _each_answer(items: Sequence[Item]) -> list[Item]:
+    """Those that offer choices, once for each that its answer names."""
+    named = ((item, item.parts or (item.answer, *item.also_accepted)) for item in items if item.choices)
+    return [replace(item, answer=answer) for item, answers in named for answer in answers]
 
 
 def _fitting_readings(items: Sequence[Item], named: str | None) -> list[str]:
@@ -92,13 +98,15 @@ def _require_agreement(items: Sequence[Item], readings: Sequence[str], table: Ta
 
 def _lettered(item: Item, reading: str) -> Item | None:
     """None if its answer names no choice."""
-    given = (replace(item, answer=answer) for answer in item.also_accepted)
-    indices = [index for index in map(_READINGS[reading], (item, *given)) if index is not None]
-    if len(indices) <= len(item.also_accepted):
+    answers = _each_answer([item])
+    indices = [index for index in map(_READINGS[reading], answers) if index is not None]
+    if len(indices) < len(answers):
         return None
     texts = [each.text for each in item.choices]
     first, *also = [LETTERS[index] for index in indices]
     also += [texts[index] for index in indices] if _can_stand_alone(texts, reading == "text") else []
+    if len(item.parts) > 1:  # select all that apply
+        first, also = ", ".join(LETTERS[index] for index in sorted({*indices})), []
     solution = first if item.solution == item.answer else item.solution
     return replace(item, answer=first, also_accepted=tuple(also), solution=solution)
 

@@ -27,12 +27,12 @@ _LAST_RESORT = {
     "answer": (
         *("solution", "ground_truth.value", "answers", "answers.text", "answer.value", "answerkey", "answer_key"),
         *("correct_answer", "expected_answer", "gold_answer", "gold", "label", "correct", "output", "response"),
+        "reward_model.ground_truth.target",
     ),
 }
 _CONTEXT = ("instruction", "background", "context", "passage", "article", "paragraph", "story", "body", "table")
 _CONVERSATIONS = ("messages", "conversations", "conversation")  # whose last turn may be the answer
 _GIVES_IT_AWAY = re.compile("answer|solution|ground_truth")
-_NUMBER = re.compile(r"[-+]?[\d.,]*+(?:[eE][-+]?\d+)?%?")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Columns:
 
         def has(candidates: Sequence[str]) -> bool:
             """A column may be a field of the mapping that each cell of another spells out."""
-            return any(name in names or name.partition(".")[0] in names for name in candidates)
+            return any(f"{name}.".startswith(f"{column}.") for name in candidates for column in names)
 
         asks = self._candidates("prompt") if self._has_problem else [name.removeprefix(ROW) for name in self._named]
         needs_answer = self.answer_use == "required" and not (self.answer is None and has(_CONVERSATIONS))
@@ -87,15 +87,11 @@ class Columns:
         context = [name for name in _CONTEXT if joins_context and name in free and name not in fields.values()]
         return Layout(roles, tuple(context), choices, fields)
 
-    def unused(self, records: Sequence[Mapping[str, Any]], used: set[str]) -> list[str]:
-        """The plain names of the other columns that hold more than a number."""
-        used = used | set(map(plain_name, self.reading.verifier_columns))
-        texts: dict[str, None] = {}
-        for name, cell in (pair for record in records for pair in record.items()):
-            if not (name in used or name in texts or name.partition(".")[0] in used) and _is_text(cell):
-                texts[name] = None
-        flattened = {name.partition(".")[0] for record in records for name in record if "." in name}
-        return [name for name in texts if name not in flattened]
+    @cached_property
+    def spellings(self) -> frozenset[str]:
+        """Of the columns that the user has named, as they were written."""
+        in_template = (name.removeprefix(ROW) for name in named_in(self.reading.task.template))
+        return frozenset(str(name) for name in (*(getattr(self, role) for role in _USUAL), *in_template) if name)
 
     @property
     def _has_problem(self) -> bool:
@@ -103,7 +99,7 @@ class Columns:
 
     @cached_property
     def _named(self) -> tuple[str, ...]:
-        return named_in(self.reading.task.template)
+        return tuple(dict.fromkeys(map(plain_name, named_in(self.reading.task.template))))
 
     def _candidates(self, role: str) -> tuple[str, ...]:
         named = getattr(self, role)
@@ -175,9 +171,3 @@ class Columns:
         if column == reference and self._has_problem:
             return True
         return column in (reference, *_USUAL["answer"], *_LAST_RESORT["answer"]) and bool(_GIVES_IT_AWAY.search(column))
-
-
-def _is_text(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not _NUMBER.fullmatch(cell.strip())
-    return isinstance(cell, list | tuple | Mapping) and bool(cell)

@@ -9,6 +9,13 @@ from ablation.tasks.cells import cell_text, nested, plain_name
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]|<s>|<bos>")
+
+
+def has_turn_markers(text: str) -> bool:
+    """Whether a chat template has written this text, which then opens with a marker and has another."""
+    first = _TURN_MARKER.match(text.lstrip())
+    return bool(first and _TURN_MARKER.search(first.string, first.end()))
 
 
 def as_record(row: Any) -> Any:
@@ -26,8 +33,18 @@ def read_prompt(value: Any) -> str | tuple[Message, ...]:
         if isinstance(value, str):
             raise ValueError("the prompt starts like chat messages, but is not valid JSON")
     if not isinstance(value, list | tuple) or not value:
-        return cell_text(value, "prompt")
-    return tuple(_message(turn, is_last=index == len(value)) for index, turn in enumerate(value, 1))
+        return _text(value, "prompt")
+    turns = tuple(_message(turn, is_last=index == len(value)) for index, turn in enumerate(value, 1))
+    if not any(turn.role == "user" and has_turn_markers(turn.content) for turn in turns):
+        return turns
+    if len(turns) > 1:
+        raise ValueError("one of its messages is a whole chat with its turn markers. Keep either that or the others")
+    return turns[0].content
+
+
+def _text(cell: Any, role: str, is_open: bool = False) -> str:
+    """The model goes on from the very end of an open turn, so the space there stays."""
+    return cell_text(cell, role, strip=not (is_open or (isinstance(cell, str) and has_turn_markers(cell))))
 
 
 def _message(turn: Any, is_last: bool) -> Message:
@@ -41,8 +58,7 @@ def _message(turn: Any, is_last: bool) -> Message:
         content = "".join(_text_parts(content))
     role = cell_text(role, "role").lower()
     role = _ROLES.get(role, role)
-    # The model may go on from the very end of its last turn.
-    return Message(role, cell_text(content, "message", strip=not (is_last and role == "assistant")))
+    return Message(role, _text(content, "message", is_open=is_last and role == "assistant"))
 
 
 def _text_parts(parts: list[Any]) -> Iterable[str]:

@@ -1,8 +1,11 @@
 """Countdown: reach a target with + - * / and each given number once. Every puzzle has a solution."""
 
+from collections.abc import Mapping
 from functools import partial
 from random import Random
+from typing import Any
 
+from ablation.tasks.cells import is_blank
 from ablation.tasks.generated import generate, whole_numbers
 from ablation.tasks.items import Item, TaskData
 
@@ -16,6 +19,16 @@ def countdown(*, numbers: int | list[int], largest: int | list[int], sizes: dict
         for top in whole_numbers("largest", largest, 2, 999)
     ]
     return generate(levels, sizes)
+
+
+def puzzle_in(cells: Mapping[str, Any]) -> str | None:
+    """The reference of a row that has a target beside its numbers, as the public sets do."""
+    for outer in (name.removesuffix("target") for name in cells if name.rpartition(".")[2] == "target"):
+        numbers = cells.get(f"{outer}nums") or cells.get(f"{outer}numbers")
+        if not (is_blank(numbers) or is_blank(target := cells[f"{outer}target"])):
+            listed = str(numbers).translate(str.maketrans("[](),;'", " " * 7)).split()
+            return f"{str(target).strip().removesuffix('.0')} from {', '.join(listed)}"
+    return None
 
 
 def _draw(count: int, largest: int, random: Random) -> Item | None:

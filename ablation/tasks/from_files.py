@@ -6,7 +6,7 @@ from typing import Any
 
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.files import digest_file
-from ablation.tasks.answers import warn_of_rounding, with_decimal_points, without_float_zero
+from ablation.tasks.answers import with_decimal_points, without_float_zero, without_rounded
 from ablation.tasks.choice_answers import letter_answers
 from ablation.tasks.columns import Columns
 from ablation.tasks.formats.table import Table
@@ -79,12 +79,14 @@ def read_splits(
     # The pieces of one table each repeat what was said of it.
     data.faults += dict.fromkeys(fault for table, _ in every for fault in table.faults)
     data.warnings += dict.fromkeys(warning for table, _ in every for warning in table.warnings)
+    data.unseen = list(dict.fromkeys(name for table, _ in every for name in table.unseen))
     return data
 
 
 def _items(table: Table, columns: Columns, decimal: str | None) -> list[Item]:
     items = with_decimal_points(read_items(table, columns), table, decimal)
-    warn_of_rounding(items, table)
+    if not columns.reading.task.exact_numbers:
+        items = without_rounded(items, table)
     return without_float_zero(items) if columns.reading.compares_values else items
 
 

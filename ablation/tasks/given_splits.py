@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from ablation.tasks.cells import flatten, is_blank, plain_name
+from ablation.tasks.cells import Cells, is_blank, plain_name
 from ablation.tasks.formats.table import Row, Table
 
 Source = list[Table]  # all that one file or folder holds
@@ -81,7 +81,7 @@ def _label(record: Any, name: str) -> str:
     if not isinstance(record, Mapping):
         return ""
     if "." in name:
-        cell = flatten(record).get(name)
+        cell = Cells(record).get(name)
     else:
         cell = next((cell for key, cell in record.items() if plain_name(key) == name), None)
     return "" if is_blank(cell) else plain_name(str(cell)).rstrip(".")

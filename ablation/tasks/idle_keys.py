@@ -3,13 +3,14 @@
 import re
 
 from ablation.config.task import PLACEHOLDER, TaskConfig
+from ablation.tasks.conversations import has_turn_markers
 from ablation.tasks.items import TaskData
 
 
 def idle_keys(data: TaskData, task: TaskConfig, chat_template: str | None, chat: bool) -> list[str]:
     prompts = [item.prompt for items in data.splits.values() for item in items]
-    finished = [prompt for prompt in prompts if not isinstance(prompt, str)]
-    unfinished = sum(prompt[-1].role == "assistant" for prompt in finished)
+    finished = [prompt for prompt in prompts if not isinstance(prompt, str) or has_turn_markers(prompt)]
+    unfinished = sum(not isinstance(prompt, str) and prompt[-1].role == "assistant" for prompt in finished)
     warnings = []
 
     def warn(keys: dict[str, object], where: str) -> None:
@@ -24,7 +25,11 @@ def idle_keys(data: TaskData, task: TaskConfig, chat_template: str | None, chat:
             "examples": task.examples,
         }
         warn(
-            keys | {"shots": task.shots, "chat=false": task.chat is False},
+            keys
+            | {
+                "shots": task.shots,
+                "chat=false": task.chat is False and not all(isinstance(each, str) for each in finished),
+            },
             f"on {share}, which are chat messages and are used as they are. Put that text in the messages, or name a "
             "column of plain text in task.prompt_column",
         )

@@ -37,6 +37,7 @@ class Item:
     also_accepted: tuple[str, ...] = ()
     choices: tuple[Choice, ...] = ()  # that its prompt offers
     fields: tuple[tuple[str, str], ...] = ()  # the names in the template that are columns, each with its cell
+    parts: tuple[str, ...] = ()  # of an answer that is a whole list
 
     @property
     def text(self) -> str:
@@ -53,6 +54,7 @@ class TaskData:
     sources: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file read
     faults: list[str] = field(default_factory=list)  # rows that could not be read, each with its place
     warnings: list[str] = field(default_factory=list)
+    unseen: list[str] = field(default_factory=list)  # the columns that no prompt shows
     is_mixed: bool = False  # any stretch of a split already stands for all of it, so it keeps its order
 
 

@@ -1,15 +1,19 @@
 """Turns a task into checked splits, and freezes them. Nothing here imports torch."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ablation.config import RunConfig, TaskConfig
 from ablation.config.task import PLACEHOLDER
 from ablation.errors import UsageError, require
+from ablation.host.source import parameters_of
 from ablation.records import ChatOptions, Problem
 from ablation.stats.seeds import stream_seed
+from ablation.tasks.cheats import Row, try_cheats
 from ablation.tasks.columns import Columns
+from ablation.tasks.conversations import has_turn_markers
 from ablation.tasks.formats.table import Table
 from ablation.tasks.idle_keys import idle_file_keys, idle_keys
 from ablation.tasks.items import SPLIT_NAMES, SUITE, Item, TaskData, listing
@@ -18,12 +22,13 @@ from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.reading import Reading
 from ablation.tasks.references import read_references
 from ablation.tasks.rows import read_items
-from ablation.tasks.scoring import VerifierArguments, build_verifier, close_verifier
+from ablation.tasks.scoring import Scorer
 from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, shuffle_evaluated
+from ablation.tasks.stating import FORMS, stated
 from ablation.tasks.store import problem_id, write_split
 from ablation.tasks.suites import add_suites
 from ablation.tasks.templates import Template
-from ablation_verifiers import MathVerifier, NumberVerifier
+from ablation_verifiers import CountdownVerifier, MathVerifier, NumberVerifier
 
 NO_DEV = (
     "The training data is one problem, which leaves none for the dev split that eval.dev_points, study.tune or a "
@@ -41,19 +46,31 @@ class Splits:
     warnings: list[str]
     sources: dict[str, str]  # the SHA-256 of each file read
     suites: dict[str, list[Problem]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # on how the task was read and tried, for `ablate plan`
 
 
-def prepare_splits(config: RunConfig) -> Splits:
-    task = config.task
-    verifier = build_verifier(config.verifier)
-    asks = VerifierArguments(verifier, config.verifier)
-    close_verifier(verifier)
-    reading = Reading(
-        task,
-        frozenset(asks.columns),
-        is_own_verifier=not config.verifier.target.startswith("ablation_verifiers."),
+def prepare_splits(config: RunConfig, others: Iterable[RunConfig] = ()) -> Splits:
+    """`others` are the configs that will share these splits."""
+    with closing(Scorer(config.verifier, config.seed, training=False)) as scorer:
+        return _prepare(config, _reading(config, others, scorer), scorer)
+
+
+def _reading(config: RunConfig, others: Iterable[RunConfig], scorer: Scorer) -> Reading:
+    verifier, is_own = scorer.verifier, not config.verifier.target.startswith("ablation_verifiers.")
+    rewards = {(term.target, term.import_path) for each in (config, *others) for term, _ in each.reward.own_terms}
+    taken = (name for target, folder in rewards for name in parameters_of(target, [folder] if folder else []) or ())
+    return Reading(
+        config.task,
+        frozenset({*scorer.arguments.columns, *taken}),
+        is_own_verifier=is_own,
         compares_values=isinstance(verifier, MathVerifier | NumberVerifier),
+        is_countdown=isinstance(verifier, CountdownVerifier),
+        are_equal=lambda one, other: not is_own and verifier(completion=stated(other, FORMS[0]), answer=one).correct,
     )
+
+
+def _prepare(config: RunConfig, reading: Reading, scorer: Scorer) -> Splits:
+    task, asks = config.task, scorer.arguments
     data = _load(reading, asks.answer_use)
     if not task.skip_invalid:
         _report_faults(data, task)
@@ -66,12 +83,12 @@ def prepare_splits(config: RunConfig) -> Splits:
     add_suites(data, reading, asks.answer_use)
     _require_columns(data, asks.required_columns, config.verifier.target)
     # Which rows are skipped must not depend on how fast the machine is.
-    read_references(data, config.verifier, thorough=task.skip_invalid)
+    read_references(data, scorer.verifier, thorough=task.skip_invalid)
     _report_faults(data, task)
     check_leaks(data, task, carved)
 
     ruler = PromptRuler(config.model, config.decoding)
-    chat = bool(ruler.chat_template) if task.chat is None else task.chat
+    chat = bool(ruler.chat_template if task.chat is None else task.chat) and not has_turn_markers(task.template)
     data.warnings += idle_keys(data, task, ruler.chat_template, chat)
     template = Template(task, _take_shots(data, task), chat)
     options = ChatOptions(task.chat_template_kwargs or {}, task.chat_date or ChatOptions.date)
@@ -80,14 +97,19 @@ def prepare_splits(config: RunConfig) -> Splits:
         problems[split] = _problems(split, items, template, options)
         if too_long := ruler.too_long(problems[split]):
             data.faults += too_long.values()
-            fitting = [item for index, item in enumerate(items) if index not in too_long]
-            problems[split] = _problems(split, fitting, template, options)
+            items[:] = [item for index, item in enumerate(items) if index not in too_long]
+            problems[split] = _problems(split, items, template, options)
     _report_faults(data, task)
     for split in (split for split in problems if split != "dev" or has_dev):
         require(problems[split], f"No problem is left in the {split} split.{listing(data.warnings)}")
     require(has_dev or not (config.eval.dev_points or config.study.tune), NO_DEV)
     suites = {name: problems.pop(SUITE + name) for name in task.named_suites}
-    return Splits(problems["train"], problems["dev"], problems["held_out"], data.warnings, data.sources, suites)
+    rows = [Row(*pair) for split in ("train", "dev") for pair in zip(data.splits[split], problems[split], strict=True)]
+    trial = try_cheats(rows, scorer.accepts)
+    if fault := trial.fault:
+        require(task.allow_cheats, f"{fault} If such completions are right, set task.allow_cheats=true.")
+    notes = [f"The model does not see the column(s) {', '.join(data.unseen[:20])}."] * bool(data.unseen) + trial.lines()
+    return Splits(problems["train"], problems["dev"], problems["held_out"], data.warnings, data.sources, suites, notes)
 
 
 def write_splits(splits: Splits, folder: Path) -> dict[str, str]:

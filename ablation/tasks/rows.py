@@ -2,20 +2,22 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ablation.errors import UsageError
 from ablation.records import Message
-from ablation.tasks.answers import read_answer
-from ablation.tasks.cells import cell_text, flatten, is_blank, nested, plain_name, shown_text
+from ablation.tasks.answers import read_answer, require_one_reading_of_lists
+from ablation.tasks.cells import Cells, cell_text, is_blank, nested, plain_name, shown_text
 from ablation.tasks.choices import numbers_choices, read_choices, shows_choices
 from ablation.tasks.columns import Columns, Layout
 from ablation.tasks.conversations import as_record, read_prompt
-from ablation.tasks.formats.table import Table
+from ablation.tasks.countdown import puzzle_in
+from ablation.tasks.formats.table import Table, with_numbers
 from ablation.tasks.items import Choice, Item
+from ablation.tasks.unseen import require_harmless, unseen_columns
 
 _TOTAL = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
-_LISTED = 20
 _SURELY_REPEATED = 20  # characters; shorter context may stand in its question by chance
 
 
@@ -30,30 +32,48 @@ def read_items(table: Table, columns: Columns) -> list[Item]:
             table.faults.append(f'{table.name}, row {number}: not a record such as {{"question": ..., "answer": ...}}')
     if not rows:
         raise UsageError(table.faults[0] if table.faults else f"{table.name} holds no problems.")
-    flat = [flatten(record) for _, record in rows]
-    reader = _RowReader(columns, columns.layout(flat, table))
+    reading = columns.reading
+    flat = [Cells(record, columns.spellings) for _, record in rows]
+    if reading.is_countdown and any(map(puzzle_in, flat)):
+        columns = replace(columns, answer=columns.answer or "answer")
+        for cells in flat:
+            cells[plain_name(columns.answer)] = puzzle_in(cells)
+    layout = columns.layout(flat, table)
+    reader = _RowReader(columns, layout)
+    _require_no_rivals(flat, reader.used, layout, table)
     given_names = dict.fromkeys(name for _, record in rows for name in record)
     # As in a data set, every row has every column.
     others = [name for name in given_names if name and isinstance(name, str) and plain_name(name) != "prompt"]
-    items = []
+    read = []
     for (number, record), cells in zip(rows, flat, strict=True):
         source = f"{table.name}, row {number}"
         try:
-            items.append(reader.item(cells, source, {name: record.get(name) for name in others}))
+            read.append((reader.item(cells, source, {name: with_numbers(record.get(name)) for name in others}), cells))
         except UsageError as error:  # a question about the whole file
             raise UsageError(f"{source}: {error}") from error
         except ValueError as error:
             table.faults.append(f"{source}: {error}")
+        except RecursionError:
+            table.faults.append(f"{source}: it is nested too deeply. Keep only the fields needed")
     table.warnings += (f"{source}: {note}" for note, source in reader.notes.items())
-    if unused := columns.unused(flat, reader.used - reader.missed | {table.split_column}):
-        spelt = {plain_name(name): str(name) for name in given_names}
-        names = ", ".join(repr(spelt.get(name, name)) for name in unused[:_LISTED])
-        rest = f" and {len(unused) - _LISTED:,} more" if len(unused) > _LISTED else ""
-        table.warnings.append(
-            f"{table.name}: the model does not see the text in {names}{rest}. "
-            "If that is a part of the problem, name its column in task.template."
-        )
+    items = [item for item, _ in read]
+    require_one_reading_of_lists(items, reading)
+    if columns.joins:
+        unseen = unseen_columns(read, reader.used - reader.missed | {table.split_column})
+        table.unseen = tuple(unseen)
+        if (ignored := reading.task.ignore_columns) is not True:
+            require_harmless(unseen, items, {*(ignored or ()), *reading.taken_columns}, table.name)
     return items
+
+
+def _require_no_rivals(rows: list[Cells], used: set[str], layout: Layout, table: Table) -> None:
+    for name, (one, other) in (pair for cells in rows for pair in cells.rivals.items() if pair[0] in used):
+        role = next((role for role, column in layout.roles.items() if column == name), None)
+        fix = f"Choose with task.{role}_column={one} or task.{role}_column={other}"
+        raise UsageError(
+            f"{table.name} has the columns {one!r} and {other!r}, whose cells differ. "
+            f"{fix if role else 'Name one of them in task.template, as the file spells it'}, or rename one."
+        )
 
 
 class _RowReader:
@@ -71,9 +91,7 @@ class _RowReader:
         roles = self._layout.roles
         given = {role: cells.get(name) for role, name in roles.items()}
         prompt, solution = read_prompt(given.get("prompt")), cells.get("solution")
-        (answer, *also_accepted), note = read_answer(given.get("answer"), self._reading)
-        if note:
-            self.notes.setdefault(note, source)
+        (answer, *also_accepted), parts = read_answer(given.get("answer"), self._reading, bool(self._layout.choices))
         choices: tuple[Choice, ...] = ()
         fields: tuple[tuple[str, str], ...] = ()
         if isinstance(prompt, str):
@@ -89,9 +107,8 @@ class _RowReader:
                 prompt = prompt[:-1]
         shown = cell_text(solution, "solution") if isinstance(solution, str) else ""
         difficulty, key = cell_text(given.get("difficulty"), "difficulty"), cell_text(given.get("key"), "key")
-        item = Item(
-            prompt, answer, difficulty, key, source, shown or answer, columns, tuple(also_accepted), choices, fields
-        )
+        rest = columns, tuple(also_accepted), choices, fields, parts
+        item = Item(prompt, answer, difficulty, key, source, shown or answer, *rest)
         if not item.text:
             raise ValueError(
                 "the prompt is blank" if isinstance(prompt, str) else "no message has the role 'user' and text"

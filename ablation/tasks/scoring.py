@@ -87,8 +87,8 @@ class VerifierArguments:
 
 class Scorer:
     def __init__(self, config: VerifierConfig, seed: int, training: bool) -> None:
-        self._verifier = build_verifier(config)
-        self._arguments = VerifierArguments(self._verifier, config)
+        self.verifier = build_verifier(config)
+        self.arguments = VerifierArguments(self.verifier, config)
         self._name, self._seed = config.target, seed
         self._random_reward = config.random_reward if training else None
         self._recent_errors: deque[str | None] = deque(maxlen=ERROR_WINDOW)  # the problem's id, or None
@@ -102,13 +102,20 @@ class Scorer:
             rewards = self._coin_flips(problem, texts)
         return rewards, tuple(outcome for _, outcome in judged)
 
+    def accepts(self, problem: Problem, text: str) -> bool:
+        """For a made-up completion, on which an error is no sign of a fault."""
+        try:
+            return self._best(problem, text)[1].correct
+        except SystemExit as error:
+            raise UsageError(f"The verifier {self._name} called sys.exit on {text[:60]!r}. Return 0 there.") from error
+
     def _coin_flips(self, problem: Problem, texts: Sequence[str | None]) -> tuple[float, ...]:
         """Seeded by the group rather than by a counter, so that a resumed run draws the same rewards."""
         random = Random(stream_seed(self._seed, "random reward", problem.id, repr(list(texts))))
         return tuple(float(random.random() < (self._random_reward or 0.0) and text is not None) for text in texts)
 
     def close(self) -> None:
-        close_verifier(self._verifier)
+        close_verifier(self.verifier)
 
     def _judge(self, problem: Problem, text: str) -> tuple[float, str]:
         reward, verdict, cause = self._best(problem, text)
@@ -132,7 +139,7 @@ class Scorer:
         tried: list[tuple[float, Verdict, Exception | None]] = []
         for answer in problem.answer, *problem.also_accepted:
             try:
-                tried.append((*_interpret(self._verifier(**self._arguments.of(problem, text, answer))), None))
+                tried.append((*_interpret(self.verifier(**self.arguments.of(problem, text, answer))), None))
             except Exception as error:
                 tried.append((0.0, Verdict(Outcome.ERROR, repr(error)), error))
             if (score := tried[-1][0]) not in (0, 1):

@@ -30,6 +30,8 @@ class _Source:
     decimal: str | None = None
     answer_lists: AnswerLists | None = None
     choice_answers: ChoiceAnswers | None = None
+    ignore_columns: tuple[str, ...] | bool = ()
+    exact_numbers: bool = False
 
 
 def add_suites(data: TaskData, reading: Reading, answer_use: str) -> None:
@@ -59,7 +61,8 @@ def add_suites(data: TaskData, reading: Reading, answer_use: str) -> None:
 
 def _read(source: _Source, reading: Reading, answer_use: str) -> TaskData:
     task = reading.task
-    own = {key: value for key in ("answer_lists", "choice_answers") if (value := getattr(source, key))}
+    keys = "answer_lists", "choice_answers", "ignore_columns", "exact_numbers"
+    own = {key: value for key in keys if (value := getattr(source, key))}
     reading = replace(reading, task=replace(task, **own))
     named = {role: getattr(source, f"{role}_column") for role in _ROLES}
     likely = {role: str(name) for role in _ROLES if (name := task.options.get(f"{role}_column"))}

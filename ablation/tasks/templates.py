@@ -7,6 +7,7 @@ from functools import lru_cache
 from ablation.config.task import PLACEHOLDER, TaskConfig, WorkedExample
 from ablation.records import Message
 from ablation.tasks.cells import plain_name
+from ablation.tasks.conversations import has_turn_markers
 from ablation.tasks.items import Item
 
 ROW = "row."  # before a name, it insists on the column
@@ -19,8 +20,8 @@ _BRACES = re.compile(
 
 @lru_cache(maxsize=64)
 def named_in(template: str) -> tuple[str, ...]:
-    """The plain names that a template has in braces, `{problem}` apart. Those that are no columns stay text."""
-    return tuple(dict.fromkeys(plain_name(found["name"]) for found in _BRACES.finditer(template) if found["name"]))
+    """The names that a template has in braces, `{problem}` apart. Those that are no columns stay text."""
+    return tuple(found["name"].strip() for found in _BRACES.finditer(template) if found["name"])
 
 
 class Template:
@@ -35,9 +36,11 @@ class Template:
             self._opening_text += shown + ("\n\n" if "\n" in shown else "\n")
 
     def apply(self, item: Item) -> str | tuple[Message, ...]:
-        """Chat messages are somebody's finished prompt, and get nothing but the prefill."""
+        """Chat messages are somebody's finished prompt, rendered or not, and get nothing but the prefill."""
         if not isinstance(item.prompt, str):
             messages = item.prompt
+        elif has_turn_markers(item.prompt):
+            return item.prompt if item.prompt.rstrip().endswith(self._prefill.strip()) else item.prompt + self._prefill
         elif self._chat:
             messages = (*self._opening_messages, Message("user", self._fill(item)))
         else:

@@ -13,7 +13,7 @@ def splits_of(tiny_config, monkeypatch, records):
 
 
 def test_a_fifth_of_the_keys_is_held_out_and_their_rows_are_one_family(tiny_config, tmp_path):
-    rows = [f"what is {key} in wording {row},{key},k{key}" for key in range(100) for row in range(20)]
+    rows = [f"what is {key} in wording {row},{key + 100},k{key}" for key in range(100) for row in range(20)]
     (path := tmp_path / "rows.csv").write_text("\n".join(["question,answer,source", *rows]))
     splits = prepare_splits(tiny_config("task=file", f"task.train={path}", "task.key_column=source"))
     assert (len(splits.held_out), len({problem.answer for problem in splits.held_out})) == (400, 20)

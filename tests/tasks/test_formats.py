@@ -118,9 +118,9 @@ def test_a_workbooks_cells_read_as_it_shows_them_and_an_unread_sheet_is_named(tm
     book.create_sheet("More").append(["3 + 3", 6])
     book.save(tmp_path / "a.xlsx")
     data = read_task(train=str(tmp_path / "a.xlsx"))
-    assert [item.answer for item in data.splits["train"]] == ["0.3", "1.23456789012346E+17"]
+    assert [item.answer for item in data.splits["train"]] == ["0.3"]
     assert "row 5: the answer is blank" in data.faults[0]
-    assert "['More']" in data.warnings[0] and "row 4: 1.23456789012346E+17" in data.warnings[1]
+    assert "['More']" in data.warnings[0] and "row 4: 1.23456789012346E+17 looks rounded" in data.faults[1]
 
 
 @pytest.mark.parametrize("name", ["a.csv.gz", "a.xlsx", "a.feather", "a.parquet"])

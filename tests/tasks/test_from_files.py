@@ -102,8 +102,8 @@ def test_a_total_row_and_latex_that_json_ate_are_not_taken_for_problems(read):
 
 
 def test_an_answer_of_zero_is_not_blank_and_long_numbers_keep_their_digits(read):
-    data = read('{"prompt": "a", "answer": 0}\n{"prompt": "b", "answer": 0.12345678901234567891}', "a.jsonl")
-    assert pairs(data) == [("a", "0"), ("b", "0.12345678901234567891")]
+    data = read('{"prompt": "a", "answer": 0}\n{"prompt": "b", "answer": 12345678901234567891.5}', "a.jsonl")
+    assert pairs(data) == [("a", "0"), ("b", "12345678901234567891.5")]
 
 
 def test_plain_tsv_keeps_its_quotes(read):

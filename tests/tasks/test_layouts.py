@@ -70,7 +70,7 @@ def test_a_layout_gives_its_right_reading(name, prompt, right, wrong, layout, ri
     assert len(everything(splits)) == 12
     assert first_row(splits).prompt == prompt
     assert rights(first_row(splits), *right, *wrong) == right
-    assert not any("does not see" in warning for warning in splits.warnings)
+    assert all("task.chat=false" in warning for warning in splits.warnings)
 
 
 def test_a_list_in_a_string_is_asked_about_and_its_answers_survive_freezing(layout, rights, tmp_path):
@@ -84,10 +84,9 @@ def test_a_list_in_a_string_is_asked_about_and_its_answers_survive_freezing(layo
     assert read_train(tmp_path) == splits.train
 
 
-def test_an_interval_stays_one_answer_and_a_list_says_how_it_was_read(read_rows):
-    data = read_rows([{"question": "Where?", "answer": "[2, 5]"}, {"question": "Sort 2 1.", "answer": [1, 2]}])
-    assert [(item.answer, item.also_accepted) for item in data.splits["train"]] == [("[2, 5]", ()), ("1", ("2",))]
-    assert "row 2: the answer is a list" in data.warnings[0]
+def test_an_interval_stays_one_answer(read_rows):
+    (item,) = read_rows([{"question": "Where?", "answer": "[2, 5]"}]).splits["train"]
+    assert (item.answer, item.also_accepted) == ("[2, 5]", ())
 
 
 def test_an_unreadable_accepted_answer_is_left_out_aloud(prepare, write_rows):
@@ -196,14 +195,12 @@ def test_an_instruction_goes_before_its_input(read_rows):
     ]
 
 
-def test_every_text_column_that_the_model_does_not_see_is_named(read_rows):
+def test_every_text_column_that_the_model_would_not_see_is_named(read_rows):
     row = {"id": 7, "question": "How many?", "answer": 2, "Set Up": "Ann has two.", "nums": [1, 2], "empty": None}
-    (warning,) = read_rows([row | {"meta": {"hint": "count", "rank": 1}}]).warnings
-    assert "does not see the text in 'Set Up', 'nums', 'meta.hint'." in warning
-    (warning,) = read_rows(
-        [{"context": "Ann has two.", "stem": "How many?", "answer": 2}], prompt_column="stem"
-    ).warnings
-    assert "'context'" in warning
+    with pytest.raises(UsageError, match=r"column\(s\) 'set_up', 'a.b.c', where .*=\[set_up,a.b.c\]"):
+        read_rows([row | {"a": {"b": {"c": "count"}, "rank": 1}}])
+    with pytest.raises(UsageError, match="'context'"):
+        read_rows([{"context": "Ann has two.", "stem": "How many?", "answer": 2}], prompt_column="stem")
 
 
 @pytest.mark.parametrize("name", ["choices_index.jsonl", "options_mapping_label.jsonl", "leak_train.jsonl"])
@@ -236,18 +233,19 @@ def test_nested_columns_read_the_same_from_a_csv_file(name, through_parquet, tmp
     ],
 )
 def test_a_number_that_a_spreadsheet_rounded_is_reported(answer, is_reported, read_rows):
-    warnings = read_rows([{"question": "How much?", "answer": answer}]).warnings
-    assert [f"row 1: {answer}" in warning for warning in warnings] == [True] * is_reported
+    faults = read_rows([{"question": "How much?", "answer": answer}]).faults
+    assert [f"row 1: {answer}" in fault for fault in faults] == [True] * is_reported
 
 
 def test_plan_prints_a_training_prompt_its_reference_and_the_unused_columns(tiny_model, write_rows, capsys):
     rows = [{"question": f"say {n}", "answer": [n, -n], "hint": "be brief\x1b[2J"} for n in range(1, 4)]
     held_out = write_rows("b.jsonl", [{"question": f"secret {n}", "answer": n} for n in range(2)])
     data = f"task.train={write_rows('a.jsonl', rows[:1])}", f"task.held_out={held_out}"
+    data += "task.answer_lists=accepted", "task.ignore_columns=[hint]"
     assert main([f"model.name={tiny_model}", "task=file", *data, "seed=0,1,2", "budget.hours=9"]) == 0
     shown = capsys.readouterr().out
     assert "\n<s>user say 1\nassistant \n" in shown and "Its reference: 1  or  -1" in shown
-    assert "does not see the text in 'hint'" in shown and "secret" not in shown
+    assert "does not see the column(s) hint." in shown and "an empty answer 0 of 1" in shown and "secret" not in shown
 
 
 def test_a_question_that_numbers_its_choices_keeps_its_answer(read_rows):
@@ -259,7 +257,6 @@ def test_a_question_that_numbers_its_choices_keeps_its_answer(read_rows):
 @pytest.mark.parametrize(
     ("row", "accepted"),
     [
-        ({"choices": OPTIONS, "answer": ["A", "C"]}, ("A", "C")),
         ({"choices": ["2 apples", "3 apples"], "answer": "3 apples"}, ("B", "3 apples")),
         ({"choices": ["B", "A"], "answer": "A"}, ("A",)),
         ({"options": "Options: A) red B) green", "gold": "[0]"}, ("A",)),
@@ -274,10 +271,8 @@ def test_what_a_row_of_choices_accepts(row, accepted, read_rows):
 
 def test_a_column_that_only_some_prompts_show_is_named(read_rows):
     options = ["A) 12 B) 13", "A) 1 B) 2", "first 1, second 2"]
-    data = read_rows([{"question": f"{n}?", "options": each, "answer": "A"} for n, each in enumerate(options)])
-    assert "does not see the text in 'options'" in data.warnings[0]
-    (warning,) = read_rows([{"question": "Sum?", "answer": 7, "numbers": "3, 4", "a": {"b": {"c": "d"}}}]).warnings
-    assert "'numbers', 'a.b'" in warning
+    with pytest.raises(UsageError, match=r"would not see the column\(s\) 'options'"):
+        read_rows([{"question": f"{n}?", "options": each, "answer": "A"} for n, each in enumerate(options)])
 
 
 def test_short_context_is_kept_and_an_empty_cell_of_pandas_is_not(read_rows):
@@ -286,8 +281,8 @@ def test_short_context_is_kept_and_an_empty_cell_of_pandas_is_not(read_rows):
 
 
 def test_a_rounded_number_in_a_prompt_is_reported(read_rows):
-    (warning,) = read_rows([{"instruction": "Halve it.", "input": "1.23410E+11", "output": 1}]).warnings
-    assert "row 1: 1.23410E+11" in warning
+    (fault,) = read_rows([{"instruction": "Halve it.", "input": "1.23410E+11", "output": 1}]).faults
+    assert "row 1: 1.23410E+11" in fault
 
 
 def test_nested_columns_read_from_a_mapping_of_lists_and_conversations_from_a_csv_file(tmp_path):

@@ -49,7 +49,8 @@ def reasoning_model(tiny_model, tmp_path_factory):
     ],
 )
 def test_a_template_names_columns_and_never_gives_the_answer_away_by_chance(template, prompt, of_rows):
-    splits = of_rows(ROWS, f"task.template='{template}'", "task.chat=false")
+    keys = "task.chat=false", "task.ignore_columns=true", f"task.allow_cheats={'row.answer' in template}"
+    splits = of_rows(ROWS, f"task.template='{template}'", *keys)
     assert first_row(splits).prompt == (prompt or r"[0, 2] \boxed{question} \frac{nums}{nums} x^{nums} {} {[0, 2]}")
     assert len(splits.train) + len(splits.dev) + len(splits.held_out) == 12  # they differ in the named columns alone
     assert any("answer" in warning for warning in splits.warnings) == ("answer" in template)

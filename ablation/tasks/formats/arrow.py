@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from ablation.errors import UsageError
-from ablation.tasks.formats.table import Row, Table, require_small
+from ablation.tasks.formats.table import FloatText, Row, Table, require_small
 
 
 def parquet_rows(content: bytes, name: str) -> list[Row]:
@@ -54,21 +54,21 @@ def saved_tables(folder: Path) -> list[Table]:
 
 
 def _rows(table: pa.Table, name: str) -> list[Row]:
-    columns = [_as_text(column) if pa.types.is_floating(column.type) else column for column in table.columns]
+    try:
+        columns = [_cells(column) for column in table.columns]
+    except OverflowError as error:
+        raise UsageError(f"{name} holds a date that is out of range ({error}). Remove that column.") from error
     # Unlike any other column, a split means nothing as a number.
     features = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
     for index, column in enumerate(table.column_names):
         if column.lower() == "split" and (labels := features.get(column, {}).get("names")):
-            columns[index] = pa.array([dict(enumerate(labels)).get(cell) for cell in columns[index].to_pylist()])
-    try:
-        return list(enumerate(pa.table(columns, table.column_names).to_pylist(), 1))
-    except OverflowError as error:
-        raise UsageError(f"{name} holds a date that is out of range ({error}). Remove that column.") from error
+            columns[index] = list(map(dict(enumerate(labels)).get, columns[index]))
+    return list(enumerate((dict(zip(table.column_names, row, strict=True)) for row in zip(*columns, strict=True)), 1))
 
 
-def _as_text(floats: pa.ChunkedArray) -> pa.Array:
-    """As JSON writes them. Arrow prints the float32 0.1 as "0.1", where Python would see 0.10000000149."""
-    texts = floats.cast(pa.string()).to_pylist()
-    return pa.array(
-        [None if text in (None, "nan") else repr(float(text)).removesuffix(".0") for text in texts], pa.string()
-    )
+def _cells(column: pa.ChunkedArray) -> list[Any]:
+    """Floats as JSON writes them. Arrow prints the float32 0.1 as "0.1", where Python would see 0.10000000149."""
+    if not pa.types.is_floating(column.type):
+        return column.to_pylist()
+    texts = column.cast(pa.string()).to_pylist()
+    return [None if text in (None, "nan") else FloatText(repr(float(text)).removesuffix(".0")) for text in texts]

@@ -5,13 +5,13 @@ import re
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.tasks.formats.table import Row
+from ablation.tasks.formats.table import FloatText, IntText, Row
 
-# Numbers stay text, so that none is rounded. A whole number that went through a float column loses its ".0".
+# A whole number that went through a float column loses its ".0".
 DECODER = json.JSONDecoder(
-    parse_int=str,
-    parse_float=lambda digits: digits.removesuffix(".0"),
-    parse_constant=lambda word: None if word == "NaN" else word,
+    parse_int=IntText,
+    parse_float=lambda digits: FloatText(digits.removesuffix(".0")),
+    parse_constant=lambda word: None if word == "NaN" else FloatText(word),
     strict=False,
 )
 

@@ -1,5 +1,6 @@
 """What every format is read into."""
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,6 +14,27 @@ Row = tuple[int, Any]  # the number that an editor or a spreadsheet shows, and t
 IsHeader = Callable[[Sequence[str]], bool]
 
 
+class IntText(str):
+    """A number that the file stores as one. It is read as its digits, so that no reference is rounded."""
+
+    __slots__ = ()
+
+
+class FloatText(str):
+    __slots__ = ()
+
+
+def with_numbers(cell: Any) -> Any:
+    """The cell with the types that its file gave it."""
+    if isinstance(cell, IntText):
+        return int(cell) if len(cell) <= sys.get_int_max_str_digits() else str(cell)
+    if isinstance(cell, FloatText):
+        return float(cell)
+    if isinstance(cell, dict):
+        return dict(zip(cell, map(with_numbers, cell.values()), strict=True))
+    return list(map(with_numbers, cell)) if isinstance(cell, list) else cell
+
+
 @dataclass
 class Table:
     name: str
@@ -22,6 +44,7 @@ class Table:
     split_column: str = ""  # by which its rows were chosen
     faults: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unseen: tuple[str, ...] = ()  # the columns that no prompt shows
 
     def piece(self, rows: list[Row], split_column: str = "") -> "Table":
         return replace(self, rows=rows, split_column=split_column, faults=[*self.faults], warnings=[*self.warnings])
