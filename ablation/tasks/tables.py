@@ -2,19 +2,29 @@
 
 import gzip
 import io
-import math
 import re
 import zlib
 from pathlib import Path
 
-from charset_normalizer import CharsetMatch, from_bytes
+import chardet
 
 from ablation.errors import UsageError, require
 from ablation.tasks.formats.delimited import read_delimited
 from ablation.tasks.formats.json_text import json_rows
 from ablation.tasks.formats.table import MAX_BYTES, IsHeader, Table, require_small
 
-_ENCODINGS = ["ascii", "utf_8", "cp1252", "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+    "cp1252",
+)
 _OTHER_FORMATS = {
     b"\xd0\xcf\x11\xe0": "an Excel workbook of the old kind, or one with a password. Save the sheet as CSV or .xlsx",
     b"\x1f\x8b": "compressed twice. Unpack it with gunzip",
@@ -85,25 +95,21 @@ def _unpacked(path: Path) -> bytes:
     return content
 
 
-def _decode(content: bytes, encoding: str | None, table: Table) -> str:
-    if encoding:
-        try:
-            return content.decode(encoding)
-        except LookupError as error:
-            raise UsageError(f"task.encoding={encoding} is no known encoding. Try utf-8 or cp1252.") from error
-        except UnicodeError as error:
-            raise UsageError(f"{table.name} is not valid {encoding} ({error}). Correct task.encoding.") from error
-    readings = from_bytes(content, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    require(readings, f"{table.name} cannot be read as text. Save it as UTF-8, or name its encoding in task.encoding.")
-    reading = min(readings, key=_preference)
-    if reading.encoding == "cp1252" and (sample := re.search(r".{0,20}[^\0-\x7f].{0,20}", str(reading))):
+def _decode(content: bytes, named: str | None, table: Table) -> str:
+    encoding = named or chardet.detect(content, max_bytes=MAX_BYTES, include_encodings=_ENCODINGS)["encoding"]
+    unreadable = f"{table.name} cannot be read as text. Save it as UTF-8, or name its encoding in task.encoding."
+    require(encoding, unreadable)
+    try:
+        text = content.decode(str(encoding))
+    except LookupError as error:
+        raise UsageError(f"task.encoding={encoding} is no known encoding. Try utf-8 or cp1252.") from error
+    except UnicodeError as error:
+        invalid = f"{table.name} is not valid {encoding} ({error}). Correct task.encoding."
+        raise UsageError(invalid if named else unreadable) from error
+    if not named and encoding == "Windows-1252" and (sample := re.search(r".{0,20}[^\0-\x7f].{0,20}", text)):
+        require("\0" not in text, unreadable)
         table.warnings.append(
             f"{table.name} is not valid UTF-8, so it was read as Windows-1252, as in {sample[0]!r}. "
             "If that is wrong, save it as UTF-8 or set task.encoding."
         )
-    return str(reading)
-
-
-def _preference(reading: CharsetMatch) -> tuple[bool, bool, int]:
-    """The library's own order goes by likeness to prose, and so takes dense maths in UTF-8 for Windows-1252."""
-    return not reading.bom, not re.match(r"[\x01-\xff][^\0]", str(reading)), _ENCODINGS.index(reading.encoding)
+    return text

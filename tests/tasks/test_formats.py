@@ -138,13 +138,41 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(name, tmp_path, monkeypat
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]),
 )
 @example([["7°2"], ["4°9"]], "utf-8")
-@example([["中文问题" * 900]], "utf-16-be")
+@example([["中文问题" * 900]], "utf-16")
+@example([["中文问题" * 20]], "utf-16-be")
 def test_text_decodes_as_it_was_encoded(tmp_path_factory, words, encoding):
     questions = [" ".join(each).encode(encoding, "replace").decode(encoding) for each in words]
     path = tmp_path_factory.getbasetemp() / "encoded.csv"
     path.write_bytes(("question,answer\n" + "".join(f"{each},1\n" for each in questions)).encode(encoding))
     if encoding != "cp1252" or path.read_bytes().decode("utf-8", "ignore").isascii():  # else it could be either
         assert [item.prompt for item in read_task(train=str(path)).splits["train"]] == questions
+
+
+def test_a_late_byte_decides_the_encoding_of_a_large_file(tmp_path):
+    for encoding in "utf-8", "cp1252":
+        rows = ["answer,question", *(f"1,{n}{' long' * 2000}" for n in range(40)), "2,caf\u00e9", ""]
+        (tmp_path / "a.csv").write_bytes("\r".join(rows).encode(encoding))
+        data = read_task(train=str(tmp_path / "a.csv"))
+        assert (data.splits["train"][-1].prompt, len(data.warnings)) == ("caf\u00e9", encoding == "cp1252")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"question,answer\n\x81\x8d?,1\n", "question,answer\n\u00e9,1\n".encode("utf-16")[:-1]],
+    ids=["no character of Windows-1252", "cut short"],
+)
+def test_bytes_that_do_not_decode_are_refused(tmp_path, content):
+    (tmp_path / "a.csv").write_bytes(content)
+    with pytest.raises(UsageError, match=r"task\.encoding"):
+        read_task(train=str(tmp_path / "a.csv"))
+
+
+def test_unmarked_utf_16_with_hardly_any_ascii_needs_its_encoding_named(tmp_path):
+    question = "中文问题" * 900
+    (path := tmp_path / "a.csv").write_bytes(f"question,answer\n{question},1\n".encode("utf-16-be"))
+    with pytest.raises(UsageError, match=r"task\.encoding"):
+        read_task(train=str(path))
+    assert read_task(train=str(path), encoding="utf-16-be").splits["train"][0].prompt == question
 
 
 def test_a_named_encoding_wins_and_a_guessed_one_shows_what_it_made(tmp_path):
