@@ -39,6 +39,8 @@ def _for_surrogate(surrogate: str, value: float, *, _parent_: DictConfig) -> flo
 
 
 OmegaConf.register_new_resolver("for_surrogate", _for_surrogate, replace=True)
+# Hydra's grammar has no escape for a line break, and xargs cannot pass a real one between quotes.
+OmegaConf.register_new_resolver("char", chr, replace=True)
 
 
 def split_arguments(argv: Sequence[str]) -> tuple[list[str], str | None]:

@@ -16,8 +16,11 @@ from ablation.text.printable import printable
 
 MAX_BYTES = 1 << 20
 
+_MAX_LINE_BYTES = 120_000  # at 128 KiB, xargs deals the words to several commands
+
 _BARE_TEXT = re.compile(r"(?!(?:null|true|false|inf|nan)$)[A-Za-z_/][\w./-]*", re.ASCII | re.IGNORECASE)
-_BARE_WORD = re.compile(r"[\w./=,+\[\]-]+", re.ASCII)
+# What OmegaConf would interpret, and what a pipe or a terminal may not pass on, with the backslashes before it.
+_SPECIAL = re.compile(r"(?<!\\)(\\*)(\$\{|[^ -~])")
 
 
 def main(argv: list[str]) -> int:
@@ -25,7 +28,7 @@ def main(argv: list[str]) -> int:
         prog="ablate import-trl",
         description="Print a GRPOConfig YAML file as overrides, with the installed TRL's defaults for the keys that it "
         "leaves out. What cannot be carried is named on standard error. "
-        "To train: ablate import-trl FILE | xargs ablate",
+        "To train: ablate import-trl FILE | xargs -r ablate",
     )
     parser.add_argument("file", metavar="FILE", type=Path)
     parser.add_argument(
@@ -43,7 +46,13 @@ def main(argv: list[str]) -> int:
         compose_config(overrides)
     except UsageError as error:
         raise UsageError(f"{arguments.file}: {error}") from error
-    print(*(word if _BARE_WORD.fullmatch(word) else shlex.quote(word) for word in overrides), flush=True)
+    line = shlex.join(overrides)
+    require(
+        len(line.encode()) <= _MAX_LINE_BYTES,
+        f"{arguments.file} makes a command of over {_MAX_LINE_BYTES:,} bytes. Take out its longest text, and set that "
+        "in a config file of your own.",
+    )
+    print(line, flush=True)
     notes = [f"Not carried: {note}" for note in found.lost] + [f"Note: {note}" for note in found.notes]
     if found.unneeded:
         notes.append(f"Left out, since they do not change what is learned: {', '.join(found.unneeded)}.")
@@ -71,5 +80,14 @@ def _written(value: Any) -> str:
         return "{" + ",".join(f"{key}:{_written(item)}" for key, item in value.items()) + "}"
     if not isinstance(value, str):
         return "null" if value is None else str(value).lower()
-    escaped = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-    return value if _BARE_TEXT.fullmatch(value) else QuotedString(escaped, Quote.double).with_quotes()
+    if _BARE_TEXT.fullmatch(value):
+        return value
+    return QuotedString(_SPECIAL.sub(_escaped, value), Quote.double).with_quotes()
+
+
+def _escaped(match: re.Match[str]) -> str:
+    backslashes, special = match.groups()
+    if special == "${":
+        return f"{2 * backslashes}\\${{"
+    passes = special.isprintable() and sys.stdout.encoding.lower() == sys.getfilesystemencoding() == "utf-8"
+    return match[0] if passes else f"{2 * backslashes}${{char:{ord(special)}}}"

@@ -4,9 +4,11 @@ import math
 from dataclasses import MISSING, fields
 from typing import Any
 
-from trl import GRPOConfig, ModelConfig
+from transformers import SchedulerType
+from trl import DatasetMixtureConfig, GRPOConfig, ModelConfig
+from trl.scripts.grpo import GRPOScriptArguments
 
-from ablation.errors import UsageError, require
+from ablation.errors import UsageError, require, suggest
 
 _OBJECTIVES = {"grpo": "grpo", "dr_grpo": "dr_grpo", "dapo": "dapo", "bnpo": "dapo", "cispo": "cispo"}
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
@@ -42,7 +44,14 @@ _UNNEEDED = (
     *("dataloader_", "ddp_", "fsdp", "deepspeed", "ds3_", "torch_compile", "torch_empty", "use_liger", "liger_"),
     *("gradient_checkpointing_", "attn_implementation", "vllm_server", "vllm_group", "vllm_mode", "vllm_device"),
     *("vllm_tensor", "vllm_max", "vllm_enable", "use_cache", "cache_implementation", "remove_unused", "pad_to"),
+    *("dataset_streaming", "streaming", "ignore_bias_buffers"),
 )
+_NO_COUNTERPART = {
+    "env": "Export its variables before you run ablate.",
+    "test_split_size": "Without a test split, task.held_out_size problems are held out.",
+}
+# As TRL's parser reads them from text.
+_TRUTHS = dict.fromkeys(("yes", "true", "t", "y", "1"), True) | dict.fromkeys(("no", "false", "f", "n", "0"), False)
 _KINDS = {
     int: "a whole number",
     float: "a number",
@@ -56,16 +65,20 @@ _KINDS = {
 class Translation:
     def __init__(self, given: dict[str, Any], devices: int | None) -> None:
         self._given, self._read = given, set[str]()
-        known = (*fields(ModelConfig), *fields(GRPOConfig))
-        self._defaults = {each.name: each.default for each in known if each.default is not MISSING}
+        self._defaults = {
+            each.name: each.default if each.default_factory is MISSING else each.default_factory()
+            for arguments in (GRPOScriptArguments, DatasetMixtureConfig, ModelConfig, GRPOConfig)
+            for each in fields(arguments)
+        }
         self.overrides: dict[str, Any] = {}
         self.lost: list[str] = []  # what bears on training, and is not carried
         self.notes: list[str] = []
-        self._model_and_data()
+        self._data()
+        self._model()
         self._objective()
         for key, (ours, kind) in _SAME.items():
             self.overrides[ours] = self._value(key, kind)
-        if self._value("loss_type", str) == "cispo" and self.overrides["objective.epsilon_high"] is None:
+        if self._choice("loss_type") == "cispo" and self.overrides["objective.epsilon_high"] is None:
             self.overrides["objective.epsilon_high"] = self.overrides["objective.epsilon"]
             self.notes.append("Without epsilon_high, TRL caps CISPO's ratio at epsilon, and so will this. 5 is usual.")
         self._batch(devices)
@@ -75,7 +88,9 @@ class Translation:
         rest = [key for key in given if key not in self._read]
         self.unneeded = [key for key in rest if key.startswith(_UNNEEDED)]
         for key in (key for key in rest if key not in self.unneeded):
-            if key not in self._defaults:
+            if key in _NO_COUNTERPART and given[key]:
+                self.lost.append(f"{key}. {_NO_COUNTERPART[key]}")
+            elif key not in self._defaults:
                 self.lost.append(f"{key}, which the installed TRL does not have.")
             elif given[key] != self._defaults[key]:
                 self.lost.append(f"{key}, which has no counterpart here.")
@@ -95,15 +110,53 @@ class Translation:
             return None
         return _as(kind, value, key)
 
-    def _model_and_data(self) -> None:
-        texts = {"model_name_or_path": "model.name", "dataset_name": "task.dataset", "dataset_config": "task.subset"}
-        if self._value("dataset_name", str):
-            self.overrides["task"] = "file"
-        for key, ours in (texts | {"system_prompt": "task.system"}).items():
-            if (value := self._value(key, str)) and (key != "dataset_config" or "task" in self.overrides):
-                self.overrides[ours] = value
-        for name, value in (self._value("chat_template_kwargs", dict) or {}).items():
-            self.overrides[f"task.chat_template_kwargs.{name}"] = value
+    def _choice(self, key: str) -> Any:
+        """One of a few names, which are all in lower case."""
+        name, written = self._value(key, str), self._given.get(key)
+        if isinstance(written, str) and name != name.lower():
+            note = f"{key}={name} is read as {name.lower()}. TRL itself takes it only in lower case."
+            self.notes += [] if note in self.notes else [note]
+        return name and name.lower()
+
+    def _data(self) -> None:
+        keys = "dataset_name", "dataset_config", "dataset_train_split", "dataset_test_split"
+        name, subset, train, test = (self._value(key, str) for key in keys)
+        column = self._value("dataset_prompt_column", str)  # this and system_prompt are open-r1's
+        if mixture := self._value("datasets", list):
+            if ignored := [key for key in keys if key in self._given]:
+                self.notes.append(f"As in TRL, datasets takes the place of {', '.join(ignored)}.")
+            name, subset, train, test = *self._only_member(mixture), None
+        elif not name and (idle := [key for key in (*keys[1:], "dataset_prompt_column") if self._given.get(key)]):
+            self.lost.append(f"{', '.join(idle)}, without dataset_name. Add task=file and its keys.")
+        if name:
+            if test == train and "dataset_test_split" in self._given:
+                self.lost.append(f"dataset_test_split={test}. What is trained on cannot be held out.")
+            chosen = {
+                "task.subset": subset,
+                "task.train_split": train != "train" and train,
+                "task.held_out_split": test not in ("test", train) and test,  # unnamed, "test" need not exist
+                "task.prompt_column": column,
+            }
+            self.overrides |= {"task": "file", "task.dataset": name} | {key: v for key, v in chosen.items() if v}
+        if system := self._value("system_prompt", str):
+            self.overrides["task.system"] = system
+        for argument, value in (self._value("chat_template_kwargs", dict) or {}).items():
+            self.overrides[f"task.chat_template_kwargs.{argument}"] = value
+
+    def _only_member(self, mixture: list[Any]) -> tuple[str | None, str | None, str | None]:
+        """The name, subset and split of a mixture that is one whole split."""
+        member = _as(dict, mixture[0], "each of datasets")
+        others = [str(key) for key, value in member.items() if value and key not in ("path", "name", "split")]
+        if mixture[1:] or others:
+            what = "a mixture" if mixture[1:] else f"an entry with {', '.join(others)}"
+            self.lost.append(f"datasets: {what}. Save its rows to a file, and add task=file task.train=FILE.")
+            return None, None, None
+        require(member.get("path"), "each of datasets needs a path.")
+        return str(member["path"]), member.get("name"), member.get("split")
+
+    def _model(self) -> None:
+        if name := self._value("model_name_or_path", str):
+            self.overrides["model.name"] = name
         if (revision := self._value("model_revision", str)) not in (None, "main"):
             self.overrides["model.revision"] = revision
         if limit := self._value("max_prompt_length", int):
@@ -127,13 +180,13 @@ class Translation:
         if self._value("bf16", bool) is False:
             self.overrides["runtime.precision"] = "fp32"
         for key in ("dtype", "torch_dtype"):
-            if self._value(key, str) not in (None, "float32"):
+            if self._choice(key) not in (None, "float32"):
                 self.lost.append(f"{key}. Weights are kept in fp32 here, and computed with in bf16 on a GPU.")
         if self._value("gradient_checkpointing", bool):
             self.overrides["update.checkpointing"] = True
 
     def _objective(self) -> None:
-        loss, scale = self._value("loss_type", str), self._value("scale_rewards", str)
+        loss, scale = self._choice("loss_type"), self._choice("scale_rewards")
         self.overrides["objective"] = _OBJECTIVES.get(loss, "dapo")
         if loss == "bnpo":
             self.lost.append(
@@ -145,7 +198,7 @@ class Translation:
         self.overrides["objective.std_scaling"] = scale not in ("none", "false")
         if scale == "batch":
             self.lost.append("scale_rewards=batch. Each group is scaled by its own deviation.")
-        self.overrides["objective.ratio_level"] = self._value("importance_sampling_level", str)
+        self.overrides["objective.ratio_level"] = self._choice("importance_sampling_level")
         if self._value("use_bias_correction_kl", bool) and self._value("beta", float):
             self.overrides["objective.kl_form"] = "weighted"
         if self._value("entropy_coef", float):
@@ -183,14 +236,15 @@ class Translation:
             self.lost.append(f"num_train_epochs={epochs:g}. A run lasts for budget.hours, or for budget.steps.")
 
     def _optimizer(self) -> None:
-        if not (name := self._value("optim", str)).startswith("adamw") or "bit" in name:
+        if not (name := self._choice("optim")).startswith("adamw") or "bit" in name:
             self.lost.append(f"optim={name}. The optimizer is torch's AdamW.")
         self.overrides["optimizer.betas"] = [self._value("adam_beta1", float), self._value("adam_beta2", float)]
         clip = self._value("max_grad_norm", float)
         self.overrides["optimizer.max_grad_norm"] = clip if clip > 0 else 1e30
         if self.overrides["optimizer.weight_decay"]:
             self.notes.append("TRL spares biases and norms the weight decay. Here every weight has it.")
-        shape = self._value("lr_scheduler_type", str)
+        shape, shapes = self._choice("lr_scheduler_type"), [each.value for each in SchedulerType]
+        require(shape in shapes, f"TRL has no lr_scheduler_type '{shape}'. {suggest(shape, shapes)}")
         self.overrides["optimizer.schedule"] = _SCHEDULES.get(shape, "cosine" if "cosine" in shape else "linear")
         if shape not in _SCHEDULES:
             self.lost.append(f"lr_scheduler_type={shape}. {self.overrides['optimizer.schedule']} stands in for it.")
@@ -209,14 +263,14 @@ class Translation:
         self.overrides["decoding.top_k"] = max(0, self._value("top_k", int) or 0)
         corrects, mode = (
             self._value("vllm_importance_sampling_correction", bool),
-            self._value("vllm_importance_sampling_mode", str),
+            self._choice("vllm_importance_sampling_mode"),
         )
         cap = self._value("vllm_importance_sampling_clip_max", float)
         memory = self._value("vllm_gpu_memory_utilization", float)
         if not self._value("use_vllm", bool):
             return
         self.overrides["rollout"] = "vllm"
-        if self._given.get("vllm_mode", "colocate") == "colocate" and "vllm_device" not in self._given:
+        if str(self._given.get("vllm_mode", "colocate")).lower() == "colocate" and "vllm_device" not in self._given:
             self.overrides["rollout.memory_fraction"] = memory
         if corrects and mode == "token_truncate":
             self.overrides["objective.importance_cap"] = cap
@@ -226,6 +280,9 @@ class Translation:
     def _rewards(self) -> None:
         names = [_as(str, name, "reward_funcs") for name in self._value("reward_funcs", list) or ()]
         weights = [_as(float, each, "reward_weights") for each in self._value("reward_weights", list) or ()]
+        if self._value("reward_model_name_or_path", str):
+            self.lost.append("reward_model_name_or_path. A reward is a function here, which may call a model.")
+            weights = weights[1:]  # TRL's script puts the model first
         if weights and not names:
             self.lost.append(
                 "reward_weights, without reward_funcs. Add reward=trl reward.functions=[...] reward.weights."
@@ -248,6 +305,8 @@ class Translation:
 def _as(kind: type, value: Any, key: str) -> Any:
     if isinstance(value, kind) and not (kind is int and isinstance(value, bool)):
         return value
+    if kind is bool and isinstance(value, str) and value.lower() in _TRUTHS:
+        return _TRUTHS[value.lower()]
     try:
         if kind in (int, float) and not isinstance(value, bool) and kind(float(value)) == float(value):
             return kind(float(value))

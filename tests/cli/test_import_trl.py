@@ -1,4 +1,6 @@
+import json
 import shlex
+import subprocess
 
 import pytest
 
@@ -78,8 +80,11 @@ def test_a_file_saved_on_windows_reads_the_same(imported, encoding):
         ("beta: -1", "objective.beta must be at least 0"),
         ("num_generations: 16", "add --devices N"),
         ("num_generations:", "num_generations is empty"),
+        ("lr_scheduler_type: cosin", "TRL has no lr_scheduler_type 'cosin'"),
+        ("datasets: [sums]", "each of datasets must be a mapping"),
+        ("system_prompt: " + "a" * 130_000, "makes a command of over"),
     ],
-    ids=range(8),
+    ids=range(11),
 )
 def test_a_bad_file_is_refused(imported, text, message):
     with pytest.raises(UsageError, match=message):
@@ -94,3 +99,67 @@ def test_arguments_of_the_chat_template_are_carried(imported):
 @pytest.mark.parametrize(("given", "cap"), [("", 0.2), ("epsilon_high: 4", 4)])
 def test_cispos_cap_is_the_one_that_trl_would_use(imported, given, cap):
     assert imported(f"loss_type: cispo\n{given}")[0].objective.ratio_bounds == (0, cap)
+
+
+PROMPT = (
+    "Work it out.\nIt's \"x\", or 'y';\r\n\t\\boxed{a, b} \\neq \\\n"
+    "${HOME} \\${x} \\\\${char:10} $\n$(id) `id` !! * π é\u00a0中 \\é \U0001f600\u2028\\"
+)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "ascii"])
+def test_every_override_arrives_whole_through_xargs_and_through_a_shell(tmp_path, monkeypatch, encoding):
+    recipe = {"system_prompt": PROMPT, "chat_template_kwargs": {"stops": ["a\nb", ""]}, "max_steps": 4}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe, ensure_ascii=False).replace("\u2028", "\\L"), "utf-8")
+    with (tmp_path / "line").open("w", encoding=encoding) as out, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", out)
+        assert dispatch(["import-trl", str(tmp_path / "recipe.yaml")]) == 0
+    line = (tmp_path / "line").read_bytes()
+    piped = subprocess.run(["xargs", "printf", r"%s\0"], input=line, capture_output=True, check=True).stdout
+    pasted = subprocess.run(["bash", "-O", "failglob"], input=rb"printf '%s\0' " + line, capture_output=True).stdout
+    assert piped == pasted
+    config = compose_config(piped.decode().split("\0")[:-1])
+    assert (config.task.system, config.budget.steps) == (PROMPT, 4)
+    assert list(config.task.chat_template_kwargs["stops"]) == ["a\nb", ""]
+
+
+@pytest.mark.parametrize(
+    ("text", "carried", "lost"),
+    [
+        (
+            "dataset_name: a/b\ndataset_train_split: easy\ndataset_test_split: hard\ndataset_prompt_column: text",
+            ("a/b", "easy", "hard", "text"),
+            None,
+        ),
+        ("dataset_name: a/b\ndataset_test_split: test\ndataset_streaming: true", ("a/b", "train", None, None), None),
+        ("dataset_name: a/b\ndataset_test_split: train", ("a/b", "train", None, None), "cannot be held out"),
+        ("dataset_name: a/b\ndatasets: [{path: c/d, split: easy}]", ("c/d", "easy", None, None), None),
+        ("dataset_name: a/b\ndatasets: [{path: c/d}, {path: e/f}]", (None,) * 4, "datasets: a mixture"),
+        ("dataset_train_split: easy", (None,) * 4, "dataset_train_split, without dataset_name"),
+    ],
+    ids=range(6),
+)
+def test_the_data_set_and_its_splits_are_carried_or_explained(imported, text, carried, lost):
+    config, notes = imported(f"max_steps: 4\n{text}")
+    keys = "dataset", "train_split", "held_out_split", "prompt_column"
+    assert tuple(map(config.task.options.get, keys)) == carried
+    assert lost in notes if lost else "Not carried" not in notes
+
+
+def test_no_key_of_trls_script_is_called_unknown(imported):
+    config, notes = imported(
+        "reward_model_name_or_path: a/b\nreward_funcs: [accuracy_reward]\nreward_weights: [1, 3]\n"
+        "ignore_bias_buffers: true\nstreaming: true\ntest_split_size: 0.1\nenv: {A: b}"
+    )
+    assert [weight for _, weight in config.reward.own_terms] == [3] and "does not have" not in notes
+    assert all(f"Not carried: {key}" in notes for key in ("reward_model_name_or_path", "test_split_size", "env"))
+
+
+def test_names_and_truth_values_are_read_in_any_case(imported):
+    text = (
+        "lr_scheduler_type: COSINE\nloss_type: Dr_GRPO\nscale_rewards: None\noptim: ADAMW_TORCH\ndtype: Float32\n"
+        "importance_sampling_level: Sequence\nmask_truncated_completions: 'Yes'\nmax_steps: 4"
+    )
+    config, notes = imported(text)
+    assert config == imported(text.lower())[0] and config.optimizer.schedule == "cosine"
+    assert config.objective.mask_truncated and "COSINE is read as cosine" in notes and "Not carried" not in notes
