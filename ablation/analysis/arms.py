@@ -6,7 +6,9 @@ from itertools import compress
 from statistics import fmean
 
 from ablation.analysis.comparisons import collapsed
+from ablation.analysis.scoring import rules_of
 from ablation.analysis.verdicts import MIN_SEEDS
+from ablation.config import Metric
 from ablation.stats.intervals import Interval, compare
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
@@ -96,7 +98,7 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
         seed_success=by_seed,
         success=fmean(by_seed),
         final_success=fmean(finals),
-        collapsed_seeds=tuple(compress(scores, collapsed(scored, metric))),
+        collapsed_seeds=_collapsed_seeds(scored, metric),
         diverged_seeds=tuple(run.job.seed for run in scored if run.result.diverged),
     )
     if len(scores) >= MIN_SEEDS:
@@ -105,12 +107,21 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
         summary = replace(
             summary, success_interval=Interval(interval.mean, max(0, interval.low), min(1, interval.high))
         )
-    if not study.base or len({study.base.scoring_rule, *(run.result.scoring_rule for run in scored)} - {None}) > 1:
+    if not (untrained := study.base_for(*rules_of(scored))):
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.
-    base = study.base.evaluation.problem_scores(metric)
+    base = untrained.evaluation.problem_scores(metric)
     gain = compare([base] * len(scores), list(scores.values())) if len(scores) >= MIN_SEEDS else None
     return replace(summary, gain=gain, mean_gain=fmean(by_seed) - fmean(base))
+
+
+def _collapsed_seeds(runs: list[Run], metric: Metric) -> tuple[int, ...]:
+    """Rule by rule, since a stricter one lowers the scores of healthy runs."""
+    seeds: set[int] = set()
+    for rule in {run.result.scoring_rule for run in runs}:
+        alike = [run for run in runs if run.result.scoring_rule == rule]
+        seeds.update(run.job.seed for run in compress(alike, collapsed(alike, metric)))
+    return tuple(run.job.seed for run in runs if run.job.seed in seeds)
 
 
 def _with_times(summary: ArmSummary, study: Study, completed: list[Run]) -> ArmSummary:

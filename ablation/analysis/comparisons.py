@@ -77,6 +77,7 @@ class Comparison(Ruling):
     wrong_length_difference: Interval | None = None
     baseline_contrast: float | None = None  # these two are over the seeds and steps of `contrast_difference`
     arm_contrast: float | None = None
+    rule_changed: bool = False  # the scoring rule changed before its look, which therefore leaves out earlier runs
 
     @property
     def is_open(self) -> bool:
@@ -150,6 +151,7 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         confidence=look.confidence,
         look=look.look,
         after_results=look.after_results,
+        rule_changed=any(each.rule_changed for each in study.plan.looks_at(arm) if each.look <= look.look),
     )
     if arm.stage == 1:
         comparison = replace(comparison, gate_passed=study.passed(arm))

@@ -34,7 +34,10 @@ def further_looks(study: Study, comparisons: Iterable[Comparison]) -> tuple[Wave
     still_open = [found for found in comparisons if found.is_open]
     undecided = {found.arm: plan.looks_at(plan.arm(found.stage, found.arm))[-1] for found in still_open}
     baselines = {found.arm: found.baseline for found in still_open}
-    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines))
+    sides = {plan.arm(found.stage, name).key for found in still_open for name in (found.arm, found.baseline)}
+    runs = (run for run in study.runs if run.job.arm.key in sides and not run.job.is_tuning)
+    outdated = {(run.job.arm.name, run.job.seed) for run in runs if study.is_outdated(run.result)}
+    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines, outdated))
 
 
 def default_stage(study: Study) -> int:

@@ -23,6 +23,7 @@ class FollowUp:
     runs: int  # these three cover all of the stage's undecided arms
     hours: float
     command: str | None  # to be run in the study's folder; None if one study cannot hold so many runs
+    rule_changed: bool = False  # the scoring rule has changed, so that look could use none of the runs so far
 
 
 def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str, FollowUp]:
@@ -42,6 +43,7 @@ def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str
             seeds=len(wave.seeds),
             items=len(study.base.evaluation.items),
             after_results=wave.look > study.plan.config.study.looks,
+            rule_changed=wave.rule_changed,
             detectable=_detectable(spreads[arm], wave),
             runs=runs - len(study.runs),
             hours=hours,

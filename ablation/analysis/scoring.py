@@ -14,6 +14,10 @@ def rules_in(study: Study) -> Counter[str]:
     return Counter(filter(None, rules))
 
 
+def rules_of(runs: Iterable[Run]) -> set[str]:
+    return {run.result.scoring_rule for run in runs if run.result.scoring_rule}
+
+
 def graded_scores(study: Study) -> list[float]:
     """Numbers other than 0 and 1 that the verifier has returned."""
     found = {score for run in study.runs for score in run.result.graded_scores}

@@ -47,6 +47,8 @@ def show_addition(addition: Addition, screen: Console | None = None, setting: st
         say(
             f"{what}{f', with {setting}' if setting else ''}: {_listed(wave.arms)}, on {len(wave.seeds)} seeds.", screen
         )
+        if wave.rule_changed:
+            say("The scoring rule has changed, so the baseline runs again, and only new runs decide this look.", screen)
 
 
 def success_words(result: RunResult) -> str:
@@ -112,12 +114,15 @@ def show_single_result(study: Study) -> None:
     if result.split == "dev":
         say(f"{spent} The sweeper gets its {success_words(result)}; no held-out item was read.")
     else:
-        before, after = study.base and study.base.evaluation, study.runs[0].evaluation
+        base = study.base_for(result.scoring_rule)
+        before, after = base and base.evaluation, study.runs[0].evaluation
         curve = "" if result.held_out_curve is None else f" Over the curve: {result.held_out_curve:.3f}."
         if before and after:
             say(f"{spent} Held-out success, base -> trained: {_change(before, after)}.{curve}")
             for name, suite in after.suites.items():
                 say(f"The suite {name}: {_change(before.suites[name], suite)}.")
+        elif after:
+            say(f"{spent} It reached {success_words(result)}.")
     say(f"Model: {study.folder / MODEL}" if (study.folder / MODEL).is_dir() else f"Results: {study.folder}")
 
 

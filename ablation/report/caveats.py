@@ -6,6 +6,7 @@ from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.findings import Findings
 from ablation.analysis.other_metrics import against_the_base_model, against_the_baseline
+from ablation.analysis.scoring import rules_of
 from ablation.report.scoring_warnings import contrast_caveats
 from ablation.report.text import counted, listed, number
 from ablation.study.record.study import Study
@@ -31,10 +32,14 @@ def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
         return []
     study = findings.study
     runs = [run for run in study.runs_of(study.plan.arm(arm.stage, arm.arm)) if run.job.seed in arm.seeds]
+    name, rules = "the run" if study.plan.single else arm.arm, rules_of(runs)
+    if len(rules) > 1:
+        return [f"The success of {name} averages runs of {len(rules)} scoring rules, so it is given no gain."]
+    if study.base and not study.base_for(*rules):
+        return [f"Another rule scored the base model, so {name} is given no gain over it."]
     return [
-        f"Against the base model, the final {move.metric} success of {'the run' if study.plan.single else arm.arm} "
-        f"moved the other way: it {'rose' if move.after > move.before else 'fell'} from {number(move.before)} to "
-        f"{number(move.after)}."
+        f"Against the base model, the final {move.metric} success of {name} moved the other way: "
+        f"it {'rose' if move.after > move.before else 'fell'} from {number(move.before)} to {number(move.after)}."
         for move in against_the_base_model(study, runs)
     ]
 
@@ -50,6 +55,11 @@ def run_caveats(study: Study, found: Comparison) -> list[str]:
     if found.after_results:
         what = "look" if found.look > study.plan.config.study.looks else "arm"
         caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
+    if found.rule_changed:
+        caveats.append(
+            f"The scoring rule changed during the study, so {baseline.name} was run again, and no run from before the "
+            "change counts in this comparison."
+        )
     if found.identical_steps and not found.empty:
         caveats.append(
             "Every step that both arms took was identical, so only the number of steps made this difference."

@@ -20,8 +20,8 @@ def scoring_warnings(study: Study) -> list[str]:
     if len(rules := rules_in(study)) > 1:
         counts = "; ".join(f"{counted(count, 'result')} by {rule}" for rule, count in rules.items())
         found.append(
-            f"The verifier's code changed with an upgrade during this study, so its results were scored by different "
-            f"rules ({counts}). No verdict, and no gain over the base model, sets one rule against another."
+            f"The scoring rule changed with an upgrade during this study ({counts}). No verdict, and no gain over the "
+            "base model, sets one rule against another. Tables and figures of success show the results of every rule."
         )
     if flat := _without_contrast(study, study.plan.arms):
         found.append(

@@ -96,9 +96,8 @@ def follow_up_sentence(findings: Findings, comparison: Comparison) -> str | None
     step = findings.follow_ups.get((comparison.stage, comparison.arm))
     if not step:
         return None
-    sentence = (
-        f"Look {step.look} would judge it on {step.seeds:,} {'new seeds alone' if step.after_results else 'seeds'}"
-    )
+    seeds = "new seeds alone" if step.after_results or step.rule_changed else "seeds"
+    sentence = f"Look {step.look} would judge it on {step.seeds:,} {seeds}"
     if not (step.detectable and comparison.spread):
         return f"{sentence}."
     margin = findings.study.plan.config.study.margin
@@ -121,6 +120,8 @@ def next_step(findings: Findings, stage: int) -> tuple[str, FollowUp] | None:
     sentence += "." if step.command else ", which is more than one study can hold."
     if any(each.after_results for each in steps.values()):
         sentence += " A look beyond the planned ones is judged on new seeds alone."
+    if any(each.rule_changed for each in steps.values()):
+        sentence += " The scoring rule has changed since these runs, so the baseline would run again on new seeds."
     return printable(sentence), step
 
 

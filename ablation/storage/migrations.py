@@ -2,7 +2,7 @@
 
 Format 1 was released as commit 27c53ba, 2 as d91fa10, 3 as c94b0e5, 4 as b6808dc and 5 as 686aaef. A study that was
 resumed holds files of several formats, so each is migrated by its own number. A new field with a default needs no
-migration.
+migration. Formats 1 to 5 name a scoring rule by a hash, which stays, and equals none of the numbered versions.
 """
 
 import json

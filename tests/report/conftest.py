@@ -27,11 +27,12 @@ from ablation.study.record.results import (
     TimingResult,
 )
 from ablation.study.record.runs import summarise_steps
+from ablation.study.record.scoring_rule import VERSION
 from ablation.study.record.waves import planned_waves, single_wave
 from ablation.study.store import read_study
 
 ALLOWANCE, STARTUP, SAMPLES = 60.0, 6.0, 4
-RULE = "the first rule"
+RULE = f"version {VERSION}"
 HARDWARE = {"device": "Test CPU", "host": "private-host", "cores": 2, "gpus": []}
 PROCESS = Process("private-host", 1, 0.0)
 

@@ -8,7 +8,6 @@ import pytest
 from ablation.cli.views import show_single_result
 from ablation.report.build import write_report
 from ablation.storage.files import write_text
-from ablation.study.record.scoring_rule import scoring_rule
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -82,18 +81,12 @@ def test_runs_scored_by_two_releases_are_not_compared_in_silence(make_study):
     assert found["verdict"] == "worse" and "against the base model's" not in spoken
 
 
-def test_the_rule_follows_the_verifiers_code_and_not_its_comments(tiny_config, tmp_path, monkeypatch):
-    verifier, source, rules = tiny_config().verifier, tmp_path / "number.py", []
-    monkeypatch.setattr("ablation_verifiers.__file__", str(tmp_path / "__init__.py"))
-    for text in (
-        "def right(a, b):\n    return a == b",
-        'def right(a, b):\n    "Doc."\n    return (a == b)  # why',
-        "def right(a, b):\n    return a >= b",
-    ):
-        write_text(source, text)
-        rules.append(scoring_rule(tmp_path, verifier))
-    assert rules[0] == rules[1] != rules[2]
-    assert scoring_rule(tmp_path, replace(verifier, target="mine.verify")) == "own"
+def test_a_single_run_is_not_set_against_a_base_model_of_another_rule(make_study, capsys):
+    made = make_study(single="baseline").check()
+    made.run("baseline", 0, 0.7, scoring_rule="a later rule")
+    show_single_result(made.read())
+    printed = capsys.readouterr().out
+    assert "It reached held-out success" in printed and "scoring rule changed" in printed and "->" not in printed
 
 
 def test_identical_steps_take_the_place_of_equivalent(make_study):

@@ -110,8 +110,8 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
         scoring_rule=rule,
         **taken | outcome,
     )
-    if study.base and job.split == "held_out":
-        base = study.base.evaluation
+    if (untrained := study.base_for(rule)) and job.split == "held_out":
+        base = untrained.evaluation
         result = replace(
             result,
             base_held_out_success=base.success(config.study.metric),

@@ -72,6 +72,7 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
         seeds=new_seeds(plan.waves, stage, len(plan.seeds)),
         confidence=confidence_level(family_size(family) * plan.settings, plan.config.study.looks),
         after_results=True,
+        rule_changed=any(study.is_outdated(run.result) for run in study.runs_of(baseline)),
     )
     tuning_seeds = next((wave.seeds for wave in plan.waves if wave.purpose == "tuning"), ())
     waves = *tuning_waves(added, tuning_seeds), look

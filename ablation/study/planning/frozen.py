@@ -11,7 +11,6 @@ from ablation.study.planning.model_files import find_model, fingerprint
 from ablation.study.planning.own_code import own_modules
 from ablation.study.record.code import changed_code, frozen_sources
 from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
-from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 
 _START_ANEW = "Results from before and after would not compare. Put it back, or start a new study."
@@ -38,8 +37,12 @@ def check_unchanged(study: Study) -> list[str]:
         fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
         f"The model {plan.config.model.name} has changed. {_START_ANEW}",
     )
-    if study.base and study.base.scoring_rule not in (None, scoring_rule(study.folder, plan.config.verifier)):
-        notes.append("This release's verifiers are not those that the study began with. Its report will say so.")
+    if study.base and not study.base_for(study.current_rule):
+        notes.append(
+            f"The scoring rule has changed since the study began, from '{study.base.scoring_rule}' to "
+            f"'{study.current_rule}'. Finished runs keep their scores. New runs are not compared with them, nor with "
+            "the base model."
+        )
     before, now = plan.library_versions, machine.library_versions()
     for name in sorted(before.keys() | now.keys()):
         if before.get(name) != now.get(name):

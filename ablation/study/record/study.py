@@ -28,6 +28,7 @@ from ablation.study.record.results import (
     read_whole,
 )
 from ablation.study.record.runs import Run, checkpointed_seconds, summarise_steps
+from ablation.study.record.scoring_rule import OWN, scoring_rule
 from ablation.study.record.waves import Arm
 
 CONTROL = "control.json"
@@ -139,6 +140,19 @@ class Study:
     @cached_property
     def base(self) -> BaseResult | None:
         return read_record(BaseResult, self.folder / BASE)
+
+    def base_for(self, *rules: str | None) -> BaseResult | None:
+        """The base model's result, if it can be set against results that these rules scored."""
+        return self.base if self.base and len({self.base.scoring_rule, *rules} - {None}) <= 1 else None
+
+    @cached_property
+    def current_rule(self) -> str:
+        """The scoring rule of any run that starts now."""
+        return scoring_rule(self.folder, self.plan.config.verifier)
+
+    def is_outdated(self, result: RunResult) -> bool:
+        """Whether another rule scored it. One that names none is from the first release, and a user's own verifier."""
+        return result.is_final and (result.scoring_rule or OWN) != self.current_rule
 
     @cached_property
     def gates(self) -> dict[str, GateResult]:

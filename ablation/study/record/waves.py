@@ -59,6 +59,7 @@ class Wave:
     after_results: bool = False  # it was decided on after results were seen, and shares no run with what was planned
     prices: dict[str, float] = field(default_factory=dict)  # by arm, if a run is expected to need less than it may use
     supporting: tuple[str, ...] = ()  # arms after the first that run only as the baselines of others
+    rule_changed: bool = False  # it starts over on new seeds, since another scoring rule scored the runs before it
 
     @property
     def judged(self) -> tuple[str, ...]:

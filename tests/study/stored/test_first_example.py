@@ -54,6 +54,13 @@ def test_its_report_is_short_and_says_that_greedy_success_fell_under_trl(rebuilt
     assert "the final greedy success of trl moved the other way: it fell from 0.523 to 0.416." in text
 
 
+def test_its_next_looks_would_start_over_under_todays_scoring_rule(rebuilt):
+    comparisons = json.loads((rebuilt / "verdict.json").read_bytes())["comparisons"]
+    steps = [found["follow_up"] for found in comparisons if found["follow_up"]]
+    assert steps and all(step["rule_changed"] for step in steps)
+    assert not any(found["rule_changed"] for found in comparisons)
+
+
 def test_every_released_column_is_still_written(rebuilt, first_example):
     def columns(path):
         return set(next(csv.reader(path.read_text(encoding="utf-8-sig").splitlines())))

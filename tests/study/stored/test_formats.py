@@ -95,6 +95,22 @@ def test_it_takes_another_arm(version, tmp_path, play, extend):
     check_unchanged(study)
 
 
+def test_its_own_verifier_keeps_its_rule_and_a_stored_hash_is_an_old_one(version, tmp_path, play, extend, capsys):
+    study = read_study(tmp_path / "finished")
+    assert not any(study.is_outdated(run.result) for run in study.runs)
+    if version == 1:  # it stored no rule
+        return
+    for path in study.folder / "base.json", *study.folder.glob("runs/*/result.json"):
+        path.write_text(json.dumps(json.loads(path.read_bytes()) | {"scoring_rule": "0123456789ab"}))
+    played = play(study)
+    old = played.study.runs
+    assert extend(played, "budget.hours=2", "--stage", "1") == 0
+    assert "so the baseline runs again" in capsys.readouterr().out
+    study, look = played.study, played.study.plan.waves[-1]
+    assert study.runs[: len(old)] == old and look.arms[0] == study.plan.stage(1)[0].name
+    assert len(study.waiting_runs) == len(look.arms) * len(look.seeds)
+
+
 @pytest.fixture
 def folder(version, tmp_path):
     """The stopped study. Its commands share one start of the libraries."""
