@@ -131,6 +131,7 @@ class StepRecord:
     learning_rate: float | None = None  # their mean
     checkpoint_seconds: float = 0.0  # of the checkpoint just before the step, if there was one
     reward_terms: dict[str, float] = field(default_factory=dict)  # each term's mean, before its weight
+    constant_terms: dict[str, float | None] = field(default_factory=dict)  # those with one value for every completion
     metrics: dict[str, float] = field(default_factory=dict)  # from an objective or a reward of the user's own
 
 

@@ -1,13 +1,14 @@
 """Live progress: a line when a job ends, and under those what is running and the budget that is left."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.live import Live
 from rich.text import Text
 
 from ablation.cli.views import console, say, show_addition, success_words
 from ablation.records import STEPS
+from ablation.report.scoring_warnings import FIRST_STEPS, constant_terms, early_warning
 from ablation.report.text import counted
 from ablation.storage.files import read_lines
 from ablation.study.record.ledger import Attempt
@@ -23,12 +24,16 @@ def watch(pictures: Iterator[Study]) -> None:
     seen: set[str] | None = None
     shown_at, settled = time.monotonic(), False
     announced: int | None = None  # additions to the plan
+    terms = _TermWatch()
     with Live(console=screen, auto_refresh=False, transient=True, redirect_stderr=False) as live:
         for study in pictures:
             ended = {attempt.folder.name: attempt for attempt in study.attempts if attempt.ending}
-            for name in sorted(ended.keys() - seen) if seen is not None else ():
+            just_ended = sorted(ended.keys() - seen) if seen is not None else []
+            for name in just_ended:
                 say(f"{_ending_line(study, ended[name])}  ({_budget_left(study)})", screen)
             seen = set(ended)
+            for warning in terms.new_warnings(study, [*study.open_attempts, *(ended[name] for name in just_ended)]):
+                say(warning, screen)
             for addition in study.plan.additions[announced:] if announced is not None else ():
                 show_addition(addition, screen)
             announced = len(study.plan.additions)
@@ -41,6 +46,27 @@ def watch(pictures: Iterator[Study]) -> None:
                     live.update(Text("\n".join(_progress_lines(study))), refresh=True)
                 else:
                     say("; ".join(_progress_lines(study)), screen)
+
+
+class _TermWatch:
+    """Names each term of the reward once, at the first run whose first steps it did not vary in."""
+
+    def __init__(self) -> None:
+        self._named: set[str] = set()
+        self._past_first_steps: set[str] = set()  # runs that need not be read again
+
+    def new_warnings(self, study: Study, attempts: Iterable[Attempt]) -> Iterator[str]:
+        for attempt in attempts:
+            job = study.plan.jobs[attempt.reservation.job]
+            if job.kind != "run" or not attempt.last_charge or job.name in self._past_first_steps:
+                continue
+            if (result := study.result_of(job)).steps >= FIRST_STEPS:
+                self._past_first_steps.add(job.name)
+            if study.plan.single and result.status == "completed":  # it is about to end with its warnings
+                continue
+            for term in sorted(constant_terms(result).keys() - self._named):
+                self._named.add(term)
+                yield early_warning(term, "the run" if study.plan.single else job.name, result)
 
 
 def _ending_line(study: Study, attempt: Attempt) -> str:

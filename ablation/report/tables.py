@@ -66,7 +66,7 @@ class Tables(Mapping[str, pd.DataFrame]):
     @cached_property
     def runs(self) -> pd.DataFrame:
         runs, arms = self._study.runs, self._findings.arms
-        nested = ("traceback", "hardware", "library_versions", "hashes", "config")
+        nested = ("traceback", "constant_terms", "hardware", "library_versions", "hashes", "config")
         return frame_of_records(RunResult, (run.result for run in runs), without=nested).assign(
             attempts=[len(run.attempts) for run in runs],
             matched=[run.matched for run in runs],
@@ -143,7 +143,7 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        nested = ("outcomes", "graded_scores", "reward_terms", "metrics")
+        nested = ("outcomes", "graded_scores", "reward_terms", "constant_terms", "metrics")
         columns = [field.name for field in fields(StepRecord) if field.name not in nested]
         rows = [
             (

@@ -14,9 +14,7 @@ def step_record(step: int, device_seconds: float, seconds: float, work: StepWork
     completions = [completion for group in groups for completion in group.completions]
     uniform = [group for group in groups if not group.has_contrast]
     judged = [pair for group in groups for pair in zip(group.outcomes, group.completions, strict=False)]
-    terms = {
-        name: mean_or_none(value for group in groups for value in group.terms.get(name, ())) for name in groups[0].terms
-    }
+    terms = {name: [value for group in groups for value in group.terms.get(name, ())] for name in groups[0].terms}
     for name in dict.fromkeys(name for group in groups for name in group.logged):
         metrics[f"reward/{name}"] = fmean(group.logged[name] for group in groups if name in group.logged)
     return StepRecord(
@@ -46,6 +44,7 @@ def step_record(step: int, device_seconds: float, seconds: float, work: StepWork
         kl=metrics.get("kl"),
         update_kl=metrics.get("update_kl"),
         clip_fraction=metrics.get("clip_fraction"),
-        reward_terms={name: mean for name, mean in terms.items() if mean is not None},
+        reward_terms={name: mean for name, values in terms.items() if (mean := mean_or_none(values)) is not None},
+        constant_terms={name: values[0] for name, values in terms.items() if len(set(values)) == 1},
         metrics={name: value for name, value in metrics.items() if name not in _FIELDS},
     )

@@ -117,6 +117,7 @@ class RunResult:
     evaluated_right_length: float | None = None  # of the right ones,
     evaluated_wrong_length: float | None = None  # and of the others
     checkpoint_seconds: float | None = None  # of wall time, summed over the steps
+    constant_terms: dict[str, float | None] = field(default_factory=dict)  # of the reward: one value in every step
     hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
     library_versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)

@@ -72,7 +72,11 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
     means = {key: fmean(line[key] for line in lines) for key in _AVERAGED}
     scores = tuple(sorted({score for line in lines for score in line.get("graded_scores", ())}))
     sums["checkpoint_seconds"] = sum(line.get("checkpoint_seconds", 0.0) for line in lines)
-    return {"steps": len(lines), "graded_scores": scores} | sums | means | _device_use(lines)
+    first, *later = (line.get("constant_terms", {}).items() for line in lines)
+    constant = dict(term for term in first if all(term in step for step in later))
+    return (
+        {"steps": len(lines), "graded_scores": scores, "constant_terms": constant} | sums | means | _device_use(lines)
+    )
 
 
 def checkpointed_seconds(folder: Path) -> float:
