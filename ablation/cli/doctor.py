@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from ablation.cli.arms import first_values
@@ -57,7 +58,7 @@ def _draft(setting: str, request: Request) -> Draft:
         draft = unpriced_draft(request)
         if draft.plan.slurm is not None:
             slurm_options.check_accepted(draft.plan)
-        return Draft(draft.plan, draft.splits, find_model(draft.model.config, fetch_weights=True))
+        return replace(draft, model=find_model(draft.model.config, fetch_weights=True))
 
 
 def _examine(draft: Draft, folder: Path) -> bool:

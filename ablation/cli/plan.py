@@ -1,4 +1,4 @@
-"""`ablate plan`: a study's arms, their price, and what it can detect. It runs nothing and writes nothing."""
+"""`ablate plan`: a study's arms, their price, and what it can detect. It launches nothing and writes nothing."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,6 +9,7 @@ from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.settings import read_requests
 from ablation.cli.views import in_hours, say, under_headings
+from ablation.rewards.trial import TriedReward
 from ablation.stats.intervals import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.budget.job_memory import needs
@@ -20,11 +21,12 @@ from ablation.tasks.lengths import PromptRuler
 from ablation.text.columns import columns
 
 _RULE = "-" * 40
+_SHOWN_TEXT = 120
 _USAGE = """\
 usage: ablate plan [key=value ...] [--config-dir DIR]
 
 Shows the arms, memory, allowances and total of the study that `ablate -m` would run with the same arguments, the
-smallest difference that it is likely to detect, and one prompt as the model will see it.
+smallest difference that it is likely to detect, one prompt as the model will see it, and what its completions earn.
 
   ablate plan study=quick
   ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
@@ -50,6 +52,7 @@ def main(argv: list[str]) -> int:
     say("")
     for draft in under_headings(drafts):
         _show_prompt(draft)
+        _show_rewards(draft)
     return 0
 
 
@@ -91,6 +94,28 @@ def _show_prompt(draft: Draft) -> None:
     text = PromptRuler(config.model, config.decoding).text(problem)
     say(f"A training prompt as the model will see it{f' ({problem.source})' if problem.source else ''}:")
     say(f"{_RULE}\n{text}\n{_RULE}\nIts reference: {'  or  '.join((problem.answer, *problem.also_accepted)) or 'none'}")
+
+
+def _show_rewards(draft: Draft) -> None:
+    trials = draft.rewards
+    if not (trials.tried or trials.warnings):
+        say("\nThe reward has one term, correct: 1 for a right completion, and 0 for a wrong one.")
+    for arms, tried in trials.tried:
+        whose = f" of {', '.join(arms)}" if trials.tried[1:] or trials.warnings else ""
+        row = "" if tried.problem.id == draft.splits.train[0].id else f" to {tried.problem.source or tried.problem.id}"
+        say(f"\nThe reward{whose}, on made-up completions{row}:\n{_reward_table(tried)}")
+        if tried.answers[0].outcome != "right":
+            say("No right completion could be made up: the verifier does not take the reference itself for an answer.")
+
+
+def _reward_table(tried: TriedReward) -> str:
+    terms = [name if weight == 1 else f"{name} (x {weight:g})" for name, weight in tried.weights.items()]
+    rows = [("outcome", *terms, "completion")]
+    for index, answer in enumerate(tried.answers):
+        values = {name: "None" if own[index] is None else f"{own[index]:.4g}" for name, own in tried.values.items()}
+        cells = (values.get(name, "by chance") for name in tried.weights)
+        rows.append((answer.outcome, *cells, answer.text[:_SHOWN_TEXT].replace("\n", "\\n")))
+    return columns(rows)
 
 
 def _show_arms(plan: Plan) -> None:

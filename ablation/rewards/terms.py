@@ -33,7 +33,8 @@ class Round:
     logged: dict[str, list[float]] = field(default_factory=dict)  # by the terms, for the step's record
 
 
-Term = Callable[[Round], Sequence[float | None]]  # None where it does not apply
+Values = Sequence[float | None]  # a term's, for each answer; None where it does not apply
+Term = Callable[[Round], Values]
 
 
 def built_in_terms(config: RunConfig) -> dict[str, Term]:

@@ -186,9 +186,9 @@ def test_success_is_the_same_under_every_reward(compose, tmp_path):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        ("own_rewards.too_few", "returned 1 value.s. for 2 completions"),
-        ("own_rewards.not_a_list", "returned a float for 2 completions"),
-        ("own_rewards.nan", "returned nan for the completion '7' of sums.csv, row 2"),
+        ("own_rewards.too_few", "returned 1 value.s. for 4 completions"),
+        ("own_rewards.not_a_list", "returned a float for 4 completions"),
+        ("own_rewards.nan", r"returned nan for the completion '7\\n' of sums.csv, row 2"),
         ("own_rewards.text", "Make it return a finite number"),
         ("own_rewards.wants", "'missing'.*It is offered answer, completion_ids, completions, hint"),
         ("own_rewards.nan_later", "returned nan for the completion 'no"),

@@ -2,9 +2,9 @@
 
 import inspect
 import time
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,8 @@ from ablation.host import machine
 from ablation.loss.own_objective import build_objective
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, check_adapter
-from ablation.records import Problem, Split
-from ablation.rewards.grader import Grader
+from ablation.records import Split
+from ablation.rewards.trial import try_reward
 from ablation.rollout.engine import build_rollout
 from ablation.storage.files import write_json
 from ablation.storage.schema import digest
@@ -91,11 +91,13 @@ def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_secon
 def build_components(study: Study, policy: Policy) -> None:
     """Raise UsageError for a bad `_target_` or key in any arm. Other errors are left to that arm's own jobs."""
     problems = read_train(study.folder / SPLITS)
+    encode = partial(policy.tokenizer.encode, add_special_tokens=False)
     builders = {
         ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
         ("objective",): lambda config: build_objective(config.objective, policy.device),
         ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
-        ("reward",): lambda config: _try_reward(config, policy, problems),
+        # Planning has tried these, perhaps on another machine.
+        ("reward",): lambda config: config.reward.own_terms and try_reward(config, problems, encode),
         ("model",): lambda config: check_adapter(policy, config.model.lora) if config.model.lora.rank else None,
         ("optimizer",): lambda config: build_optimizer(config.optimizer, policy),
         # An engine or a trainer can take minutes to start, so only their keys are tried.
@@ -114,16 +116,6 @@ def build_components(study: Study, policy: Policy) -> None:
             except Exception as error:
                 print(f"The arm '{arm.name}' raised {error!r} while it was built.")
     require(not refusals, "\n".join(dict.fromkeys(refusals)))
-
-
-def _try_reward(config: RunConfig, policy: Policy, problems: Sequence[Problem]) -> None:
-    with closing(Grader(config, policy, problems)) as grader:
-        if config.reward.format and config.reward.format_pattern is None:
-            require(
-                grader.scorer.score(problems[0], [""])[1][0] not in ("right", "wrong"),
-                f"The verifier {config.verifier.target} does not report that an empty completion has no answer, so "
-                "reward.format would pay every completion. Give reward.format_pattern, or return a Verdict.",
-            )
 
 
 def write_on_main(path: Path, record: object) -> None:

@@ -25,6 +25,7 @@ from ablation.study.planning.model_files import FoundModel, find_model, fingerpr
 from ablation.study.planning.own_code import freeze_code
 from ablation.study.planning.placement import changed
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.planning.rewards import RewardTrials, try_rewards
 from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
@@ -64,6 +65,7 @@ class Draft:
     plan: Plan
     splits: Splits
     model: FoundModel
+    rewards: RewardTrials
 
 
 def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
@@ -102,9 +104,8 @@ def with_hours(draft: Draft, hours: float, *, fetch_weights: bool) -> Draft:
     if warning := steps_warning(plan.config, price_plan(plan)):
         share = "" if plan.settings == 1 or budget.run_hours else " Those hours are this setting's share."
         plan = replace(plan, warnings=(*plan.warnings, warning + share))
-    return Draft(
-        plan, draft.splits, find_model(draft.model.config, fetch_weights=True) if fetch_weights else draft.model
-    )
+    model = find_model(draft.model.config, fetch_weights=True) if fetch_weights else draft.model
+    return replace(draft, plan=plan, model=model)
 
 
 def unpriced_draft(request: Request) -> Draft:
@@ -137,6 +138,7 @@ def unpriced_draft(request: Request) -> Draft:
     splits = prepare_splits(arms[0].config)
     check_training_data(arms, splits.train)
     sizing = _sizing(arms[0].config, model, splits, placement.device_bytes(first, device, request.slurm))
+    rewards = try_rewards(arms, splits.train, model.folder, on_slurm=request.slurm is not None)
     workers, threads = placement.count_workers(arms, request.single, request.slurm, device, sizing)
     arms = [changed(arm, lambda config: replace(config, runtime=replace(runtime, threads=threads))) for arm in arms]
     config = arms[0].config
@@ -152,6 +154,7 @@ def unpriced_draft(request: Request) -> Draft:
         "study.tune chooses on the dev split, and one dev item cannot tell candidates apart. "
         "Give the task a larger dev split (task.dev, task.dev_size or task.sizes.dev), and check eval.dev_items.",
     )
+    warnings = *request.warnings, *idle_keys, *splits.warnings, *rewards.warnings
     plan = Plan(
         single=request.single,
         command=request.command,
@@ -168,13 +171,13 @@ def unpriced_draft(request: Request) -> Draft:
         parameters=model.parameters,
         estimate=estimate_costs(arms, model.parameters, device, prompt_tokens, items, dev_items, suite_items),
         library_versions=machine.library_versions(),
-        warnings=(*request.warnings, *idle_keys, *splits.warnings, *_warnings(request, config, splits, dev_items)),
+        warnings=(*warnings, *_warnings(request, config, splits, dev_items)),
         hashes=group_hashes(config),
         sources=splits.sources,
         settings=request.settings,
         sizing=sizing,
     )
-    return Draft(plan, splits, model)
+    return Draft(plan, splits, model, rewards)
 
 
 def require_unused(folder: Path) -> None:

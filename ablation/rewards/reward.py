@@ -1,0 +1,93 @@
+"""A run's reward: its terms, their values for a round, and their weighted sum."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from statistics import fmean
+
+from ablation.config import RunConfig
+from ablation.config.reward import BUILT_IN_TERMS
+from ablation.errors import UsageError
+from ablation.records import Problem
+from ablation.rewards.dialects import Result, choose_solution, choose_text_or_messages
+from ablation.rewards.made_up import Encode
+from ablation.rewards.own_terms import OwnTerm
+from ablation.rewards.terms import Round, Values, built_in_terms
+from ablation.rewards.trl_arguments import Dialect
+
+
+class Reward:
+    def __init__(self, config: RunConfig, problems: Sequence[Problem], encode: Encode) -> None:
+        self.weights: dict[str, float] = {
+            name: weight for name in BUILT_IN_TERMS if (weight := getattr(config.reward, name))
+        }
+        self._built_in = {name: term for name, term in built_in_terms(config).items() if name in self.weights}
+        self._own: dict[str, OwnTerm] = {}
+        for option, weight in config.reward.own_terms:
+            name = option.name
+            while name in self._own or name in BUILT_IN_TERMS:
+                name += "'"
+            self._own[name], self.weights[name] = OwnTerm(option, config, problems), weight
+        self._loop: asyncio.AbstractEventLoop | None = None
+        for_trl = [term for term in self._own.values() if term.is_trls and problems]
+        if for_trl and config.reward.as_messages is None:
+            choose_text_or_messages(for_trl, problems, encode, self._ask)
+        if readers := [term for term in for_trl if term.takes("solution")]:
+            choose_solution(readers, problems, encode, self._ask)
+
+    def values(self, round_: Round) -> dict[str, Values]:
+        """Each term's, before its weight. Raises UsageError for all the functions that are at fault."""
+        results = self._ask(round_, {term: term.dialect for term in self._own.values()})
+        values = {name: term(round_) for name, term in self._built_in.items()}
+        faults = []
+        for name, term in self._own.items():
+            if isinstance(result := results[term], UsageError):
+                faults.append(result)
+            else:
+                values[name] = result
+        if faults:
+            raise UsageError("\n".join(map(str, faults))) from faults[0].__cause__
+        return values
+
+    def totals(self, terms: Mapping[str, Values]) -> tuple[float, ...]:
+        """Of one group. As in TRL, a completion that no term applies to gets no advantage."""
+        parts = [
+            [self.weights[name] * value for name, value in zip(terms, row, strict=True) if value is not None]
+            for row in zip(*terms.values(), strict=True)
+        ]
+        scored = [sum(part) for part in parts if part] or [0.0]
+        usual = scored[0] + fmean(reward - scored[0] for reward in scored)  # exact if they are all equal
+        return tuple(sum(part) if part else usual for part in parts)
+
+    def close(self) -> None:
+        if self._loop:
+            self._loop.close()
+
+    def _ask(self, round_: Round, dialects: Mapping[OwnTerm, Dialect]) -> dict[OwnTerm, Result]:
+        """Plain functions run outside the loop, since they may start one of their own. Async ones then run together."""
+        results: dict[OwnTerm, Result] = {}
+        waiting: dict[OwnTerm, Awaitable[Values]] = {}
+        for term, dialect in dialects.items():
+            try:
+                started = term.start(round_, dialect)
+            except UsageError as error:
+                results[term] = error
+                continue
+            if inspect.isawaitable(started):
+                waiting[term] = started
+            else:
+                results[term] = started
+        if waiting:
+            self._loop = self._loop or asyncio.new_event_loop()  # one for the run, since clients bind to it
+            results.update(zip(waiting, self._loop.run_until_complete(_together(waiting.values())), strict=True))
+        return results
+
+
+async def _together(waiting: Iterable[Awaitable[Values]]) -> list[Result]:
+    async def result(values: Awaitable[Values]) -> Result:
+        try:
+            return await values
+        except UsageError as error:
+            return error
+
+    return await asyncio.gather(*map(result, waiting))
