@@ -16,6 +16,7 @@ from ablation.study.planning.model_files import find_model, read_architecture
 from ablation.study.planning.own_code import freeze_code
 from ablation.study.planning.placement import host_bytes
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.planning.rewards import try_rewards
 from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.plan import SPLITS, append_all, hash_arms
 from ablation.study.record.study import Study
@@ -56,10 +57,12 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     family, added = [arm for arm in arms if arm.stage == stage], arms[len(plan.arms) :]
     baseline = family[0]
     require(not study.exclusion(baseline), f"The baseline of stage {stage} cannot train. {study.exclusion(baseline)}")
-    architecture = read_architecture(find_model(plan.config.model, fetch_weights=False).folder)
+    model = find_model(plan.config.model, fetch_weights=False).folder
+    architecture = read_architecture(model)
     problems = unknown_keys(added) + (refused_fast_paths(added, architecture) if stage == 1 else [])
     require(not problems, "\n".join(problems))
-    check_training_data(added, read_train(study.folder / SPLITS))
+    check_training_data(added, train := read_train(study.folder / SPLITS))
+    try_rewards(added, train, model, on_slurm=plan.slurm is not None)
     for arm in added:
         _check_added(study, arm, family[: family.index(arm)])
     if stage == 2:
