@@ -243,6 +243,21 @@ GIVES = [
     (r"\boxed{\sqrt{12}}", r"2\sqrt{3} (metres)"),
     (r"\boxed{2(x)}", "2x", "2"),
     (r"\boxed{2 (m - n)}", "2m-2n", "2"),
+    ("Answer: 12.5m²", "12.5", "2"),
+    ("It holds 8m^3.", "8", "3"),
+    (r"\boxed{m^2 + m^2}", "2m^2", "2"),
+    # Chinese
+    ("答案\uff1a24。检验\uff1a24 除以 8 得 3。", "24", "3"),
+    ("所以答案是24个\uff0c因为每组有3个。", "24", "3"),
+    ("答\uff1a小明3天看了24页。验算得8。", "24", "3", "8"),
+    ("**答案\uff1a**\n$\\frac{1}{2}$\uff08见第3步\uff09", "0.5", "3"),
+    ("答案为 $24\\text{米}$。第3步", "24", "3"),
+    ("答案\uff1ax=2或x=3", "2, 3", "3"),
+    ("如果答案是3\uff0c则矛盾。所以得24", "24", "3"),
+    # Numbers that only look like no result
+    ("I can't check it, but it is 9.", "9"),
+    ("Problem 5 comes to 9.", "9", "5"),
+    ("She gives each question 9 minutes.", "9"),
     # Words
     ("Answer: Yes - 12 is even", "Yes", "No"),
     ("Answer: Yes (12 / 4 = 3)", "Yes", "3"),
@@ -318,6 +333,19 @@ NO_SINGLE_ANSWER = [
     "Answer: It is **5** or 6.",
     "Add.\nAnswer: unknown\n\nI got as far as 6.",
     "Answer: 6\nWait, that is wrong.\nFinal Answer:",
+    "I cannot solve problem 5",
+    "Sorry, I'm unable to tell whether she has 6 apples.",
+    "Answer: I don't know how to divide by 6.",
+    "Let us turn to Question #6.",
+    "It is not 6.",
+    "Das Heft kostet 2,5 Euro.",
+    "Il pèse 5,5 kg.",
+    "Answer: It costs 1.234,6 euros.",
+    r"Es sind 2{,}5 Liter.",
+    "答案\uff1a5或6",
+    "答案\uff1a5个\uff0c或者6个。",
+    "答案\uff1a5小时6分钟",
+    "答案\uff1a不是6",
 ]
 
 

@@ -43,6 +43,22 @@ def test_exact_reads_a_reference_in_a_font(completion):
     assert verifier(completion=completion, answer=verifier.read_reference(r"\boxed{\text{Paris}}")).correct
 
 
+@pytest.mark.parametrize(
+    ("completion", "answer", "other"),
+    [
+        ("So the answer is }.", "}", ")"),
+        ("The stack is [ {, so the answer is } ].", "} ]", "]"),
+        ("Answer: } } >", "} } >", ">"),
+        (r"\textbf{Answer:} Paris", "Paris", "} Paris"),
+        ("Answer: The answer is Paris.", "Paris", "Rome"),
+        ("不是上海。答案\uff1a北京。", "北京", "上海"),
+    ],
+)
+def test_exact_reads_an_announced_answer_whole(completion, answer, other):
+    assert ExactVerifier()(completion=completion, answer=answer).correct
+    assert not ExactVerifier()(completion=completion, answer=other).correct
+
+
 def test_exact_can_mind_case():
     assert not ExactVerifier(ignore_case=False)(completion="co", answer="Co").correct
 

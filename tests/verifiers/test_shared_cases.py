@@ -1,4 +1,4 @@
-"""The two files of cases beside this one are model-written and model-labelled."""
+"""The files of cases beside this one are model-written and model-labelled."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from ablation_verifiers import MathVerifier
 
 CASES = [
     json.loads(line)
-    for name in ("verifier_cases.jsonl", "answer_format_cases.jsonl")
+    for name in ("verifier_cases.jsonl", "answer_format_cases.jsonl", "public_kind_cases.jsonl")
     for line in Path(__file__).with_name(name).read_text(encoding="utf-8").splitlines()
 ]
 ENDLESS = ("power-tower", "huge-number")

@@ -13,7 +13,7 @@ _MAX_CANDIDATES = 40  # each costs a bounded time, and so do they all
 _MAX_ANSWER_WORDS = 5
 _REACH = 2 * MAX_ANSWER_LENGTH
 
-_CANDIDATE = re.compile(r"####+|[Aa]ns(?:wers?\b|(?=:))|ANSWERS?\b")
+_CANDIDATE = re.compile(r"####+|[Aa]ns(?:wers?\b|(?=:))|ANSWERS?\b|答案?|故选")
 _COLON = re.compile(
     r"[*_}]*(?: \([^()\n]{1,30}\))?[*_ ]*(?:[:\N{FULLWIDTH COLON}=\N{EM DASH}]|-(?= [A-Z]\b)|(?P<heading>\r?\n))"
 )
@@ -59,6 +59,15 @@ _OR_BELOW = re.compile(rf"\W*{OR}\W*\w", re.IGNORECASE)
 _ITEM = re.compile(r"^[ \t]*[-*•][ \t]+", re.MULTILINE)
 _PARAGRAPH_END = re.compile(r"\n[ \t\r]*\n")
 
+_HAN = "[\u4e00-\u9fff]"
+_CHINESE_LINE = re.compile(
+    r"(?<!如果|假设|假如|检验|验证|检查|错误)(?<![若回解])(?<!错误的)"
+    r"(?:答案\**(?:应该?)?(?:[是为选] ?:?|:)|答\**:|故选:?)[\s*]*"
+    rf"(.*?)(?:[。\n]|$|(?:[,;] ?(?={_HAN})| ?\((?={_HAN}{{2}}))(?!或|也|但|可能))(?!\s*(?:或|也可能))"
+)
+_CHINESE_WORDS = re.compile(rf"\\text ?\{{ ?{_HAN}+\}}|{_HAN}+")
+_CHINESE_PUNCTUATION = str.maketrans("\uff1a\uff0c\u3001\uff1b\uff08\uff09", ":,,;()")
+
 
 class _Announcement(NamedTuple):
     said: str
@@ -69,8 +78,11 @@ def announced_answer(text: str, *, words: bool) -> str | None:
     """What the last announcement says, remarks and all. With `words` the answer may be words, and not only maths."""
     aside = None
     for found in reversed(deque(_CANDIDATE.finditer(text), _MAX_CANDIDATES)):
-        announcement = (_after_hashes if found[0].startswith("#") else _after_the_word)(text, found, words)
+        read = _after_hashes if found[0][0] == "#" else _after_the_word if found[0].isascii() else _after_chinese
+        announcement = read(text, found, words)
         if announcement and announcement.is_firm:
+            if aside and _PLAIN_LEAD.fullmatch(announcement.said[:80].lower().partition("answer is")[0]):
+                return announced_answer(announcement.said, words=words) or announcement.said  # it is announced twice
             heads_working = aside and len(without_remark(announcement.said[:_REACH]).split()) > _MAX_ANSWER_WORDS
             return aside if heads_working else announcement.said
         if announcement and aside is None:
@@ -113,6 +125,28 @@ def _after_the_word(text: str, word: re.Match[str], words: bool) -> _Announcemen
     return _Announcement(said, is_firm=is_final or bool(corrects) or (is_plain and not words))
 
 
+def _after_chinese(text: str, word: re.Match[str], words: bool) -> _Announcement | None:
+    """The clause after 答案, 答 or 故选. Chinese has no spaces, so its words are cut out to leave the values."""
+    start = max(0, word.start() - 3)
+    line = _CHINESE_LINE.match(text[start : start + _REACH].translate(_CHINESE_PUNCTUATION), word.start() - start)
+    if not line:
+        return None
+    said = line[1].strip("* ")
+    if words:  # as it was written, since `exact` compares its punctuation
+        said = text[start + line.start(1) : start + line.end(1)].strip("* ")
+        is_label = not _CHINESE_WORDS.search(said.replace("选项", ""))
+        said = said.replace("选项", "").translate(_CHINESE_PUNCTUATION) if is_label else said
+        return _Announcement(said, is_firm=is_label or ":" in line[0])
+    pieces = _CHINESE_WORDS.split(said)
+    if said.count("$") > 1 and "\\text" in said:
+        pieces = [piece.replace("$", "") for piece in pieces]
+    values = [piece.strip(" ,.*") for piece in pieces if any(map(str.isalnum, piece))]
+    if not values:
+        return None
+    ends_on_it = not pieces[0] and not any(joint in said for joint in "或和到至")
+    return _Announcement("" if "不" in said else values[-1] if ends_on_it else ", ".join(values))
+
+
 def _is_heading(text: str, start: int, words: bool) -> bool:
     line, _, below = text[start : start + _REACH].partition("\n")
     if numbered := _NUMBERED_HEADING.match(line):
@@ -127,7 +161,10 @@ def _is_heading(text: str, start: int, words: bool) -> bool:
 def _said(text: str, start: int, end: int, words: bool) -> str:
     """The stretch that the announcement from `start` to `end` refers to."""
     rest = text[end : end + _REACH].partition("</")[0]
-    line, _, below = rest.lstrip(":*_} \t\r").partition("\n")
+    # A brace after the label closes its `\text{`. Without one it is the answer's own.
+    label, _, inside = text[max(0, end - 80) : end].rpartition("{")
+    markup = ":*_ \t\r" + "}" * (label[-1:].isalpha() and "}" not in inside)
+    line, _, below = rest.lstrip(markup).partition("\n")
     if not words and (no_value := _NO_VALUE.match(line)):  # what follows is a remark, and no working
         return no_value[1]
     if not line.strip():
@@ -152,7 +189,7 @@ def _said(text: str, start: int, end: int, words: bool) -> str:
     else:  # nothing comes before the label, as when a base model repeats the prompt's "Answer:"
         heads_working = is_prose or is_sentence(value) or leads_on(value) or re.search(r"\d.*=", value)
     if heads_working or (is_prose and len(_paragraph(rest)) > MAX_ANSWER_LENGTH):
-        return text[end:].lstrip(":*_} \t\r\n")
+        return text[end:].lstrip(markup + "\n")
     return _paragraph(rest) if is_prose else stretch
 
 

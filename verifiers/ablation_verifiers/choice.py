@@ -10,6 +10,8 @@ from ablation_verifiers.remarks import without_markup, without_preamble
 from ablation_verifiers.tags import after_thinking
 from ablation_verifiers.verdict import Outcome, Verdict
 
+_MAX_OPTION_WORDS = 2
+
 _REFERENCE = re.compile(r"([A-Z])|\( ?([A-Z]) ?\)|([A-Z])\)")
 _OPTION = r"(?i:(?:the )?(?:answer )?(?:option|choice|letter):? )"
 _IS_RIGHT = r" (?:is|must be) (?:the )?(?:correct|right|best|answer)\b(?! only)"
@@ -26,9 +28,13 @@ _JOINED = re.compile(rf"[\s,;/&(.]*(?:(?i:{OR}|and)[\s,]*)?{_LETTER}(?! (?:is|ar
 _OFFERED = re.compile(rf"(?:(?i:{OR}|{MIGHT_BE})|\band(?= \(?[A-Z]\)))[\s,]*{_LETTER}")
 _ANOTHER_LABEL = re.compile(r"(?:^|[\s,;])\(?[A-Z]\)|[\d,;] [A-Z]\. ")
 _DISMISSAL = re.compile(
-    r"\b(?:because|since|as|not|both|neither|either|than|while|whereas)\b|(?<! [A-Z])\. ", re.IGNORECASE
+    r"\b(?:because|since|as|not|both|neither|either|than|while|whereas|never|rul(?:es|ing) out|eliminating"
+    r"|excluding)\b|(?:n.t|cannot) be\b|(?<! [A-Z])\. ",
+    re.IGNORECASE,
 )
+_UNDECIDED = r"n.t (?:rule out|exclude|eliminate|decide|tell|sure)\b.*?"
 _DENIED = re.compile(r" (?:is|are|was|seems) (?!(?:the )?(?:correct|right|best|answer))")
+_RULED_OUT = re.compile(r"\b(?:wrong|incorrect|(?:are|were) (?:ruled out|eliminated|excluded))\b")
 _NAMES_A_CHOICE = re.compile(
     r"(?i:\b(?:option|choice|one|statement|it|that|this|which) (?:is|must be|would be):?|\bit's"
     r"|\b(?:correct|right|best) (?:option|choice):"
@@ -79,6 +85,8 @@ def chosen_letter(completion: str) -> str | None:
     source = (mark.text if mark else text).strip()
     lines = [line for line in map(_plain, source[:MAX_ANSWER_LENGTH].splitlines()) if line]
     opening = _leading_choice(without_preamble(lines[0]), lines[1:]) if lines else None
+    if not mark and lines and _is_part_label(lines[0]):
+        opening = None
     if mark and opening is None and lines and (labelled := _VALUE_THEN_LETTER.fullmatch(lines[0])):
         opening = _leading_choice(labelled[1], lines[1:])
     if mark and (opening is not None or mark.is_whole):
@@ -89,7 +97,16 @@ def chosen_letter(completion: str) -> str | None:
     # Unmarked, a lone letter may stand first or last. Among other labelled lines it only lists an option.
     if sum(bool(_CHOICE.match(line)) for line in ending) > 1:
         return "" if len(set(ending)) > 1 else opening
-    return opening if opening is not None or not ending else _leading_choice(ending[-1], [])
+    if opening is not None or not ending or _is_part_label(ending[-1]):
+        return opening
+    return _leading_choice(ending[-1], [])
+
+
+def _is_part_label(line: str) -> bool:
+    """Whether `line` works on one part of a problem, as "(a) The cart weighs 6 kg" does. Options are short."""
+    label, _, rest = line.partition(")")
+    is_small_letter = len(label.lstrip("(")) == 1 and label.islower()
+    return is_small_letter and len(rest.split()) > _MAX_OPTION_WORDS and not rest.startswith((" is ", " because "))
 
 
 def _plain(line: str) -> str:
@@ -101,22 +118,22 @@ def _leading_choice(line: str, below: list[str]) -> str | None:
     found = _CHOICE.match(line)
     if not found:
         return "" if re.match(rf"(?i:either )?{_LETTER}[)\]]?{_JOINED.pattern}", line) else None
-    rest = line[found.end() :]
+    letter, rest = found[found.lastindex or 0], line[found.end() :]
     if _DENIED.match(rest):
         return None
     own_text = _DISMISSAL.split(rest.lstrip(".:) "), maxsplit=1)[0]
-    if re.search(r"\b(?:wrong|incorrect)\b", own_text) and not re.match(OR, own_text):
+    if _RULED_OUT.search(own_text) and not re.match(OR, own_text):
         own_text = ""
     # "C. A and B" is the text of option C, but "C, A" is two choices.
     is_text = bool(re.match(r"[.:] |\s+[A-Z]\w* \w", rest)) and not re.fullmatch(r"\W*[A-Z]\W*", rest)
     is_hedge = (
         (_JOINED.match(rest) and not is_text)
-        or re.search(rf"(?i:{MIGHT_BE}|(?:^\W*|[.,] )or\b|maybe|perhaps|possibly)[\s,]*{_LETTER}", rest)
+        or re.search(rf"(?i:{MIGHT_BE}|{_UNDECIDED}|(?:^\W*|[.,] )or\b|maybe|perhaps|possibly)[\s,]*{_LETTER}", rest)
         or _OFFERED.search(own_text)
-        or _ANOTHER_LABEL.search(own_text)
+        or _ANOTHER_LABEL.search(own_text.upper() if letter.islower() else own_text)
         or (below and _is_second_choice(below[0], labelled=bool(rest)))
     )
-    return "" if is_hedge else found[found.lastindex or 0].upper()
+    return "" if is_hedge else letter.upper()
 
 
 def _is_second_choice(line: str, labelled: bool) -> bool:
@@ -135,5 +152,5 @@ def _named_choice(lines: list[str]) -> str | None:
             is_variable = re.fullmatch(r"[a-z]\W*", line[found.end() :])
             if letter is not None and not is_variable:
                 lead = line[max(0, found.start() - 40) : found.end()]
-                return "" if _DOUBT.search(lead) or re.search(r"\b(?:wrong|incorrect)\b", lead) else letter
+                return "" if _DOUBT.search(lead) or _RULED_OUT.search(lead) else letter
     return None

@@ -18,7 +18,9 @@ from ablation_verifiers.tags import after_thinking, tagged_answers
 from ablation_verifiers.verdict import Outcome, Verdict
 
 _TAG = re.compile(r"</?(?:think|thinking|thought|reasoning|answer)>", re.IGNORECASE)
-_LOOKS_MARKED = re.compile(rf"answer|^[*_}}]|^(?:step|part|case|method) |^\d\d?[.)] |{_TAG.pattern}", re.IGNORECASE)
+_LOOKS_MARKED = re.compile(
+    rf"answer|答|故选|^[*_}}]|^(?:step|part|case|method) |^\d\d?[.)] |{_TAG.pattern}", re.IGNORECASE
+)
 
 
 class ExactVerifier:

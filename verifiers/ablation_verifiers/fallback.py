@@ -21,6 +21,13 @@ _UNIT_POWER = re.compile(
     r"(?<![a-zA-Z\\])((?:[kcm]m|ft|in|units?|(?<=[\d/] )[ms]|(?<=[{/])[ms])\}?)"
     r"(?:\^(?:\{[23]\}|[23])|(?:\$|\\\()\^\{?[23]\}?(?:\$|\\\)))"
 )
+# What leads up to a number that names a part of the task, or that the writer does not stand by.
+_NO_RESULT = re.compile(
+    r"\b(?:(?<!each )(?<!every )(?<!per )(?:problem|question|exercise)(?: number| no\.)? #?|not \$?"
+    r"|I(?: can ?not| can.t| could ?n.t| do(?: not|n.t) know|(?: am|.m) (?:unable|not able))\b"
+    r"(?:(?!\b(?:but|so)\b)[^.;:=\n])*)$",
+    re.IGNORECASE,
+)
 _SPOKEN_BASE = re.compile(r"(?<=\d)(\$|\\\))? (\()?(?:in )?base[ -](\d+)(?(2)\))")
 _OFFERS_ANOTHER = re.compile(rf"(?: [a-z]+)?[\s,$*(]*{OR}[\s,$*]*(?:[a-z] ?= ?)?", re.IGNORECASE)
 _MAY_JOIN = re.compile(rf"{OR}|and|[,;]", re.IGNORECASE)
@@ -71,9 +78,13 @@ def last_value(text: str, *, equation: bool = False, marked: bool = False) -> st
     last = numbers[-1]
     begins, ends = _formula_around(window, last, equation, marked)
     answer = window[begins:ends].replace("&=", "=").strip()
+    if _NO_RESULT.search(window, max(0, begins - 80), begins):
+        return ""
     earlier = [number for number in numbers if number.end() <= begins]
     if not earlier:
         return answer
+    if window[earlier[-1].end() : begins] in (",", "{,}"):  # a decimal comma or a list, and never its tail alone
+        return window[earlier[-1].start() : ends]
     gap = window[earlier[-1].end() : begins].lstrip("}")
     if len(gap) > _AFTER or not _MAY_JOIN.search(gap):
         return answer

@@ -9,7 +9,15 @@ from ablation_verifiers.choice import chosen_letter, reference_letter
 from ablation_verifiers.extraction import final_answer, final_words
 from ablation_verifiers.latex import compare_latex, stop_workers
 from ablation_verifiers.marks import Mark
-from ablation_verifiers.notation import MAX_ANSWER_LENGTH, Number, read_number, undress, without_fonts, without_unit
+from ablation_verifiers.notation import (
+    MAX_ANSWER_LENGTH,
+    Number,
+    read_answer,
+    read_number,
+    undress,
+    without_fonts,
+    without_unit,
+)
 from ablation_verifiers.prose import first_word
 from ablation_verifiers.references import (
     Answers,
@@ -105,7 +113,7 @@ class MathVerifier:
         final = _with_plain_subscripts(final)
         if "(" in final and (labelled := _LABELLED.fullmatch(undress(final))):
             final = labelled[3]
-        given = read_number(_ASSIGNMENT.sub("", final))
+        given = (read_answer if expected else read_number)(_ASSIGNMENT.sub("", final))
         if given and expected:
             return Verdict.of(given.matches(expected))
         if given and "=" not in final and (named := read_number(_ASSIGNMENT.sub("", reference))):

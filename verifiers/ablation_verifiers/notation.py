@@ -148,6 +148,14 @@ def read_number(text: str) -> Number | None:
     return Number(-value if found["sign"] == "-" else value, bool(percent))
 
 
+def read_answer(text: str) -> Number | None:
+    """As `read_number`, where a number is expected: there `12m^2` is an area, though as a reference it is algebra."""
+    if number := read_number(text):
+        return number
+    value, _, power = undress(text).rpartition("m^")
+    return read_number(f"{value} m") if power in ("2", "3", "{2}", "{3}") else None
+
+
 def _magnitude(found: re.Match[str]) -> Fraction | None:
     def part(*names: str) -> Fraction:
         digits = next(filter(None, map(found.group, names)), "0")

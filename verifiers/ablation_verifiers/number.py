@@ -3,7 +3,7 @@
 import re
 
 from ablation_verifiers.marks import find_mark
-from ablation_verifiers.notation import read_number
+from ablation_verifiers.notation import read_answer, read_number
 from ablation_verifiers.references import Answers, bare_reference, judge_against, plain_value, require_accepted
 from ablation_verifiers.statements import stated_value
 from ablation_verifiers.tags import after_thinking
@@ -30,7 +30,7 @@ class NumberVerifier:
             return Verdict(Outcome.ERROR, f"the reference {answer!r} is not a number")
         text = after_thinking(completion).strip()
         if mark := find_mark(text):
-            given = read_number(stated_value(mark))
+            given = read_answer(stated_value(mark))
         else:
             given = None if re.search(r"[^\W\d]|,$", text) else read_number(text)
         return Verdict.of(given.matches(expected)) if given else Verdict(Outcome.NO_ANSWER)

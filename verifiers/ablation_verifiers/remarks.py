@@ -8,6 +8,7 @@ from ablation_verifiers.prose import hide_maths
 _MARKUP = re.compile(
     r"(?<![\w)])\*\*|\*\*(?![\w(])|```(?:math|latex|text)?|<\|\w{1,20}\|>|</?(?:b|i|p|strong|em)>"
     r"|<<[^<>=\n]{1,80}=[^<>=\n]{1,30}>>"  # GSM8K's calculator notes
+    r"|(?<=\S )[*_](?P<italics>\(?[^\W\d_][^*_\n]{2,200})[*_](?=\.?(?:\n|$))"
 )
 _ORNAMENT = re.compile('["“”\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]')
 _PREAMBLE = re.compile(
@@ -48,8 +49,8 @@ _RESTATED = re.compile(r"[\s(,.]*or,? (?:equivalently,? )?(.+?)[).]*", re.IGNORE
 
 def without_markup(text: str) -> str:
     """`text` without Markdown's emphasis and fences, quotation marks, ticks and the like."""
-    if "*" in text or "`" in text or "<" in text:
-        text = _MARKUP.sub("", text)
+    if "*" in text or "`" in text or "<" in text or " _" in text:
+        text = _MARKUP.sub(r"\g<italics>", text)
     text = _STOP_IN_MATHS.sub(r"\2\1", text) if "." in text or "," in text else text
     return (_ORNAMENT.sub("", text) if '"' in text or not text.isascii() else text).strip()
 
