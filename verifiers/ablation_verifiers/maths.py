@@ -8,7 +8,6 @@ from functools import lru_cache
 from ablation_verifiers.choice import chosen_letter, reference_letter
 from ablation_verifiers.extraction import final_answer, final_words
 from ablation_verifiers.latex import compare_latex, stop_workers
-from ablation_verifiers.marks import Mark
 from ablation_verifiers.notation import (
     MAX_ANSWER_LENGTH,
     Number,
@@ -27,8 +26,9 @@ from ablation_verifiers.references import (
     judge_against,
     plain_value,
     require_accepted,
+    stated_reference,
 )
-from ablation_verifiers.statements import stated_value
+from ablation_verifiers.units import has_other_unit
 from ablation_verifiers.verdict import Outcome, Verdict
 
 _ASSIGNMENT = re.compile(r"^(?:\$|\\\()? ?[a-zA-Z](?:_(?:\w|\{\w+\}))?\s*=\s*")
@@ -95,7 +95,9 @@ class MathVerifier:
             return _judge_words(completion, reference)
         if not expected and "\\text" in reference and _judge_words(completion, reference).correct:  # `\text{June 20}`
             return Verdict(Outcome.RIGHT)
-        return self._compare(final_answer(completion, equation="=" in reference), reference, expected)
+        final = final_answer(completion, equation="=" in reference)
+        verdict = self._compare(final, reference, expected)
+        return Verdict(Outcome.WRONG) if verdict and has_other_unit(completion, final, _bare(answer)) else verdict
 
     def _judge_letter(self, completion: str, letter: str) -> Verdict:
         if chosen := chosen_letter(completion):
@@ -148,13 +150,15 @@ def _judge_words(completion: str, reference: str) -> Verdict:
     return Verdict(Outcome.WRONG if has_answer else Outcome.NO_ANSWER)
 
 
+@lru_cache(maxsize=1024)
 def _bare(answer: str) -> str:
     """A solution that gives its answer in a sentence is read too, since it cannot be maths as it stands."""
     bare = bare_reference(answer)
     if box_or_hashes(answer) is not None:
         return bare
     is_tagged_sentence = "</" in answer and bare.count(" ") > 2 and re.search(r"\d", bare) and first_word(bare)
-    return announced_reference(bare) or (is_tagged_sentence and stated_value(Mark(bare), equation=True)) or bare
+    stated = is_tagged_sentence and stated_reference(bare)
+    return announced_reference(bare) or stated or bare
 
 
 @lru_cache(maxsize=1024)

@@ -7,6 +7,7 @@ from ablation_verifiers.notation import read_answer, read_number
 from ablation_verifiers.references import Answers, bare_reference, judge_against, plain_value, require_accepted
 from ablation_verifiers.statements import stated_value
 from ablation_verifiers.tags import after_thinking
+from ablation_verifiers.units import has_other_unit
 from ablation_verifiers.verdict import Outcome, Verdict
 
 
@@ -29,8 +30,9 @@ class NumberVerifier:
         if not expected:
             return Verdict(Outcome.ERROR, f"the reference {answer!r} is not a number")
         text = after_thinking(completion).strip()
-        if mark := find_mark(text):
-            given = read_answer(stated_value(mark))
-        else:
-            given = None if re.search(r"[^\W\d]|,$", text) else read_number(text)
-        return Verdict.of(given.matches(expected)) if given else Verdict(Outcome.NO_ANSWER)
+        mark = find_mark(text)
+        final = stated_value(mark) if mark else text
+        given = read_answer(final) if mark or not re.search(r"[^\W\d]|,$", text) else None
+        if not given:
+            return Verdict(Outcome.NO_ANSWER)
+        return Verdict.of(given.matches(expected) and not has_other_unit(completion, final, answer))

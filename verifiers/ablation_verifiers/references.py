@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from ablation_verifiers.announcements import announced_answer
 from ablation_verifiers.boxes import boxed_answer
 from ablation_verifiers.marks import Mark
-from ablation_verifiers.notation import MAX_ANSWER_LENGTH, SCALES, undress, without_fonts
+from ablation_verifiers.notation import MAX_ANSWER_LENGTH, SCALES, read_number, undress, without_fonts
 from ablation_verifiers.prose import FUNCTIONS
 from ablation_verifiers.statements import stated_value
 from ablation_verifiers.tags import after_thinking, tagged_answers
+from ablation_verifiers.units import with_unit
 from ablation_verifiers.verdict import Outcome, Verdict
 
 Answers = str | Sequence[str]
@@ -80,7 +81,14 @@ def announced_reference(solution: str) -> str:
     said = announced_answer(solution, words=True)
     if said is None:
         return ""
-    return (stated_value(Mark(said), equation=True) if re.search(r"[\d\\]", said) else said).strip("*. ")
+    return (stated_reference(said) if re.search(r"[\d\\]", said) else said).strip("*. ")
+
+
+def stated_reference(sentence: str) -> str:
+    """The value that `sentence` states. It keeps a known unit, with which an answer's may conflict."""
+    value = stated_value(Mark(sentence), equation=True)
+    number, quantity = read_number(value), with_unit(value, sentence)
+    return quantity if number and read_number(quantity) == number else value
 
 
 def plain_value(reference: str) -> str:
