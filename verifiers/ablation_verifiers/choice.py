@@ -1,4 +1,4 @@
-"""Multiple choice: the reference is one capital letter."""
+"""Multiple choice: the reference is one capital letter, or several that must all be chosen."""
 
 import re
 
@@ -6,7 +6,7 @@ from ablation_verifiers.hedges import MIGHT_BE, OR
 from ablation_verifiers.marks import find_mark
 from ablation_verifiers.notation import MAX_ANSWER_LENGTH, undress, without_fonts
 from ablation_verifiers.references import Answers, bare_reference, judge_against, require_accepted
-from ablation_verifiers.remarks import without_markup, without_preamble
+from ablation_verifiers.remarks import offers_another, remark_starts, without_markup, without_preamble
 from ablation_verifiers.tags import after_thinking
 from ablation_verifiers.verdict import Outcome, Verdict
 
@@ -42,22 +42,29 @@ _NAMES_A_CHOICE = re.compile(
     rf"|therefore),?) |(?<![\w(])(?={_OPTION}?\(?[A-Z]\)?{_IS_RIGHT})"
 )
 _VALUE_THEN_LETTER = re.compile(rf"-?[\d.,/%]+(?: [a-z]+)? \({_OPTION}?([A-E])\)")
+_SELECTED = r"[(\[]?(?:[A-Z]+|[a-z])(?![\w'])[)\]]?"
+_SELECTION = re.compile(
+    r"(?i:(?:both |only |(?:the )?(?:option|choice|statement)s? )*)(?:\\?\{)?"
+    rf"(?P<letters>{_SELECTED}(?:[ ,;&]*(?:and )?{_OPTION}?{_SELECTED})*)(?:\\?\}})?"
+    r"(?: only| (?:is|are) (?:the |all |both )?(?:correct|right|true)\b[a-z ]{0,11}$)?"
+)
 _DOUBT = re.compile(rf"(?:(?i:\b(?:if|whether|not|neither|nor|thought|and)\b|{OR})|n't|\b[A-Z],)[^.,\n]{{0,25}}$")
 
 
 class ChoiceVerifier:
-    """The completion must choose the reference's letter, and no other."""
+    """The completion must choose the reference's letter, or all its letters, and no other."""
 
     def __call__(self, *, completion: str, answer: Answers) -> Verdict:
         return judge_against(answer, lambda reference: self._judge(completion, reference))
 
     def read_reference(self, answer: str) -> str:
         bare = bare_reference(answer)
-        if not (letter := reference_letter(bare)):
+        if not (letters := reference_letter(bare) or reference_letters(bare)):
             raise ValueError(
-                f"{bare[:60]!r} is not one capital letter: give the letter of the right choice, or use verifier=math"
+                f"{bare[:60]!r} is not one capital letter, or several as in 'A, D': give the letter of the right "
+                "choice, or use verifier=math"
             )
-        return letter
+        return ", ".join(letters)
 
     def check_reference(self, answer: str) -> None:
         letter = self.read_reference(answer)
@@ -68,6 +75,8 @@ class ChoiceVerifier:
             expected = self.read_reference(answer)
         except ValueError as error:
             return Verdict(Outcome.ERROR, f"the reference {error}")
+        if len(expected) > 1:
+            return judge_selection(completion, expected.replace(", ", ""))
         chosen = chosen_letter(completion)
         return Verdict.of(chosen == expected) if chosen else Verdict(Outcome.NO_ANSWER)
 
@@ -76,6 +85,56 @@ def reference_letter(reference: str) -> str | None:
     r"""The C of `C`, `(C)` or `\text{(C)}`."""
     found = _REFERENCE.fullmatch(_plain(reference)) if len(reference) < 30 else None
     return found[found.lastindex or 0] if found else None
+
+
+def reference_letters(reference: str) -> str | None:
+    """The AD of `A, D` or `[D, A]`: several different letters, in the alphabet's order."""
+    if "," not in reference:
+        return None
+    parts = _plain(reference).removeprefix("[").removesuffix("]").split(",")
+    letters = [reference_letter(part.strip("' ")) or "" for part in parts]
+    return "".join(sorted(letters)) if all(letters) and len(set(letters)) == len(letters) else None
+
+
+def judge_selection(completion: str, letters: str) -> Verdict:
+    """Right if `completion` chooses all of `letters`, in any order, and no other."""
+    text = after_thinking(completion)
+    mark = find_mark(text, words=True)
+    source = mark.text[:MAX_ANSWER_LENGTH] if mark else text[-MAX_ANSWER_LENGTH:]
+    lines = [line.removeprefix("- ") for line in map(_plain, source.splitlines()) if line]
+    if not mark and not all(map(_SELECTION.fullmatch, lines)):
+        lines = lines[-1:]
+    chosen = _selected(lines, is_marked=bool(mark)) if lines else ""
+    return Verdict.of("".join(sorted(chosen.upper())) == letters) if chosen else Verdict(Outcome.NO_ANSWER)
+
+
+def _selected(lines: list[str], is_marked: bool) -> str:
+    """The letters that the first line chooses, with those of the lines right below it. Empty for a hedge."""
+    count = next((index for index, line in enumerate(lines) if not _SELECTION.fullmatch(line)), len(lines))
+    if count and any(map(offers_another, lines[count : count + 1])):
+        return ""
+    line = without_preamble(", ".join(lines[:count]) or lines[0]).replace("'", "")
+    lead, _, named = line.replace(": ", " are ").partition(" are ")
+    if named and not _SELECTION.match(lead) and {"correct", "right"} & set(lead.lower().split()):
+        line = "" if _DOUBT.search(lead) else named.removeprefix("are ")
+    if not (found := _SELECTION.match(line)):
+        return ""
+    rest = line[found.end() :]
+    if rest and found.end() not in remark_starts(line):
+        return _labels(" ".join(lines)) if is_marked else ""
+    names_more = re.search(_LETTER, rest) and not (_RULED_OUT.search(rest) or _DISMISSAL.search(rest.lstrip(". ")))
+    if names_more or offers_another(rest):
+        return _labels(" ".join(lines)) if is_marked and not offers_another(rest) else ""
+    words = "".join(character if character.isalpha() else " " for character in found["letters"]).split()
+    return "".join(word for word in words if word.isupper() or len(word) == 1)
+
+
+def _labels(text: str) -> str:
+    """The letters of "(A) 16, (D) 24", where options are given with their text and none is doubted."""
+    labels = _ANOTHER_LABEL.findall(text)
+    is_plain = not (_RULED_OUT.search(text) or re.search(rf"(?i:{OR}|{MIGHT_BE})|\bnot\b|n't", text))
+    has_no_other = len(re.findall(_LETTER, text)) == len(labels)
+    return "".join(filter(str.isupper, "".join(labels))) if is_plain and has_no_other else ""
 
 
 def chosen_letter(completion: str) -> str | None:

@@ -39,9 +39,9 @@ def with_rival(answer: str, text: str, end: int) -> list[str]:
     return [answer]
 
 
-def together(answers: list[str]) -> str:
+def together(answers: list[str], joint: str = ", ") -> str:
     """One answer if they all say the same, as in "1/2 or 0.5"; otherwise the list."""
     if len(answers) == 1:
         return answers[0]
     values = {read_number(answer.strip()) or answer.strip() for answer in answers}
-    return answers[-1] if len(values) == 1 else ", ".join(answers)
+    return answers[-1] if len(values) == 1 else joint.join(answers)

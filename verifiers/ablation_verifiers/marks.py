@@ -25,11 +25,11 @@ def find_mark(text: str, *, words: bool = False) -> Mark | None:
     marks = [_box_or_line(content, words) or Mark(content.strip()) for content in tagged]
     if len({mark.text for mark in marks}) == 1:
         return marks[-1]
-    return Mark(together([mark.text for mark in marks]), is_whole=True)
+    return Mark(together([mark.text for mark in marks], " or " if words else ", "), is_whole=True)
 
 
 def _box_or_line(text: str, words: bool) -> Mark | None:
-    if (boxed := boxed_answer(text)) is not None:
+    if (boxed := boxed_answer(text, words=words)) is not None:
         return Mark(boxed, is_whole=True)
     announced = announced_answer(text, words=words)
     return None if announced is None else Mark(announced)

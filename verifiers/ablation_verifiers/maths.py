@@ -5,9 +5,10 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from ablation_verifiers.choice import chosen_letter, reference_letter
+from ablation_verifiers.choice import chosen_letter, judge_selection, reference_letter, reference_letters
 from ablation_verifiers.extraction import final_answer, final_words
 from ablation_verifiers.latex import compare_latex, stop_workers
+from ablation_verifiers.lists import judge_list, reference_list
 from ablation_verifiers.notation import (
     MAX_ANSWER_LENGTH,
     Number,
@@ -67,7 +68,7 @@ class MathVerifier:
     def check_reference(self, answer: str) -> None:
         """The slow half of reading a reference: LaTeX must parse, and its own plain value must be right."""
         reference, expected = _reference(answer)
-        if not (expected or _is_text(reference) or reference_letter(reference)):
+        if not (expected or _is_text(reference) or reference_letter(reference) or _is_several(reference)):
             verdict = compare_latex(_for_parser(reference, None), None, self._seconds)
             if verdict.outcome == Outcome.ERROR:
                 raise ValueError(f"{answer!r} cannot be read as maths. {verdict.detail}".strip())
@@ -86,6 +87,14 @@ class MathVerifier:
             return Verdict(Outcome.ERROR, f"the reference {error}")
         if not expected and (letter := reference_letter(reference)):
             return self._judge_letter(completion, letter)
+        if not expected and (letters := _selection(reference)):
+            return judge_selection(completion, letters)
+        if not expected and (listed := reference_list(reference)):
+            verdict = judge_list(completion, listed)
+            # The parser may yet read a list of numbers that is given as formulas.
+            is_numbers = "," in reference and all(isinstance(item, Number) for item in listed.items)
+            if verdict.outcome != Outcome.NO_ANSWER or not is_numbers:
+                return verdict
         if not expected and (labelled := _LABELLED.fullmatch(reference)):  # `(C) 18`: the letter, or else the value
             chosen = chosen_letter(completion)
             if chosen is None:
@@ -142,6 +151,17 @@ def verify(*, completion: str, answer: str | float | Sequence[str | float]) -> V
     return MathVerifier()(completion=completion, answer=answers)
 
 
+def _selection(reference: str) -> str | None:
+    """The letters of a select-all reference. In brackets, `[C, A, B]` and `[F, T]` are lists whose order counts."""
+    letters = reference_letters(reference)
+    written = "".join(filter(str.isupper, reference))
+    return letters if letters and ("[" not in reference or (written == letters and letters[-1] <= "J")) else None
+
+
+def _is_several(reference: str) -> bool:
+    return bool(_selection(reference) or reference_list(reference))
+
+
 def _judge_words(completion: str, reference: str) -> Verdict:
     readings = [undress(text) for text in final_words(completion) if len(text) <= MAX_ANSWER_LENGTH]
     if _spelling(reference) in map(_spelling, readings):
@@ -168,7 +188,7 @@ def _reference(answer: str) -> tuple[str, Number | None]:
         return bare, number
     shown = repr(bare if len(bare) <= 60 else f"{bare[:60]}...")
     if len(bare) > MAX_ANSWER_LENGTH or (
-        box_or_hashes(answer) is None and "\\text" not in bare and _PROSE.search(bare)
+        box_or_hashes(answer) is None and "\\text" not in bare and _PROSE.search(bare) and not reference_list(bare)
     ):
         raise ValueError(f"{shown} is prose: mark its final answer with #### or \\boxed{{}}, or use verifier=exact")
     if _ACCOUNTING.fullmatch(bare):

@@ -1,0 +1,99 @@
+"""Answers of several parts. The cases are model-written and model-labelled."""
+
+import pytest
+
+from ablation_verifiers import ChoiceVerifier, MathVerifier
+
+patient = MathVerifier(seconds=10)
+FORMS = [r"\boxed{%s}", "<answer>%s</answer>", "Work on 3 parts.\nAnswer: %s.", "%s", "So the answer is %s (checked)."]
+
+# A reference, what is right for it, and what is not.
+LISTS = [
+    (
+        "[true, true, false]",
+        ["[true, true, false]", "True, True, False", r"[\text{True}, \text{True}, \text{False}]", "true true false"],
+        ["true", "false", "true, false", "false, true, true", "[eurt, true, false]", "true, true, false, true"],
+    ),
+    ("[yes, no, yes]", ["Yes, no and yes", "(yes, no, yes)"], ["yes", "yes, yes, no", "yes, on, yes", "yes or no"]),
+    ("yes, yes, no", ["[yes, yes, no]"], ["no, yes, yes", "yes, no"]),
+    ("[red, blue]", ["red, blue", '["Red", "Blue"]'], ["blue, red", "der, lube", "red", "red, blue or blue, red"]),
+    ('["New York City", "Rome"]', ["New York City, Rome"], ["Rome, New York City", "New York, Rome"]),
+    ("[on, off, 2]", ["on, off, 2.0"], ["no, off, 2", "on, off, 3"]),
+    ("[true]", ["true", "[True]"], ["true, true", "false"]),
+    ("[T, F, T]", ["T, F, T"], ["T, F", "T, T, F"]),
+    ("[C, A, B]", ["C, A, B"], ["A, B, C"]),
+    (r"\{red, blue\}", ["blue, red"], ["der, blue"]),
+    ("[1, 1, 2]", ["1, 1, 2", "1 1 2", "[1, 1, 2^1]"], ["1, 2", "1, 2, 1", "4"]),
+]
+
+
+@pytest.mark.parametrize(("answer", "right", "wrong"), LISTS, ids=[case[0] for case in LISTS])
+def test_a_list_is_one_answer_in_its_order(answer, right, wrong):
+    assert patient.read_reference(answer) == answer
+    patient.check_reference(answer)
+    completions = [form % given for given in right + wrong for form in FORMS]
+    accepted = [completion for completion in completions if patient(completion=completion, answer=answer)]
+    assert accepted == completions[: len(right) * len(FORMS)]
+
+
+@pytest.mark.parametrize(
+    "completion",
+    [
+        "<answer>\ntrue\ntrue\nfalse\n</answer>",
+        "24 is even.\nSo the values are true, true, false.",
+        "Result: true, true, false",
+    ],
+)
+def test_a_list_may_fill_lines_or_end_a_sentence(completion):
+    assert patient(completion=completion, answer="[true, true, false]").correct
+    assert not patient(completion=completion, answer=["[true]", "[false]", "[true, true]", "[true, false]"]).correct
+
+
+@pytest.mark.parametrize(
+    ("given", "answer"), [(r"[\pi, 4]", "[pi, 4]"), ("(x y, y z)", "(xy, yz)"), ("[2, 2+3]", "[2, 5]")]
+)
+def test_intervals_and_points_are_still_maths(given, answer):
+    assert patient(completion=rf"\boxed{{{given}}}", answer=answer).correct
+
+
+SELECTS = ["A, D", "D, A", "A and D", "(A)(D)", "AD", "[A, D]", r"\text{(A), (D)}", "Options A and D", "A D", "a, d"]
+SELECTS_OTHERS = ["A", "A, B, D", "A or D", "ABD", "A/D", "A, D or B", "A, D and maybe B", "not A, D", "A, A, D"]
+
+
+@pytest.mark.parametrize("verifier", [patient, ChoiceVerifier()], ids=["math", "choice"])
+@pytest.mark.parametrize("answer", ["A, D", "[A, D]", "D, A"])
+def test_several_letters_mean_all_of_them(verifier, answer):
+    reference = verifier.read_reference(answer)
+    verifier.check_reference(reference)
+    completions = [form % given for given in SELECTS + SELECTS_OTHERS for form in FORMS]
+    accepted = [completion for completion in completions if verifier(completion=completion, answer=reference)]
+    assert accepted == completions[: len(SELECTS) * len(FORMS)]
+
+
+@pytest.mark.parametrize(
+    ("completion", "is_right"),
+    [
+        (r"\boxed{A} and \boxed{D}", True),
+        ("Answer: A and D, because B is odd.", True),
+        ("Answer: (A) 16, (D) 24", True),
+        ("<answer>\nA\nD\n</answer>", True),
+        ("B is odd.\nThe correct options are A and D.", True),
+        ("A and D are correct.", True),
+        ("答案\uff1aA\u3001D", True),
+        (r"\boxed{A} or \boxed{D}", False),
+        ("<answer>A</answer> or <answer>D</answer>", False),
+        ("Answer: A, D. Also B.", False),
+        ("Answer: A, D (or B)", False),
+        ("Answer: A, D, B is correct", False),
+        ("Answer: (A) 16 or (D) 24", False),
+        ("Answer: (A) 16, (D) 24 and B", False),
+        ("<answer>\nA, D\nB\n</answer>", False),
+        ("The wrong options are A and D.", False),
+        ("A and D are wrong.", False),
+        ("(A) 16 (D) 24", False),
+    ],
+)
+def test_a_selection_among_other_words(completion, is_right):
+    assert [bool(judge(completion=completion, answer="A, D")) for judge in (patient, ChoiceVerifier())] == [
+        is_right
+    ] * 2

@@ -1,0 +1,98 @@
+"""Answers that are several items in order. The LaTeX parser would read words as products, and forget the order."""
+
+import re
+from typing import NamedTuple
+
+from ablation_verifiers.marks import find_mark
+from ablation_verifiers.notation import MAX_ANSWER_LENGTH, Number, read_number, undress, without_fonts
+from ablation_verifiers.prose import FUNCTIONS
+from ablation_verifiers.remarks import without_markup
+from ablation_verifiers.statements import predicate, stated_words
+from ablation_verifiers.tags import after_thinking
+from ablation_verifiers.verdict import Outcome, Verdict
+
+Item = Number | str
+
+_BRACKETS = (("[", "]"), ("(", ")"), (r"\{", r"\}"))
+_NAME = re.compile(rf"(?!(?:{FUNCTIONS}|oo|infinity)\b)[^\W\d_]{{2,}}\d*(?:[ '-][^\W_]+)*")
+_SEPARATOR = re.compile(r" ?[,;] ?(?:and )?| and ")
+
+
+class ItemList(NamedTuple):
+    items: tuple[Item, ...]
+    is_ordered: bool = True
+
+
+def reference_list(reference: str) -> ItemList | None:
+    """The items of a reference that lists words, as `[true, false]` and `red, blue` do, or three or more numbers."""
+    plain = _plain(reference)
+    inside = _inside_brackets(plain)
+    texts = [text.strip("'\" ") for text in inside.split(",")]
+    items = tuple(map(_item, texts))
+    names = [text for text in texts if _NAME.fullmatch(text) and not re.search(r"\b(?:or|and)\b", text)]
+    is_letters = len(texts) > 1 and all(len(text) == 1 and text.isupper() for text in texts)
+    if plain.startswith("[") and inside != plain:
+        is_numbers = len(items) > 2 and all(isinstance(item, Number) for item in items)
+        has_no_formula = all(isinstance(item, Number) or not set(item) & set("\\^+*/()[]") for item in items)
+        is_list = is_numbers or is_letters or (bool(names) and has_no_formula)
+    else:
+        # Two letters are as likely a product, as in `(ab, cd)`.
+        has_word = any(len(name) > 2 or name.lower() == "no" for name in names)
+        is_words = len(names) == len(texts) > 1 and has_word and all(name.count(" ") < 2 for name in names)
+        is_list = is_words or (is_letters and len(set(texts)) < len(texts))
+    return ItemList(items, is_ordered=not plain.startswith(r"\{")) if is_list and all(texts) else None
+
+
+def judge_list(completion: str, expected: ItemList) -> Verdict:
+    """The longest reading of the answer that is such a list decides, so a part of a longer list is never right."""
+    for reading in _readings(completion):
+        if len(reading) <= MAX_ANSWER_LENGTH and (given := _given_items(reading, expected.items)):
+            if expected.is_ordered:
+                return Verdict.of(given == expected.items)
+            return Verdict.of(sorted(map(str, given)) == sorted(map(str, expected.items)))
+    return Verdict(Outcome.NO_ANSWER)
+
+
+def _readings(completion: str) -> list[str]:
+    """Where the list may be, longest first. It may end a sentence, and unmarked it must end the text."""
+    text = after_thinking(completion).strip()
+    mark = find_mark(text, words=True)
+    if mark and mark.is_whole:
+        return [mark.text]
+    readings = stated_words(mark) if mark else [text, text.rpartition("\n")[2]]
+    sentences = [without_markup(reading).replace(": ", " is ") for reading in readings[1:]]
+    return [*readings, *map(predicate, sentences)]
+
+
+def _given_items(reading: str, like: tuple[Item, ...]) -> tuple[Item, ...]:
+    """The items of `reading`, or none unless they are of the kinds that `like` has."""
+    lines = [line.strip().removeprefix("- ").rstrip(",") for line in reading.splitlines()]
+    inside = _inside_brackets(_plain(", ".join(filter(None, lines))).replace("[, ", "[").replace(", ]", "]"))
+    words = [item for item in like if isinstance(item, str)]
+    spaces = max((word.count(" ") for word in words), default=0)
+    parts = inside.split(",") if any(" and " in word for word in words) else _SEPARATOR.split(inside)
+    if not spaces and (len(parts) == 1 or not words):
+        parts = [part for text in parts for part in text.split()]
+    items = tuple(_item(part.strip("'\" ")) for part in parts)
+    given = [item for item in items if isinstance(item, str)]
+    fits = all(
+        words and (word in words or (_NAME.fullmatch(f"{word}x") and word.count(" ") <= spaces)) for word in given
+    )
+    is_sentence = "," not in inside and len(given) > 1 and not set(given) <= set(words)
+    return items if fits and not is_sentence else ()
+
+
+def _plain(text: str) -> str:
+    return without_fonts(undress(text.replace(r"\texttt", r"\text")))
+
+
+def _inside_brackets(text: str) -> str:
+    for opening, closing in _BRACKETS:
+        if text.startswith(opening) and text.endswith(closing):
+            return text[len(opening) : -len(closing)].strip()
+    return text
+
+
+def _item(text: str) -> Item:
+    """A number with a unit is text here, so that `5 km` is not `5 m`."""
+    return (not text[-1:].isalpha() and read_number(text)) or text.casefold()
