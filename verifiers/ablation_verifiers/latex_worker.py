@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 import sympy
 import sympy.physics.units  # simplify would import it on some answer's deadline
+from latex2sympy2_extended.latex2sympy2 import _Latex2Sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 from sympy.parsing import sympy_parser
 
@@ -42,6 +43,19 @@ def _literal(text: str, *_: Any, **__: Any) -> sympy.Expr:
 
 def _refuse(*_: Any, **__: Any) -> NoReturn:
     raise ValueError("text is never evaluated")
+
+
+_convert_factors = _Latex2Sympy.convert_postfix_list
+
+
+def _product(parser: Any, factors: list[Any], index: int = 0) -> Any:
+    """The parser takes any integer before a rational for a mixed number, which makes `6(7)` 13."""
+    texts = [factor.getText() for factor in factors[index : index + 2]]
+    if len(texts) == 2 and texts[0].strip("(){}-").isdecimal() and texts[1].startswith(("(", "{", r"\left(")):
+        rest = _product(parser, factors, index + 1)
+        if getattr(rest, "is_Rational", False):
+            return parser.mul_flat(parser.convert_postfix(factors[index]), rest)
+    return _convert_factors(parser, factors, index)
 
 
 @lru_cache(maxsize=4096)
@@ -103,6 +117,7 @@ def _serve() -> NoReturn:
 def main() -> None:
     logging.disable()
     sympy_parser.parse_expr, sympy_parser.eval_expr = _literal, _refuse
+    _Latex2Sympy.convert_postfix_list = _product
     deadlines = signal.SIGPROF, signal.SIGALRM
     signal.pthread_sigmask(signal.SIG_UNBLOCK, deadlines)
     for deadline in deadlines:
