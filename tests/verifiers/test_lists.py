@@ -97,3 +97,34 @@ def test_a_selection_among_other_words(completion, is_right):
     assert [bool(judge(completion=completion, answer="A, D")) for judge in (patient, ChoiceVerifier())] == [
         is_right
     ] * 2
+
+
+SEQUENCES = [
+    ("2 7 0 4", ["2 7 0 4", "2, 7, 0, 4", r"2\ 7\ 0\ 4", "[2,7,0,4]"], ["4 0 7 2", "13", "0", "4", "2 7 0", "2704"]),
+    ("0 1 1 0", ["0 1 1 0"], ["0 1", "1 0 0 1", "2", "0 1 1 0 0", "0 1 1 0 or 1 0 0 1"]),
+    ("5 -3", ["5 -3", "5, \N{MINUS SIGN}3"], ["2", "-3 5", "5 3", "-15"]),
+    ("-12 7 130 0.5", ["-12 7 130 1/2"], ["7 -12 130 0.5", "125.5"]),
+    ("1,000 25", ["1000, 25", "1,000 25"], ["1025", "25 1000"]),
+    ("[3 1 2]", ["3 1 2", "[3, 1, 2]"], ["1 2 3", "6"]),
+    ("120 450 300", ["120 450 300", "120, 450, 300", "120450300"], ["300 450 120", "870", "120 450"]),
+    ("1 250", ["1250", "1 250"], ["251", "1, 250"]),
+    ("2 1/2", ["2.5"], ["2, 1/2", "1"]),
+]
+
+
+@pytest.mark.parametrize(("answer", "right", "wrong"), SEQUENCES, ids=[case[0] for case in SEQUENCES])
+def test_spaced_numbers_are_a_sequence_unless_they_spell_one_number(answer, right, wrong):
+    patient.check_reference(patient.read_reference(answer))
+    completions = [form % given for given in right + wrong for form in FORMS]
+    accepted = [completion for completion in completions if patient(completion=completion, answer=answer)]
+    assert accepted == completions[: len(right) * len(FORMS)]
+
+
+@pytest.mark.parametrize("given", ["6 7", "(6 7)", r"\frac{6 7}{1}", r"6\quad 7", "0 + 6 7"])
+def test_spaced_numbers_are_neither_a_sum_nor_a_product(given):
+    assert not patient(completion=rf"\boxed{{{given}}}", answer=["13", "42", "x = 13", r"\sqrt{169}"]).correct
+
+
+@pytest.mark.parametrize(("given", "answer"), [(r"\log_2 8", "3"), (r"\frac 1 2 x", "x/2"), ("2", "5 - 3")])
+def test_a_formula_with_spaces_is_no_sequence(given, answer):
+    assert patient(completion=rf"\boxed{{{given}}}", answer=answer).correct

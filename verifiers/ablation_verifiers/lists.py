@@ -1,4 +1,7 @@
-"""Answers that are several items in order. The LaTeX parser would read words as products, and forget the order."""
+"""Answers that are several items in order.
+
+The LaTeX parser would read words as products, add up spaced numbers, and forget the order.
+"""
 
 import re
 from typing import NamedTuple
@@ -15,6 +18,8 @@ Item = Number | str
 
 _BRACKETS = (("[", "]"), ("(", ")"), (r"\{", r"\}"))
 _NAME = re.compile(rf"(?!(?:{FUNCTIONS}|oo|infinity)\b)[^\W\d_]{{2,}}\d*(?:[ '-][^\W_]+)*")
+# The digits that `\log_2 8` and `\frac 1 2` take as arguments are passed over.
+_SIDE_BY_SIDE = re.compile(r"[\^_] ?\d+|\\[dt]?frac ?\d ?\d|\\sqrt ?\d|(?P<spaced>\d \.?\d)")
 _SEPARATOR = re.compile(r" ?[,;] ?(?:and )?| and ")
 
 
@@ -41,6 +46,23 @@ def reference_list(reference: str) -> ItemList | None:
         is_words = len(names) == len(texts) > 1 and has_word and all(name.count(" ") < 2 for name in names)
         is_list = is_words or (is_letters and len(set(texts)) < len(texts))
     return ItemList(items, is_ordered=not plain.startswith(r"\{")) if is_list and all(texts) else None
+
+
+def is_spaced(text: str) -> bool:
+    """Whether two numbers stand side by side in `text`, which the LaTeX parser would add up."""
+    return any(found["spaced"] for found in _SIDE_BY_SIDE.finditer(text))
+
+
+def reference_sequence(reference: str) -> ItemList | None:
+    """The numbers of a reference such as `2 7 0 4` or `5 -3`. `1 250` and `2 1/2` are one number each."""
+    inside = _inside_brackets(_plain(reference))
+    texts = inside.split()
+    # `120 450 300` reads both ways, and both keep its digits in order.
+    if not is_spaced(inside.replace(" -", " ")) or (len(texts) < 3 and read_number(reference)):
+        return None
+    items = tuple(map(_item, texts))
+    is_numbers = all(isinstance(item, Number) for item in items) and not any(text[-1] in ",;" for text in texts)
+    return ItemList(items) if is_numbers else None
 
 
 def judge_list(completion: str, expected: ItemList) -> Verdict:
@@ -73,6 +95,8 @@ def _given_items(reading: str, like: tuple[Item, ...]) -> tuple[Item, ...]:
     parts = inside.split(",") if any(" and " in word for word in words) else _SEPARATOR.split(inside)
     if not spaces and (len(parts) == 1 or not words):
         parts = [part for text in parts for part in text.split()]
+    if not words and len(spaced := inside.replace(", ", " ").split()) == len(like):  # `1,000 2,000`
+        parts = spaced
     items = tuple(_item(part.strip("'\" ")) for part in parts)
     given = [item for item in items if isinstance(item, str)]
     fits = all(

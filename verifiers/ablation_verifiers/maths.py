@@ -8,7 +8,7 @@ from functools import lru_cache
 from ablation_verifiers.choice import chosen_letter, judge_selection, reference_letter, reference_letters
 from ablation_verifiers.extraction import final_answer, final_words
 from ablation_verifiers.latex import compare_latex, stop_workers
-from ablation_verifiers.lists import judge_list, reference_list
+from ablation_verifiers.lists import is_spaced, judge_list, reference_list, reference_sequence
 from ablation_verifiers.notation import (
     MAX_ANSWER_LENGTH,
     Number,
@@ -41,7 +41,7 @@ _LABELLED = re.compile(r"(?:\\(?:text|math)\w{0,2} ?\{ ?\(([A-E])\) ?\} ?|\(([A-
 _BARE_ROOT = re.compile(r"(?<![a-zA-Z\\])sqrt ?\(([^()]*)\)")
 _BARE_NAME = re.compile(r"(?<![a-zA-Z\\])(?=(?:pi|sin|cos|tan|log|ln)(?![a-zA-Z]))")
 _IN_A_BASE = re.compile(r"(-?[\dA-F.]+)_\{?(\d+)\}?")
-_ALTERNATIVES = re.compile(r"\b(?:or|and)\b|[,;]|\\pm|\\mp|^[^\\]*\d \d")
+_ALTERNATIVES = re.compile(r"\b(?:or|and)\b|[,;]|\\pm|\\mp")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _PROSE = re.compile(r"(?<![\\\w])[^\W\d_]{2,} [^\W\d_]{2,} [^\W\d_]{2,}")
 _WORD_FIRST = re.compile(r"(?!sin|cos|tan|log|exp|sqrt)[^\W\d_]{3,}\W? [-$]?\d.*")
@@ -89,10 +89,14 @@ class MathVerifier:
             return self._judge_letter(completion, letter)
         if not expected and (letters := _selection(reference)):
             return judge_selection(completion, letters)
+        if " " in reference and (sequence := reference_sequence(reference)):
+            verdict = judge_list(completion, sequence)
+            if verdict or not expected:
+                return verdict
         if not expected and (listed := reference_list(reference)):
             verdict = judge_list(completion, listed)
             # The parser may yet read a list of numbers that is given as formulas.
-            is_numbers = "," in reference and all(isinstance(item, Number) for item in listed.items)
+            is_numbers = all(isinstance(item, Number) for item in listed.items)
             if verdict.outcome != Outcome.NO_ANSWER or not is_numbers:
                 return verdict
         if not expected and (labelled := _LABELLED.fullmatch(reference)):  # `(C) 18`: the letter, or else the value
@@ -139,6 +143,10 @@ class MathVerifier:
             return Verdict(Outcome.WRONG)
         if expected and (_ALTERNATIVES.search(re.sub(r"\(.*\)|,\d{3}", "", words)) or _WORDS.fullmatch(words)):
             return Verdict(Outcome.NO_ANSWER)
+        if not given and is_spaced(words):
+            return Verdict(Outcome.NO_ANSWER)
+        if not expected and is_spaced(reference):
+            return Verdict(Outcome.WRONG)
         verdict = compare_latex(_for_parser(reference, expected), _for_parser(final, given), self._seconds)
         if verdict == Verdict(Outcome.ERROR):
             return Verdict(Outcome.ERROR, f"the reference {reference!r} cannot be read as maths")
@@ -159,7 +167,7 @@ def _selection(reference: str) -> str | None:
 
 
 def _is_several(reference: str) -> bool:
-    return bool(_selection(reference) or reference_list(reference))
+    return bool(_selection(reference) or reference_list(reference) or reference_sequence(reference))
 
 
 def _judge_words(completion: str, reference: str) -> Verdict:
