@@ -87,6 +87,7 @@ def test_spellings_nouns_and_a_unit_on_one_side_are_no_conflict(given, answer):
         (r"\boxed{t = 5\,\mathrm{s}}", "5 seconds", r"t = 5 \text{ ms}"),
         (r"\boxed{3\sqrt{2}\text{ cm}}", r"\sqrt{18} \text{ cm}", r"\sqrt{18} \text{ km}"),
         (r"\boxed{3g + 2m}", "2m + 3g", "2m + 3"),
+        (r"It takes $\boxed{\frac{h^2}{m}}$ hours.", r"\frac{h^2}{m}", r"\frac{h}{m}"),
     ],
 )
 def test_the_unit_is_that_of_the_final_answer(completion, answer, other):

@@ -8,7 +8,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from ablation_verifiers.marks import find_mark
-from ablation_verifiers.notation import MAX_ANSWER_LENGTH, SCALES, to_latex, undress, without_fonts
+from ablation_verifiers.notation import (
+    MAX_ANSWER_LENGTH,
+    SCALES,
+    read_number,
+    to_latex,
+    undress,
+    without_fonts,
+    without_unit,
+)
 from ablation_verifiers.prose import maths_spans
 from ablation_verifiers.remarks import remark_starts
 from ablation_verifiers.statements import statement_of
@@ -88,10 +96,11 @@ def with_unit(value: str, sentence: str) -> str:
 def _reference_unit(reference: str) -> Unit:
     tokens = [] if reference.isdecimal() else _tokens(reference)
     start, end = _value_span(tokens)
-    unit, length = _unit_around(tokens, start, end)
-    # In `2m + 3g` and `\frac12 m v^2` the letters are variables.
-    is_algebra = any(len(token) == 1 and token not in ".,)]" for token in tokens[end + length :])
-    return () if is_algebra and tokens[end:] and len(tokens[end]) == 1 else unit
+    if tokens[end:] and len(tokens[end]) == 1:  # in `2m + 3g` and `\frac{h}{m}` the letters are variables
+        value = undress(reference).rpartition("=")[2].strip()
+        if not read_number(value) and without_unit(value) == value:
+            return ()
+    return _unit_around(tokens, start, end)[0]
 
 
 def _answer_line(completion: str) -> tuple[str, bool]:
