@@ -94,6 +94,8 @@ def _show_prompt(draft: Draft) -> None:
     text = PromptRuler(config.model, config.decoding).text(problem)
     say(f"A training prompt as the model will see it{f' ({problem.source})' if problem.source else ''}:")
     say(f"{_RULE}\n{text}\n{_RULE}\nIts reference: {'  or  '.join((problem.answer, *problem.also_accepted)) or 'none'}")
+    for note in draft.splits.notes:
+        say(note)
 
 
 def _show_rewards(draft: Draft) -> None:

@@ -135,7 +135,7 @@ def unpriced_draft(request: Request) -> Draft:
         arms = with_gates(arms, device)
         _require_trainable(arms)
         waves = planned_waves(arms, request.seeds, request.settings)
-    splits = prepare_splits(arms[0].config)
+    splits = prepare_splits(arms[0].config, [config for arm in arms for config in arm.configs])
     check_training_data(arms, splits.train)
     sizing = _sizing(arms[0].config, model, splits, placement.device_bytes(first, device, request.slurm))
     rewards = try_rewards(arms, splits.train, model.folder, on_slurm=request.slurm is not None)
