@@ -1,5 +1,6 @@
 """The ways a command or a run can end early."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -34,3 +35,15 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     options = sorted(choices)
     close = get_close_matches(word, options, n=1)
     return f"Did you mean '{close[0]}'?" if close else f"Choose from: {', '.join(options)}."
+
+
+def at_least(minimum: float, **values: float | None) -> None:
+    """Each is named as its key, with __ for a dot. None passes."""
+    for key, value in values.items():
+        name = key.replace("__", ".")
+        require(value is None or minimum <= value < math.inf, f"{name} must be at least {minimum}, not {value}.")
+
+
+def positive(**values: float | None) -> None:
+    for key, value in values.items():
+        require(value is None or 0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")

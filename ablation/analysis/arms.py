@@ -13,7 +13,6 @@ from ablation.stats.intervals import Interval, compare
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
-from ablation.training.support import runs_interpreted
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +73,7 @@ def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary
 
 def _is_interpreted(study: Study, arm: Arm) -> bool:
     if study.plan.single:  # it has no gate to say so
-        return runs_interpreted(arm.config, study.plan.device)
+        return not arm.config.can_be_timed(study.plan.device)
     return study.is_interpreted(arm)
 
 

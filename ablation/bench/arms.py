@@ -18,7 +18,8 @@ from ablation.bench.contender import Contender, for_timing
 from ablation.bench.heads import HeadGoal, time_heads
 from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.bench.workload import Workload, draw_task
-from ablation.config import RunConfig
+from ablation.config import Component, RunConfig
+from ablation.config.options import TransformersOption
 from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
@@ -27,7 +28,6 @@ from ablation.storage.schema import digest
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy
-from ablation.training.support import PLAIN_ROLLOUT, plain_config, uses_trl, uses_vllm
 from ablation.training.trainer import build_optimizer
 
 _ROOM_FOR_COPIES = 0.25  # of a GPU: the rest is for an update, or for an engine's cache
@@ -56,7 +56,9 @@ def time_arms(
     policy.stays_still = True
     configs = {arm: for_timing(config) for arm, config in configs.items()}
     rollouts = _shared_phases({arm: _for_sampling(config) for arm, config in configs.items()}, _rollout_parts)
-    updates = _shared_phases({arm: replace(c, rollout=PLAIN_ROLLOUT) for arm, c in configs.items()}, _update_parts)
+    updates = _shared_phases(
+        {arm: replace(c, rollout=Component.shipped(TransformersOption)) for arm, c in configs.items()}, _update_parts
+    )
     base = next(iter(configs.values()))
     workloads = draw_task(base, policy, read_train(data), repeats)
     batches = _measure(base, policy, workloads, _distinct(rollouts), _distinct(updates))
@@ -103,7 +105,7 @@ def _measure(
             batches[repeat] = grader.grade(workload.problems, workload.prompts, sampled)
 
     # A process has room for one engine. Each that lives apart has a copy of the model, which a GPU may lack room for.
-    apart = [phase for phase in rollouts if uses_vllm(phase.config) and not policy.is_sharded]
+    apart = [phase for phase in rollouts if phase.config.vllm and not policy.is_sharded]
     early = apart if apart and not _has_room(policy, 1 + len(apart)) else []
     with ExitStack() as stack:
         grader = stack.enter_context(closing(Grader(base, policy, workloads[0].problems)))
@@ -153,15 +155,15 @@ def _load_contender(config: RunConfig, prompt_tokens: int) -> Contender:
 def _for_sampling(config: RunConfig) -> RunConfig:
     """So that a fault in one arm's update is not blamed on a rollout that others share."""
     config = replace(config, objective=replace(config.objective, beta=0.0))  # which spares a reference model
-    return config if uses_trl(config) else plain_config(config)
+    return config if config.trainer.option.has_own_parts else config.plain()
 
 
 def _rollout_parts(config: RunConfig) -> list[object]:
-    return ["trl", config.rollout if uses_vllm(config) else None] if uses_trl(config) else [config.rollout]
+    return ["trl", config.rollout if config.vllm else None] if config.trainer.option.has_own_parts else [config.rollout]
 
 
 def _update_parts(config: RunConfig) -> list[object]:
-    return [config.trainer, config.update, None if uses_trl(config) else config.kernel]
+    return [config.trainer, config.update, None if config.trainer.option.has_own_parts else config.kernel]
 
 
 def _shared_phases(configs: dict[str, RunConfig], parts: Callable[[RunConfig], list[object]]) -> dict[str, _Phase]:

@@ -8,9 +8,9 @@ import torch
 
 from ablation.bench.workload import Workload, forced
 from ablation.config import RunConfig
+from ablation.config.options import UniformOption
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
-from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
 from ablation.training.trainer import Sampled, Score, StepWork, build_trainer
 
 
@@ -21,7 +21,7 @@ class Contender:
         """`prompt_tokens` is the length of a long prompt."""
         self.config, self.policy, self.optimizer = config, policy, optimizer
         # It is handed its prompts, so it gets a sampler that needs no problems.
-        sampling = replace(config.sampling, target=UNIFORM_SAMPLER, options={})
+        sampling = config.sampling.using(UniformOption)
         self._trainer = build_trainer(replace(config, sampling=sampling), policy, [], optimizer)
         self._trainer.prepare(prompt_tokens)
 
@@ -59,7 +59,7 @@ class Contender:
 
     def warm_up(self, prompts: Sequence[Tokens], rollout: bool, update: bool) -> None:
         """Pay for imports, compilation and the optimizer's state before the clock runs."""
-        if self.policy.device.type != "cpu" or uses_vllm(self.config):
+        if self.policy.device.type != "cpu" or self.config.vllm:
             self._rehearse(prompts, rollout, update)
             return
         # Nothing on a CPU depends on the shapes, and a whole step can take minutes there.
@@ -68,7 +68,9 @@ class Contender:
             decoding=replace(self.config.decoding, max_tokens=2),
             sampling=replace(self.config.sampling, prompts_per_step=1, group_size=2),
             objective=replace(self.config.objective, minibatches=1),
-            trainer=replace(self.config.trainer, options={}) if uses_trl(self.config) else self.config.trainer,
+            trainer=replace(self.config.trainer, options={})
+            if self.config.trainer.option.has_own_parts
+            else self.config.trainer,
         )
         with closing(Contender(config, self.policy, self.optimizer, 2)) as miniature:
             miniature._rehearse([prompts[0][:2]], rollout, update)

@@ -15,13 +15,13 @@ from ablation.bench.flops import StepCost
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
 from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows
 from ablation.config import Component, RunConfig
+from ablation.config.options import DenseOption, TransformersOption, TrlOption
+from ablation.config.support import check_supported
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
-from ablation.rollout.vllm_limits import TRL_TRAINER
 from ablation.tasks.prepare import prepare_splits
-from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, check_supported, uses_trl, uses_vllm
 
 
 @dataclass
@@ -58,10 +58,10 @@ def contender_config(config: RunConfig, name: str, shape: str, settings: BenchSe
         )
     if name == "trl":
         options = {"micro_batch": settings.trl_micro_batch}
-        config = replace(config, trainer=Component(target=TRL_TRAINER, name="trl", options=options))
+        config = replace(config, trainer=replace(Component.shipped(TrlOption), options=options))
     elif name == "dense":
-        update = replace(config.update, target=DENSE_UPDATE, name="dense", options={})
-        config = replace(config, update=update, rollout=PLAIN_ROLLOUT)
+        update = config.update.using(DenseOption)
+        config = replace(config, update=update, rollout=Component.shipped(TransformersOption))
     elif name == SCALED:
         prompts = SCALE * config.sampling.prompts_per_step
         config = replace(config, sampling=replace(config.sampling, prompts_per_step=prompts))
@@ -73,7 +73,7 @@ def run_contest(
 ) -> Iterator[tuple[str, dict[str, Result]]]:
     """Yield each shape's results as they are ready. `kind` is step, update or rollout."""
     if kind == "update":  # no engine is needed
-        config = replace(config, rollout=PLAIN_ROLLOUT) if uses_vllm(config) else config
+        config = replace(config, rollout=Component.shipped(TransformersOption)) if config.vllm else config
     cost, shapes = _prepare(kind, config, settings)
     torch.cuda.empty_cache()
     for shape, works in shapes.items():
@@ -119,8 +119,8 @@ def _prepare(
         for workload in workloads if kind == "update" else ():
             if workload not in batches:
                 batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
-        if kind == "update" and not uses_trl(each):  # it would start an engine for nothing
-            each = replace(each, rollout=PLAIN_ROLLOUT)
+        if kind == "update" and not each.trainer.option.has_own_parts:  # it would start an engine for nothing
+            each = replace(each, rollout=Component.shipped(TransformersOption))
         shapes[shape][name] = ContenderWork(
             each, workloads, [batches[drawn] for drawn in workloads if drawn in batches]
         )

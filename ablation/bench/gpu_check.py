@@ -18,11 +18,12 @@ from typing import NamedTuple
 import torch
 
 from ablation.bench.gpu_rollouts import check_rollouts, decoding_speed
-from ablation.bench.gpu_setup import QWEN_0_5B, QWEN_1_5B, TINY, RandomModelSize, random_policy, shipped_config
+from ablation.bench.gpu_setup import QWEN_0_5B, QWEN_1_5B, TINY, RandomModelSize, random_policy
 from ablation.bench.gpu_steps import check_steps
 from ablation.bench.kernel_costs import BARE, REFERENCE, SHAPES, Costs, HeadShape, measure_costs, table
 from ablation.bench.measure import interleaved_seconds
 from ablation.config import RunConfig, RuntimeConfig, UpdateConfig
+from ablation.config.defaults import shipped_config
 from ablation.gate.describe import describe
 from ablation.gate.kernel import KernelGate
 from ablation.gate.results import Check, GateResult

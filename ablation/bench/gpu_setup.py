@@ -1,21 +1,16 @@
 """What `make gpu-check` runs on, made without Hydra and without a model's files."""
 
 import random
-from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from ablation.config import RunConfig
-from ablation.config.run import component_groups
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy
 from ablation.records import Tokens
-from ablation.storage.schema import from_plain
 
 
 class RandomModelSize(NamedTuple):
@@ -29,21 +24,6 @@ class RandomModelSize(NamedTuple):
 QWEN_0_5B = RandomModelSize(151_936, 896, 4864, 24, 14)
 QWEN_1_5B = RandomModelSize(151_936, 1536, 8960, 28, 12)
 TINY = RandomModelSize(128, 32, 64, 2, 4)
-
-
-def shipped_config(options: Mapping[str, str] | None = None, **changes: dict[str, Any]) -> RunConfig:
-    """The default config with other `options`, such as {"kernel": "triton"}, and `changes` to its groups' keys."""
-    package = Path(__file__).parents[1]
-    folder = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-    plain = yaml.safe_load((folder / "config.yaml").read_text())
-    chosen = {group: name for entry in plain.pop("defaults") if entry != "_self_" for group, name in entry.items()}
-    del chosen["task"]  # problems are made up, and a task's file sets other groups' keys too
-    for group, name in (chosen | dict(options or {})).items():
-        keys = yaml.safe_load((folder / group / f"{name}.yaml").read_text())
-        named = {"name": name} if group in component_groups() else {}
-        plain[group] = plain.get(group, {}) | keys | named
-    plain["task"] = {"_target_": ""}
-    return from_plain(RunConfig, plain | {group: plain[group] | keys for group, keys in changes.items()})
 
 
 def random_policy(shape: RandomModelSize, config: RunConfig) -> Policy:

@@ -15,7 +15,6 @@ from ablation.model.policy import Policy
 from ablation.records import Group
 from ablation.stats.ratios import cost_ratio
 from ablation.training.batch import Batch, make_batch
-from ablation.training.support import uses_trl
 from ablation.training.update import build_update
 
 _LEAST_REPEATS = 8  # a narrow interval from fewer is too often luck
@@ -63,7 +62,7 @@ def time_heads(
     configs: dict[str, RunConfig], policy: Policy, batches: Sequence[Sequence[Group]], goal: HeadGoal
 ) -> dict[str, HeadTiming]:
     """For each arm with a kernel other than that of the first arm that has one. TRL's trainer has none."""
-    native = {arm: config for arm, config in configs.items() if not uses_trl(config)}
+    native = {arm: config for arm, config in configs.items() if not config.trainer.option.has_own_parts}
     rival = next(iter(native), "")
     others = {arm: config for arm, config in native.items() if config.kernel != native[rival].kernel}
     deadline, timings = monotonic() + goal.seconds, {}

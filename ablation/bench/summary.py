@@ -20,7 +20,6 @@ from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.stats.ratios import cost_ratio, mean_ratio, ratio_text
 from ablation.storage.files import write_json
 from ablation.text.columns import columns
-from ablation.training.support import uses_trl
 
 # Each is the first contender's time over the second's.
 COMPARISONS = (("trl", "fast"), ("trl", "dense"), ("dense", "fast"), (SCALED, "fast"))
@@ -30,7 +29,10 @@ Pair = tuple[list[float], list[float]]  # the seconds of the second contender an
 
 
 def run(kind: str, config: RunConfig, settings: BenchSettings) -> None:
-    require(not uses_trl(config), "TRL is a contender already. Drop trainer=trl; bench.contenders=trl times it alone.")
+    require(
+        not config.trainer.option.has_own_parts,
+        "TRL is a contender already. Drop trainer=trl; bench.contenders=trl times it alone.",
+    )
     prepare_process(config.runtime)
     device = pick_device(config.runtime)
     require(

@@ -32,10 +32,10 @@ from ablation.cli.plan import memory_line
 from ablation.cli.sweeper import register_sweeper
 from ablation.cli.views import say
 from ablation.config import RunConfig
+from ablation.config.support import check_supported
 from ablation.errors import UsageError, require
 from ablation.study.planning.draft import Request, create_study, require_unused
 from ablation.study.record.waves import Arm
-from ablation.training.support import check_supported
 
 _MULTIRUN = ("-m", "--multirun")
 _SHOWING_FLAGS = ("--cfg", "-c", "--package", "-p", "--info", "-i", "--resolve", "--hydra-help")

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
 from ablation.config import RunConfig
+from ablation.config.support import check_supported
 from ablation.errors import require
 from ablation.gate.describe import describe
 from ablation.gate.results import GROUPS
 from ablation.storage.files import write_json
 from ablation.storage.schema import digest
 from ablation.text.printable import printable
-from ablation.training.support import check_supported
 
 HELP = """\
 ablate check [kernel=A,B] [update=...] [rollout=...] [trainer=...] [KEY=VALUE ...] [--config-dir DIR]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -20,6 +21,7 @@ from yaml import YAMLError
 
 from ablation.cli.own_options import with_own_options
 from ablation.config import RunConfig
+from ablation.config.defaults import shipped_nodes
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.schema import from_plain
 
@@ -30,6 +32,7 @@ _HYDRA_DEFAULTS = {
     "hydra.job.name": "ablate",
 }
 _OPEN_MAPPINGS = ("task.suites.", "task.chat_template_kwargs.", "study.against.")
+_PARTLY_LISTED = ("+task.", "+verifier.", "+decoding.", "+eval.", "+budget.", "+study.")
 _MAX_NESTING = 20
 
 
@@ -38,6 +41,8 @@ def _for_surrogate(surrogate: str, value: float, *, _parent_: DictConfig) -> flo
     return value if _parent_.surrogate == surrogate else None
 
 
+for _name, _node in shipped_nodes().items():
+    ConfigStore.instance().store(_name, _node, provider="ablation")
 OmegaConf.register_new_resolver("for_surrogate", _for_surrogate, replace=True)
 # Hydra's grammar has no escape for a line break, and xargs cannot pass a real one between quotes.
 OmegaConf.register_new_resolver("char", chr, replace=True)
@@ -94,8 +99,11 @@ def with_hydra_defaults(overrides: Sequence[str]) -> list[str]:
 
 
 def _with_or_without_plus(override: str) -> str:
-    """Hydra cannot know the names in an open mapping."""
-    return f"++{override}" if f"{override.partition('=')[0]}.".startswith(_OPEN_MAPPINGS) else override
+    """Hydra cannot know the names in an open mapping, and a user need not know which keys it lists."""
+    key = override.partition("=")[0]
+    if key.startswith(_PARTLY_LISTED):
+        return f"+{override}"
+    return f"++{override}" if f"{key}.".startswith(_OPEN_MAPPINGS) else override
 
 
 def own_overrides(hydra: Any) -> list[str]:
@@ -140,6 +148,9 @@ def freeze_plain(
     plain: dict[str, Any], choices: dict[str, str], folders: Sequence[Path], overrides: Sequence[str] = ()
 ) -> RunConfig:
     config = from_plain(RunConfig, with_own_options(plain, choices, folders, overrides))
+    for group, part in config.components():
+        own = {each.name for each in fields(part.option)}
+        from_plain(part.option, {key: value for key, value in part.options.items() if key in own}, group)
     if not config.eval.samples and config.study.metric == "sampled":
         return replace(config, study=replace(config.study, metric="greedy"))
     return config

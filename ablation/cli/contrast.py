@@ -15,7 +15,6 @@ from ablation.stats.contrast import (
 )
 from ablation.text.columns import columns
 from ablation.text.commas import split_commas
-from ablation.training.support import NATIVE_TRAINER
 
 HELP = """\
 ablate contrast p=0.05 group_size=8,16      the chance that a group has no contrast, at these pass rates
@@ -91,7 +90,7 @@ def _measure(settings: list[str], sizes: list[int], count: int) -> None:
 
     config = compose_config(*split_arguments(settings))
     require(
-        config.trainer.target == NATIVE_TRAINER,
+        config.trainer.option.is_native,
         "ablate contrast times the parts of the native trainer. Leave out trainer.",
     )
     require(config.runtime.world_size == 1, "ablate contrast uses one device. Leave out runtime.devices and nodes.")

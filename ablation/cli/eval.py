@@ -9,10 +9,10 @@ from ablation.cli.arms import is_under
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
 from ablation.cli.views import say
 from ablation.config import ModelConfig, RunConfig
+from ablation.config.support import check_evaluation
 from ablation.errors import require
 from ablation.records import Evaluation
 from ablation.report.text import number
-from ablation.rollout.vllm_limits import check_evaluation
 from ablation.stats.contrast import wilson_interval
 from ablation.storage.files import write_json
 from ablation.study.planning.model_files import find_model

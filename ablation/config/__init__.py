@@ -2,6 +2,7 @@
 
 from ablation.config.component import Component
 from ablation.config.gate import GateConfig
+from ablation.config.objective import ObjectiveConfig
 from ablation.config.reward import RewardConfig
 from ablation.config.run import (
     FROZEN_GROUPS,
@@ -11,7 +12,6 @@ from ablation.config.run import (
     EvalConfig,
     LoraConfig,
     ModelConfig,
-    ObjectiveConfig,
     OptimizerConfig,
     RunConfig,
     RuntimeConfig,

@@ -1,9 +1,10 @@
 """The gate's tolerances. Their values are in `conf/gate/` alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from ablation.config.options import UNLISTED
 from ablation.errors import require
 
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -37,7 +38,7 @@ class GateConfig:
     samples: int
     batches: tuple[str, ...]
     groups: str | None
-    run_sizes: bool = True
+    run_sizes: bool = field(default=True, metadata=UNLISTED)  # for plans from before this key
 
     def __post_init__(self) -> None:
         require(self.precisions, "gate.precisions is empty, so nothing would be checked. Name fp32, bf16 or fp16.")

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from ablation.config.component import Component
+from ablation.config.options import UNLISTED
 from ablation.errors import UsageError, require
 
 BUILT_IN_TERMS = ("correct", "format", "overlong", "random")
@@ -14,9 +15,9 @@ BUILT_IN_TERMS = ("correct", "format", "overlong", "random")
 class RewardConfig(Component):
     """A weighted sum of terms. An option of a user's own may name one more term in `_target_`."""
 
-    target: str = field(default="", metadata={"key": "_target_"})
-    name: str = "correct"
-    weight: float = 1.0  # of the term in `_target_`
+    target: str = field(default="", metadata=UNLISTED)
+    name: str = field(default="correct", metadata=UNLISTED)
+    weight: float = field(default=1.0, metadata=UNLISTED)  # of the term in `_target_`
     correct: float = 1.0  # these four are weights
     format: float = 0.0
     overlong: float = 0.0

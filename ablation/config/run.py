@@ -1,34 +1,22 @@
 """The settings of one training run."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from ablation.config.component import Component
 from ablation.config.gate import GateConfig
+from ablation.config.objective import ObjectiveConfig
+from ablation.config.options import DenseOption, NativeOption, ReferenceOption, VllmOption
 from ablation.config.reward import RewardConfig
 from ablation.config.study import BudgetConfig, StudyConfig
 from ablation.config.task import TaskConfig, VerifierConfig
-from ablation.errors import require
-
-
-def _at_least(minimum: float, **values: float | None) -> None:
-    for key, value in values.items():
-        name = key.replace("__", ".")
-        require(value is None or minimum <= value < math.inf, f"{name} must be at least {minimum}, not {value}.")
-
-
-def _positive(**values: float | None) -> None:
-    for key, value in values.items():
-        require(value is None or 0 < value < math.inf, f"{key.replace('__', '.')} must be above 0, not {value}.")
-
+from ablation.errors import at_least, positive, require
 
 STAGE_GROUPS = {1: ("kernel", "update", "rollout", "trainer"), 2: ("objective", "sampling", "optimizer", "reward")}
 LORA = "model.lora"  # stage 2 varies it too, though its group is frozen
+TRAINERS_OWN = "TRL's own"  # the name of a part that the trainer brings
 FROZEN_GROUPS = ("model", "task", "verifier", "decoding", "eval", "gate")
-
-_CISPO_CAP = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,8 +31,8 @@ class LoraConfig:
         return f"LoRA on {'+'.join(sorted(self.targets)) or 'all layers'}" if self.rank else "no adapter"
 
     def __post_init__(self) -> None:
-        _at_least(0, model__lora__rank=self.rank)
-        _positive(model__lora__alpha=self.alpha)
+        at_least(0, model__lora__rank=self.rank)
+        positive(model__lora__alpha=self.alpha)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,9 +57,9 @@ class DecodingConfig:
         return self.top_k == 0 and self.top_p == 1
 
     def __post_init__(self) -> None:
-        _at_least(1, decoding__max_tokens=self.max_tokens, decoding__max_prompt_tokens=self.max_prompt_tokens)
-        _at_least(0, decoding__top_k=self.top_k)
-        _positive(decoding__temperature=self.temperature)
+        at_least(1, decoding__max_tokens=self.max_tokens, decoding__max_prompt_tokens=self.max_prompt_tokens)
+        at_least(0, decoding__top_k=self.top_k)
+        positive(decoding__temperature=self.temperature)
         require(0 < self.top_p <= 1, f"decoding.top_p must be above 0 and at most 1, not {self.top_p}.")
         require(all(self.stop), "decoding.stop holds an empty string, which every token would match. Remove it.")
 
@@ -89,57 +77,11 @@ class EvalConfig:
     fixed_step: bool | None = None  # as `rollout.fixed_step`, for the built-in engine
 
     def __post_init__(self) -> None:
-        _at_least(2, eval__items=self.items)
-        _at_least(1, eval__curve_samples=self.curve_samples, eval__dev_items=self.dev_items)
-        _at_least(0, eval__samples=self.samples, eval__dev_points=self.dev_points)
+        at_least(2, eval__items=self.items)
+        at_least(1, eval__curve_samples=self.curve_samples, eval__dev_items=self.dev_items)
+        at_least(0, eval__samples=self.samples, eval__dev_points=self.dev_points)
         require(self.temperature != 0, "eval.temperature must be above 0. For greedy answers, use eval.samples=0.")
-        _positive(eval__temperature=self.temperature)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ObjectiveConfig(Component):
-    std_scaling: bool = True
-    reduction: Literal["completion", "max_tokens", "token"] = "completion"
-    epsilon: float = 0.2
-    epsilon_high: float | None = None  # null is `epsilon`, or CISPO's usual cap
-    beta: float = 0.0
-    iterations: int = 1
-    mask_truncated: bool = False
-    importance_cap: float | None = None  # weigh tokens by min(trainer / engine probability, cap); null is off
-    minibatches: int = 1  # optimizer steps that a rollout is split into
-    entropy_bonus: float = 0.0
-    # A token's own ratio, its completion's geometric mean, or its completion's product.
-    ratio_level: Literal["token", "sequence", "product"] = "token"
-    surrogate: Literal["clipped", "cispo"] = "clipped"
-    leave_one_out: bool = False  # a reward's baseline is the mean of the others
-    # In the loss; there, and weighed by the token's ratio; or taken off the reward.
-    kl_form: Literal["loss", "weighted", "reward"] = "loss"
-
-    @property
-    def updates(self) -> int:
-        """Optimizer steps on each rollout. All but the first are off policy."""
-        return self.iterations * self.minibatches
-
-    @property
-    def upper_epsilon(self) -> float:
-        """`epsilon_high`, or else the surrogate's own default."""
-        if self.epsilon_high is not None:
-            return self.epsilon_high
-        return _CISPO_CAP if self.surrogate == "cispo" else self.epsilon
-
-    @property
-    def ratio_bounds(self) -> tuple[float, float]:
-        """As in TRL, `epsilon_high` is the bound itself under CISPO."""
-        if self.surrogate == "cispo":
-            return 0.0, self.upper_epsilon
-        return 1 - self.epsilon, 1 + self.upper_epsilon
-
-    def __post_init__(self) -> None:
-        _at_least(1, objective__minibatches=self.minibatches)
-        _at_least(0, objective__entropy_bonus=self.entropy_bonus)
-        _at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
-        _at_least(0, objective__beta=self.beta)
-        _at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
+        positive(eval__temperature=self.temperature)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,14 +93,14 @@ class SamplingConfig(Component):
     levels: tuple[int | str, ...] = ()  # of difficulty to train on; none is all
 
     def __post_init__(self) -> None:
-        _positive(sampling__temperature=self.temperature)
-        _at_least(1, sampling__max_tokens=self.max_tokens)
+        positive(sampling__temperature=self.temperature)
+        at_least(1, sampling__max_tokens=self.max_tokens)
         require(
             self.group_size >= 2,
             f"sampling.group_size must be at least 2, not {self.group_size}: "
             "a completion's advantage is measured against the others in its group.",
         )
-        _at_least(1, sampling__prompts_per_step=self.prompts_per_step)
+        at_least(1, sampling__prompts_per_step=self.prompts_per_step)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,8 +115,18 @@ class OptimizerConfig(Component):
             0 <= self.warmup <= 1,
             f"optimizer.warmup is a share of the run from 0 to 1, such as 0.1, and not {self.warmup:g} steps.",
         )
-        _at_least(0, optimizer__lr=self.lr)
-        _positive(optimizer__max_grad_norm=self.max_grad_norm)
+        at_least(0, optimizer__lr=self.lr)
+        positive(optimizer__max_grad_norm=self.max_grad_norm)
+
+    @property
+    def is_torchs(self) -> bool:
+        return self.target.startswith("torch.optim.")
+
+    @property
+    def moments(self) -> int | None:
+        """The copies of the trained weights that it keeps, if that is known."""
+        kept = {"SGD": int(bool(self.options.get("momentum"))), "Adam": 2, "AdamW": 2}
+        return kept.get(self.target.rpartition(".")[2])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +135,7 @@ class UpdateConfig(Component):
     checkpointing: bool = False  # recompute activations in the backward pass
 
     def __post_init__(self) -> None:
-        _at_least(1, update__token_budget=self.token_budget)
+        at_least(1, update__token_budget=self.token_budget)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,8 +151,8 @@ class RuntimeConfig:
     checkpoint_share: float | None = None  # of a run's time; slow checkpoints are spaced out to stay within it
 
     def __post_init__(self) -> None:
-        _at_least(1, runtime__devices=self.devices, runtime__nodes=self.nodes, runtime__threads=self.threads)
-        _at_least(0, runtime__checkpoint_seconds=self.checkpoint_seconds)
+        at_least(1, runtime__devices=self.devices, runtime__nodes=self.nodes, runtime__threads=self.threads)
+        at_least(0, runtime__checkpoint_seconds=self.checkpoint_seconds)
         require(
             self.checkpoint_share is None or 0 < self.checkpoint_share <= 1,
             f"runtime.checkpoint_share is a share of a run's time, such as 0.02, or null; not {self.checkpoint_share}.",
@@ -246,6 +198,28 @@ class RunConfig:
             decoding=replace(decoding, temperature=temperature, max_tokens=length),
             sampling=replace(sampling, temperature=None, max_tokens=None),
         )
+
+    def as_run(self) -> "RunConfig":
+        """For comparing, pricing and describing arms: the parts that a trainer brings itself say so."""
+        if not self.trainer.option.has_own_parts:
+            return self
+        own = Component(target=self.trainer.target, name=TRAINERS_OWN)
+        update = replace(self.update.using(own.option), name=own.name)
+        return replace(self, kernel=own, update=update, rollout=self.rollout if self.vllm else own)
+
+    def plain(self) -> "RunConfig":
+        """With the native loop, and nothing fast in its update."""
+        trainer, kernel = Component.shipped(NativeOption), Component.shipped(ReferenceOption)
+        return replace(self, trainer=trainer, kernel=kernel, update=self.update.using(DenseOption))
+
+    @property
+    def vllm(self) -> VllmOption | None:
+        """Its settings, if it samples for training."""
+        return VllmOption.of(self.rollout.options) if self.rollout.option is VllmOption else None
+
+    def can_be_timed(self, device: str) -> bool:
+        """As far as planning can tell. Only the gate finds that a user's kernel runs in Triton's interpreter."""
+        return device != "cpu" or self.as_run().kernel.option.is_timed_on_cpu
 
     def components(self) -> Iterator[tuple[str, Component]]:
         """All that names a `_target_`, each with its group."""

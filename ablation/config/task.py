@@ -1,7 +1,7 @@
 """Settings of the task and its verifier."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
 
@@ -41,10 +41,10 @@ class TaskConfig(Component):
     skip_invalid: bool = False  # leave out unusable rows with a warning, instead of refusing the task
     drop_overlap: bool = False  # likewise for problems that a later split also has
     # More held-out sets by name: each a file, a list of files, or the keys that read it. Null leaves one out.
-    suites: dict[str, Any] | None = None
+    suites: dict[str, Any] | None = field(default_factory=dict)
     prefill: str = ""  # the start of the model's turn, which it continues
     continue_last_turn: bool | None = None  # of messages; null drops it, and warns
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = field(default_factory=dict)
     chat_date: str | None = None  # for a chat template that writes today's
     split_column: str | bool | None = None  # null finds `split`; false uses none
     answer_lists: AnswerLists | None = None

@@ -28,7 +28,6 @@ from ablation.model.device import pick_device, pick_precision
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group
 from ablation.storage.files import write_json
-from ablation.training.support import STOCK_OBJECTIVE, uses_vllm
 
 _FAILED_SMALL = "It failed on the real model, so long rows and large batches were not tried."
 _CLEAR_BONUS = 0.5
@@ -95,7 +94,7 @@ def _later_keys(config: RunConfig, other_runs: Sequence[RunConfig]) -> dict[str,
     later: dict[str, Any] = {}
     if any(each.objective.entropy_bonus for each in other_runs):
         later["entropy_bonus"] = _CLEAR_BONUS
-    if config.objective.target == STOCK_OBJECTIVE and any(each.objective.ratio_level != "token" for each in other_runs):
+    if config.objective.is_shipped and any(each.objective.ratio_level != "token" for each in other_runs):
         later["ratio_level"] = "sequence"
     return later
 
@@ -205,7 +204,7 @@ def _check_rollout(
         return gate.checks
     reach.add(vocabulary=policy.architecture.vocab_size, width=policy.architecture.hidden_size)
     option = config.rollout
-    if uses_vllm(config):  # it lets only one engine of a process sleep
+    if config.vllm:  # it lets only one engine of a process sleep
         option = replace(option, options=option.options | {"sleep": False})
     with miniature(config, policy.architecture, reach) as small:
         if not small:

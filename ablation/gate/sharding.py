@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from ablation.config import Component, RunConfig
+from ablation.config.options import UniformOption
 from ablation.gate.built_in import BETA
 from ablation.gate.capture import capture_groups, short_decoding
 from ablation.gate.case import precision_name
@@ -24,7 +25,6 @@ from ablation.model.policy import Policy, load_policy
 from ablation.records import Group, Tokens
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy
-from ablation.training.support import UNIFORM_SAMPLER, plain_config
 from ablation.training.trainer import build_trainer
 
 
@@ -50,7 +50,7 @@ def _gradients(config: RunConfig, sharded: Policy, single: Policy, cases: dict[s
     config, gate = replace(config, objective=objective), config.gate
     in_fp32, precision = Policy(single.model, single.tokenizer), precision_name(single.precision)
     first = next(iter(cases.values()))
-    move = Ranks.current().on_main(lambda: move_size(plain_config(config), in_fp32, first))
+    move = Ranks.current().on_main(lambda: move_size(config.plain(), in_fp32, first))
     for case, groups in cases.items():
         with Ranks.alone():
             (expected,) = gradients(config, in_fp32, groups, move, 1)
@@ -64,7 +64,7 @@ def _gradients(config: RunConfig, sharded: Policy, single: Policy, cases: dict[s
 
 @torch.no_grad()
 def _samples(config: RunConfig, sharded: Policy, single: Policy, prompts: Sequence[Tokens]) -> Iterator[Check]:
-    sampling = replace(config.sampling, target=UNIFORM_SAMPLER, options={}, group_size=2)
+    sampling = replace(config.sampling.using(UniformOption), group_size=2)
     objective = replace(config.objective, beta=0.0)
     config = replace(config, decoding=short_decoding(config), sampling=sampling, objective=objective)
     gate, temperature, precision = config.gate, config.decoding.temperature, precision_name(single.precision)

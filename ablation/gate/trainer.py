@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ablation.config import DecodingConfig, RewardConfig, RunConfig
+from ablation.config import Component, DecodingConfig, RewardConfig, RunConfig
+from ablation.config.options import TransformersOption, UniformOption
 from ablation.gate.measures import norm
 from ablation.gate.results import Check
 from ablation.gate.stock import restored_weights
@@ -22,7 +23,6 @@ from ablation.model.sharding import whole
 from ablation.model.stops import StopRule
 from ablation.records import Completion, Group, Tokens
 from ablation.training.batch import make_batch
-from ablation.training.support import PLAIN_ROLLOUT, UNIFORM_SAMPLER, plain_config, uses_trl
 from ablation.training.trainer import build_trainer
 from ablation.training.update import build_update
 
@@ -46,7 +46,7 @@ def check_trainer(
     minibatches = min(config.objective.minibatches, len(cases), len(groups))
     groups = groups[: len(groups) // minibatches * minibatches]
     config = replace(config, objective=replace(config.objective, minibatches=minibatches))
-    plain = plain_config(config)
+    plain = config.plain()
     move = move_size(plain, policy, groups)
     iterations, gate = len(cases) // minibatches, config.gate
     expected, found = (gradients(side, policy, groups, move, iterations) for side in (plain, config))
@@ -77,15 +77,17 @@ def gradients(
     sampling = replace(config.sampling, prompts_per_step=len(groups), group_size=len(groups[0].completions))
     config = replace(
         config,
-        rollout=PLAIN_ROLLOUT,
+        rollout=Component.shipped(TransformersOption),
         # The groups are given, so there is no engine to correct for.
         objective=replace(config.objective, iterations=iterations, importance_cap=None),
-        sampling=replace(sampling, target=UNIFORM_SAMPLER, options={}),
+        sampling=sampling.using(UniformOption),
         reward=RewardConfig(),
         optimizer=replace(config.optimizer, max_grad_norm=torch.finfo(torch.float32).max),
         runtime=replace(config.runtime, devices=1, nodes=1),
     )
-    if uses_trl(config):  # at least two micro-batches, so that TRL's accumulation is part of the check
+    if (
+        config.trainer.option.has_own_parts
+    ):  # at least two micro-batches, so that TRL's accumulation is part of the check
         rows = math.gcd(config.trainer.options.get("micro_batch") or 0, sampling.group_size)
         config = replace(config, trainer=replace(config.trainer, options={"micro_batch": rows}))
     with restored_weights(policy) as shake:

@@ -2,14 +2,13 @@
 
 from torch import Tensor
 
+from ablation.config.options import TrlKernelOption
 from ablation_kernels import Head, HeadOutput, Kernel
 from ablation_kernels.interface import TokenLossFunction
 
 
 class TrlKernel(Kernel):
-    def __init__(self, chunk_size: int = 32768) -> None:
-        if type(chunk_size) is not int or chunk_size < 1:
-            raise ValueError(f"chunk_size must be a whole number above 0, not {chunk_size!r}.")
+    def __init__(self, chunk_size: int = TrlKernelOption.chunk_size) -> None:
         from trl.kernels import ChunkedLogProbFunction
 
         self._apply, self._chunk_size = ChunkedLogProbFunction.apply, chunk_size

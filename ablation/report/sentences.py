@@ -17,7 +17,6 @@ from ablation.stats.intervals import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
 from ablation.text.printable import printable
-from ablation.training.support import as_run
 
 VERDICT_PHRASES = {
     "better": "was better",
@@ -190,7 +189,7 @@ def _compared(findings: Findings, found: Comparison) -> list[str]:
     subject = f"{arm.name} passed the gate and" if found.gate_passed else arm.name
     if found.refused or not (found.seeds or found.step_cost):
         return [f"{subject} has no verdict against {baseline.name}.", str(found.reason)]
-    own, usual = (as_run(study.plan.tuned_config(side)) for side in (arm, baseline))
+    own, usual = (study.plan.tuned_config(side).as_run() for side in (arm, baseline))
     settings = usual.stage_settings(arm.stage)
     changed = [
         key.replace(LORA, "adapter") for key, part in own.stage_settings(arm.stage).items() if part != settings[key]

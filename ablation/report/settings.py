@@ -4,20 +4,21 @@ import json
 from typing import Any
 
 from ablation.config import LORA, STAGE_GROUPS
+from ablation.config.options import BY_NAME
+from ablation.config.run import TRAINERS_OWN
 from ablation.report.document import clipped
 from ablation.storage.schema import to_plain
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
-from ablation.training.support import as_run
 
-_SHIPPED = ("ablation.", "ablation_", "torch.")
+_SHIPPED = ("ablation.", "ablation_", "torch.", *BY_NAME)
 _IDENTITY = ("name", "_target_", "import_path")
 
 
 def stage_settings(plan: Plan, arm: Arm) -> dict[str, dict[str, Any]]:
     """By group, as it trains: with what tuning chose, and with what TRL replaces."""
-    config = as_run(plan.tuned_config(arm))
+    config = plan.tuned_config(arm).as_run()
     stages = STAGE_GROUPS if plan.single else [arm.stage]
     return {group: to_plain(part) for stage in stages for group, part in config.stage_settings(stage).items()}
 
@@ -39,7 +40,7 @@ def differences(study: Study, arm: Arm) -> dict[str, list[str]]:
             if (key in before or key in given or not is_other_code) and before.get(key) != value
         }
         # TRL's own kernel, update and engine come with it.
-        named = [f"{group}={own['name']}"] if is_other_code and own["name"] != "TRL's own" else []
+        named = [f"{group}={own['name']}"] if is_other_code and own["name"] != TRAINERS_OWN else []
         if named or changed or is_other_code:
             found[group] = named + [written({key: value}) for key, value in changed.items()]
     return found

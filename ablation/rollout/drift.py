@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from ablation.config import RunConfig
+from ablation.config.options import GAP_FACTOR
 from ablation.model.policy import Policy
 
 _PROBE_TOKENS = 64
-_GAP_FACTOR = 10.0
 
 
 class DriftGuard:
@@ -36,7 +36,7 @@ class DriftGuard:
         """In fp32 the floor is far above rounding, which is costly to measure there."""
         is_exact = self._policy.precision == torch.float32
         rounding = 0.0 if is_exact else rounding_error(self._policy, self._config.decoding.temperature)
-        return self._config.gate.logprob_floor + _GAP_FACTOR * rounding
+        return self._config.gate.logprob_floor + GAP_FACTOR * rounding
 
 
 @torch.no_grad()

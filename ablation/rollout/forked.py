@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ablation.config import DecodingConfig
+from ablation.config.options import ForkedOption
 from ablation.errors import require
 from ablation.model.policy import Policy
 from ablation.model.tree_attention import cached_values, shares_prefixes
@@ -17,8 +18,6 @@ from ablation.rollout.branches import Branching
 from ablation.rollout.engine import Rollout
 from ablation.rollout.fixed_loop import FixedLoop, cache_length
 
-_CPU_CACHE_GB = 2.0
-
 
 class ForkedRollout(Rollout):
     def __init__(
@@ -26,21 +25,13 @@ class ForkedRollout(Rollout):
         policy: Policy,
         decoding: DecodingConfig,
         seed: int,
-        max_rows: int = 256,
+        max_rows: int = ForkedOption.max_rows,
         cache_gb: float | None = None,
         fixed_step: bool | None = None,
-        capture: bool = True,
+        capture: bool = ForkedOption.capture,
     ) -> None:
         super().__init__(policy, decoding, seed)
-        require(isinstance(max_rows, int) and max_rows >= 1, f"rollout.max_rows must be at least 1, not {max_rows}.")
-        require(
-            cache_gb is None or (isinstance(cache_gb, int | float) and cache_gb > 0),
-            f"rollout.cache_gb must be above 0 or null, not {cache_gb}.",
-        )
-        require(
-            isinstance(fixed_step, bool | None), f"rollout.fixed_step must be true, false or null, not {fixed_step}."
-        )
-        require(isinstance(capture, bool), f"rollout.capture must be true or false, not {capture}.")
+        ForkedOption(max_rows=max_rows, cache_gb=cache_gb)  # checks them, for a subclass too
         require(
             shares_prefixes(policy),
             f"rollout=forked cannot reproduce the attention of this {policy.architecture.model_type} model. "
@@ -72,4 +63,4 @@ class ForkedRollout(Rollout):
             # What torch has cached is free to this process too.
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
             return (torch.cuda.mem_get_info(device)[0] + cached) // 2 // row_bytes
-        return int((self._cache_gb or _CPU_CACHE_GB) * 2**30 // row_bytes)
+        return int((self._cache_gb or ForkedOption.cpu_cache_gb) * 2**30 // row_bytes)

@@ -9,7 +9,8 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
 from ablation.config import DecodingConfig
-from ablation.errors import Diverged, require
+from ablation.config.options import TransformersOption
+from ablation.errors import Diverged
 from ablation.model.policy import Policy
 from ablation.model.stops import START, STOPPED, StopRule
 from ablation.model.tree_attention import uploaded
@@ -66,10 +67,11 @@ def stop_criteria(rule: StopRule, device: torch.device) -> StoppingCriteriaList:
 
 
 class TransformersRollout(Rollout):
-    def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int, max_rows: int = 256) -> None:
+    def __init__(
+        self, policy: Policy, decoding: DecodingConfig, seed: int, max_rows: int = TransformersOption.max_rows
+    ) -> None:
         super().__init__(policy, decoding, seed)
-        require(isinstance(max_rows, int) and max_rows >= 1, f"rollout.max_rows must be at least 1, not {max_rows}.")
-        self._max_rows = max_rows
+        self._max_rows = TransformersOption(max_rows=max_rows).max_rows
 
     def sample(self, prompts: Sequence[Tokens], samples: int, seed: int) -> list[list[Completion]]:
         decoding, device = self.decoding, self.policy.device

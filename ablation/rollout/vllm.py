@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from ablation.config import DecodingConfig
+from ablation.config.options import VllmOption
 from ablation.model.policy import Policy
 from ablation.model.stops import StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
 from ablation.rollout.vllm_engine import VllmEngine, engine_arguments
-from ablation.rollout.vllm_limits import VllmOptions, logprobs_mode
 from ablation.rollout.vllm_shared import shared_engine
 from ablation.rollout.vllm_stops import stopping_by
 from ablation.stats.seeds import stream_seed
@@ -22,9 +22,13 @@ class VllmRollout(Rollout):
 
     def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int, **options: Any) -> None:
         super().__init__(policy, decoding, seed)
-        settings = VllmOptions.read(options)
+        settings = VllmOption.of(options)
         self.gap_bound = gap_bound(policy, decoding, settings)
-        own = {"logprobs_mode": logprobs_mode(decoding), "enable_prefix_caching": True, "skip_tokenizer_init": True}
+        own = {
+            "logprobs_mode": VllmOption.logprobs_mode(decoding),
+            "enable_prefix_caching": True,
+            "skip_tokenizer_init": True,
+        }
         self._shared = shared_engine(policy)
         self._engine = self._shared or VllmEngine(
             policy, engine_arguments(policy, decoding, seed, settings) | own, settings.sleep
@@ -74,5 +78,5 @@ def as_completion(output: Any, rule: StopRule) -> Completion:
     return rule.cut(Completion(tokens, truncated=True, logprobs=logprobs))
 
 
-def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOptions) -> float:
+def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOption) -> float:
     return math.inf if options.gap_factor is None else options.gap_factor * rounding_error(policy, decoding.temperature)

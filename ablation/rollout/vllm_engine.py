@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from ablation.config import DecodingConfig
+from ablation.config.options import VllmOption
 from ablation.model.device import note_unmapped
 from ablation.model.hub_cache import cached_folder
 from ablation.model.policy import Policy
 from ablation.model.sharding import is_split, whole
-from ablation.rollout.vllm_limits import VllmOptions
 
 
 class VllmEngine:
@@ -114,7 +114,7 @@ def prepare_environment() -> None:
     os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
 
 
-def engine_arguments(policy: Policy, decoding: DecodingConfig, seed: int, options: VllmOptions) -> dict[str, Any]:
+def engine_arguments(policy: Policy, decoding: DecodingConfig, seed: int, options: VllmOption) -> dict[str, Any]:
     """The arguments of `vllm.LLM` that `trainer=native` and `trainer=trl` have in common."""
     name, longest = policy.causal_lm.name_or_path, decoding.max_prompt_tokens + decoding.max_tokens
     return {

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from ablation.config import DecodingConfig, RunConfig
+from ablation.config.options import GAP_FACTOR
 from ablation.errors import Diverged
 from ablation.model.policy import Policy
 from ablation.model.stops import StopRule
@@ -13,7 +14,6 @@ from ablation.records import Completion, Tokens
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import Rollout
 from ablation.rollout.vllm import as_completion, sampling_parameters
-from ablation.rollout.vllm_limits import GAP_FACTOR
 from ablation.rollout.vllm_shared import share_engine
 from ablation.rollout.vllm_stops import stopping_by
 from ablation.stats.seeds import stream_seed

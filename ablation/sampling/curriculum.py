@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ablation.config import SamplingConfig
-from ablation.errors import require
+from ablation.config.options import CurriculumOption
 from ablation.records import Group, Problem
 from ablation.sampling.features import prompt_text
 from ablation.sampling.pass_rates import PassRates
@@ -24,21 +24,13 @@ class CurriculumSampler:
         config: SamplingConfig,
         seed: int,
         *,
-        candidates: int = 16,
-        explore: float = 0.125,
-        half_life: float = 20.0,
-        cost_weight: float = 1.0,
+        candidates: int = CurriculumOption.candidates,
+        explore: float = CurriculumOption.explore,
+        half_life: float = CurriculumOption.half_life,
+        cost_weight: float = CurriculumOption.cost_weight,
     ) -> None:
-        require(
-            type(candidates) is int and 1 <= candidates <= 1000,
-            f"sampling.candidates must be a whole number from 1 to 1000, not {candidates!r}.",
-        )
-        limits = ("explore", explore, 0, 1), ("half_life", half_life, 0.1, 10**6), ("cost_weight", cost_weight, 0, 10)
-        for key, value, low, high in limits:
-            require(
-                isinstance(value, int | float) and low <= value <= high,
-                f"sampling.{key} must be a number from {low} to {high}, not {value!r}.",
-            )
+        # This checks them, for a subclass too.
+        CurriculumOption(candidates=candidates, explore=explore, half_life=half_life, cost_weight=cost_weight)
         self._config, self._seed, self._explore, self._cost_weight = config, seed, explore, cost_weight
         self._pool_size = min(candidates * config.prompts_per_step, len(problems))
         self._stream = UniformSampler(problems, config, seed)

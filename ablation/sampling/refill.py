@@ -3,16 +3,17 @@
 from collections.abc import Sequence
 
 from ablation.config import SamplingConfig
-from ablation.errors import require
+from ablation.config.options import RefillOption
 from ablation.records import Group, Problem
 from ablation.sampling.uniform import RollOut, UniformSampler
 
 
 class RefillSampler(UniformSampler):
-    def __init__(self, problems: Sequence[Problem], config: SamplingConfig, seed: int, *, rounds: int = 3) -> None:
-        require(type(rounds) is int and rounds >= 0, f"sampling.rounds must be 0 or a whole number, not {rounds!r}.")
+    def __init__(
+        self, problems: Sequence[Problem], config: SamplingConfig, seed: int, *, rounds: int = RefillOption.rounds
+    ) -> None:
         super().__init__(problems, config, seed)
-        self._rounds = rounds
+        self._rounds = RefillOption(rounds=rounds).rounds
 
     def collect(self, roll_out: RollOut) -> list[Group]:
         """Always `prompts_per_step` groups: those of the last round stay, with contrast or without."""

@@ -11,18 +11,35 @@ from pathlib import Path
 from typing import Any
 
 from ablation.errors import require
-from ablation.storage.schema import SHADOWED, digest
+from ablation.storage.schema import digest
 
 FORMAT_VERSION = 6
+SHADOWED = "_shadowed_"  # holds an option's own keys that have the name of one which its group has gained since
 
 Record = dict[str, Any]
 
 _FIRST_VERIFIERS = "ad4945f1912c"  # the hash of the shipped verifiers' code in format 1
 _OLD_TRL_TRAINER = "ablation.training.trl_trainer.TrlTrainer"
-_MOVED_TARGETS = {
-    "ablation.objective.Objective": "ablation.loss.objective.Objective",
-    "ablation.trl_kernel.TrlKernel": "ablation.loss.trl_kernel.TrlKernel",
-    _OLD_TRL_TRAINER: "ablation.training.trl_arm.trainer.TrlTrainer",
+# Formats 1 to 5 name a shipped option by the import path that its code then had.
+_OPTION_NAMES = {
+    "ablation_kernels.ReferenceKernel": "kernel/reference",
+    "ablation_kernels.FusedKernel": "kernel/fused",
+    "ablation_kernels.TritonKernel": "kernel/triton",
+    "ablation.trl_kernel.TrlKernel": "kernel/trl",
+    "ablation.training.dense.DenseUpdate": "update/dense",
+    "ablation.training.packed.PackedUpdate": "update/packed",
+    "ablation.rollout.generate.TransformersRollout": "rollout/transformers",
+    "ablation.rollout.forked.ForkedRollout": "rollout/forked",
+    "ablation.rollout.vllm.VllmRollout": "rollout/vllm",
+    "ablation.training.native.NativeTrainer": "trainer/native",
+    _OLD_TRL_TRAINER: "trainer/trl",
+    "ablation.objective.Objective": "objective/stock",
+    "ablation.sampling.uniform.UniformSampler": "sampling/uniform",
+    "ablation.sampling.refill.RefillSampler": "sampling/refill",
+    "ablation.sampling.curriculum.CurriculumSampler": "sampling/curriculum",
+    "ablation.training.trackers.Tracker": "tracker/none",
+    "ablation.training.trackers.TensorBoard": "tracker/tensorboard",
+    "ablation.training.trackers.WeightsAndBiases": "tracker/wandb",
 }
 # By the format that gave them to a group. Before it, a key of such a name was an argument of the user's own option.
 _GAINED_KEYS: dict[int, dict[str, tuple[str, ...]]] = {
@@ -69,7 +86,7 @@ def _plan(plan: Record, version: int, path: Path) -> None:
     if corrections := (plan.get("sizing") or {}).get("corrections"):
         for before in map(_implementation, _configs(plan)):
             if digest(before) in corrections:
-                corrections[digest(_with_moved_targets(before))] = corrections.pop(digest(before))
+                corrections[digest(_with_option_names(before))] = corrections.pop(digest(before))
     _arms(plan, version, plan["device"])
 
 
@@ -128,7 +145,7 @@ def _arms(record: Record, version: int, device: str) -> None:
 
 
 def _config(config: Record, version: int) -> None:
-    config |= _with_moved_targets(config)
+    config |= _with_option_names(config)
     for group, part in config.items():
         if isinstance(part, dict) and "_target_" in part:
             gained = [key for since, keys in _GAINED_KEYS.items() if version < since for key in keys.get(group, ())]
@@ -137,11 +154,11 @@ def _config(config: Record, version: int) -> None:
                 part[SHADOWED] = arguments
 
 
-def _with_moved_targets(groups: Record) -> Record:
+def _with_option_names(groups: Record) -> Record:
     return groups | {
-        group: part | {"_target_": _MOVED_TARGETS[part["_target_"]]}
+        group: part | {"_target_": _OPTION_NAMES[part["_target_"]]}
         for group, part in groups.items()
-        if isinstance(part, dict) and part.get("_target_") in _MOVED_TARGETS
+        if isinstance(part, dict) and part.get("_target_") in _OPTION_NAMES
     }
 
 

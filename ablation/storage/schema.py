@@ -1,41 +1,50 @@
-"""Converts between frozen dataclasses and plain data, checking types on the way in.
+"""Converts between frozen dataclasses and plain data. Pydantic checks the types on the way in.
 
-It uses the standard library alone, because the gate must run where only torch and transformers are installed.
-A dataclass with an `options` field is open: that field takes the keys that no other field names.
+It is imported only then, because `make gpu-check` runs where only torch, triton and transformers are installed.
+A class whose stored form is not just its fields has `as_stored` and `fields_of_stored`.
 """
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
-from functools import cache
-from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from collections.abc import Mapping
+from functools import cache, reduce
+from typing import Any, TypeVar, get_type_hints
 
 from ablation.errors import UsageError, suggest
 
 T = TypeVar("T")
 
-SHADOWED = "_shadowed_"  # holds those `options` that have the name of a field, as a migrated record's may
-
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
-_hints = cache(get_type_hints)
+_KINDS = {
+    "bool": "true or false",
+    "int": "a whole number",
+    "float": "a number",
+    "string": "text",
+    "tuple": "a list such as [a,b]",
+    "dict": "a mapping of keys to values",
+    "dataclass": "a mapping of keys to values",
+}
 
 
 def from_plain(schema: type[T], data: Any, where: str = "") -> T:
     """Build `schema` from dicts and lists. `where` is the dotted key that messages start from."""
-    return _convert(schema, data, where)
+    from pydantic import ValidationError
+
+    try:
+        return _validator(schema).validate_python(data, extra="forbid")  # type: ignore[arg-type]
+    except ValidationError as error:
+        # Each member of a union fails for one key. The last one speaks for them.
+        by_key = {_keys(data, each): each for each in error.errors()}
+        raise UsageError("\n".join(_explain(schema, *pair, where) for pair in by_key.items())) from None
 
 
 def to_plain(value: Any) -> Any:
     """The inverse of `from_plain`, ready for JSON."""
-    if type(value) in _KINDS:
+    if isinstance(value, str | int | float):
         return value
     if dataclasses.is_dataclass(value):
-        plain = {_key(field): to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-        options = plain.pop("options", {})
-        shadowed = {key: options.pop(key) for key in plain if key in options}
-        return plain | options | ({SHADOWED: shadowed} if shadowed else {})
+        plain = {field.name: to_plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        return value.as_stored(plain) if hasattr(value, "as_stored") else plain
     if isinstance(value, Mapping):
         return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -49,77 +58,64 @@ def digest(value: Any) -> str:
 
 
 def unknown_key(schema: Any, dotted: str, prefix: str = "") -> str | None:
-    """Why `schema` has no place for a dotted key, if so. An open dataclass has a place for any."""
+    """Why `schema` has no place for a dotted key, if so. One that is stored in a form of its own takes any."""
     key, _, rest = dotted.partition(".")
-    if not hasattr(schema, "__dataclass_fields__") or "options" in _hints(schema):
+    if not dataclasses.is_dataclass(schema) or hasattr(schema, "fields_of_stored"):
         return None
-    if key not in (fields := _named_fields(schema)):
-        return _no_such_key(prefix, key, fields)
-    return unknown_key(_hints(schema)[fields[key].name], rest, f"{prefix}{key}.") if rest else None
-
-
-def _no_such_key(prefix: str, key: str, known: Iterable[str]) -> str:
-    return f"There is no key '{prefix}{key}'. {suggest(key, known)}"
-
-
-def _key(field: dataclasses.Field) -> str:
-    return field.metadata.get("key", field.name)
-
-
-def _convert(kind: Any, value: Any, where: str) -> Any:
-    if type(value) is kind or kind is Any:
-        return value
-    origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        return _convert_union(arguments, value, where)
-    if origin is Literal:
-        if value not in arguments:
-            raise UsageError(f"{where} cannot be {value!r}. {suggest(str(value), map(str, arguments))}")
-        return value
-    if origin is tuple:
-        if not isinstance(value, list | tuple):
-            raise UsageError(f"{where} must be a list such as [a,b], not {value!r}.")
-        return tuple(_convert(arguments[0], item, where) for item in value)
-    if origin in (dict, Mapping) or dataclasses.is_dataclass(kind):
-        if not isinstance(value, Mapping):
-            raise UsageError(f"{where} must be a mapping of keys to values, not {value!r}.")
-        if origin is None:
-            return _convert_fields(kind, value, f"{where}." if where else "")
-        return {str(key): _convert(arguments[1], item, f"{where}.{key}") for key, item in value.items()}
-    if kind is float and isinstance(value, int | float) and not isinstance(value, bool):
-        return float(value)
-    raise UsageError(f"{where} must be {_KINDS[kind]}, not {value!r}.")
-
-
-def _convert_union(kinds: tuple[Any, ...], value: Any, where: str) -> Any:
-    if value is None and NoneType in kinds:
-        return None
-    *first, last = (kind for kind in kinds if kind is not NoneType)
-    for kind in first:
-        try:
-            return _convert(kind, value, where)
-        except UsageError:
-            continue
-    return _convert(last, value, where)
+    if key not in (known := [field.name for field in dataclasses.fields(schema)]):
+        return f"There is no key '{prefix}{key}'. {suggest(key, known)}"
+    return unknown_key(get_type_hints(schema)[key], rest, f"{prefix}{key}.") if rest else None
 
 
 @cache
-def _named_fields(schema: Any) -> dict[str, dataclasses.Field]:
-    return {_key(field): field for field in dataclasses.fields(schema) if field.name != "options"}
+def _validator(schema: Any) -> Any:
+    from pydantic import TypeAdapter
+    from pydantic_core import SchemaValidator
+
+    return SchemaValidator(_adapted(TypeAdapter(schema).core_schema))
 
 
-def _convert_fields(schema: Any, data: Mapping[str, Any], prefix: str) -> Any:
-    fields, is_open = _named_fields(schema), "options" in _hints(schema)
-    values: dict[str, Any] = {}
-    for key, field in fields.items():
-        if key in data:
-            values[field.name] = _convert(_hints(schema)[field.name], data[key], prefix + key)
-        elif field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING:
-            raise UsageError(f"{prefix}{key} is missing. Give it a value.")
-    others = {key: value for key, value in data.items() if key not in fields}
-    if is_open:
-        shadowed = others.pop(SHADOWED, {})
-        values["options"] = others | shadowed
-    elif others:
-        raise UsageError("\n".join(_no_such_key(prefix, str(key), fields) for key in others))
-    return schema(**values)
+def _adapted(node: Any) -> Any:
+    """Pydantic's strict mode would refuse a list for a tuple, and its lax mode would take true for 1."""
+    from pydantic_core import core_schema
+
+    if type(node) not in (dict, list):
+        return node
+    if isinstance(node, list):
+        return list(map(_adapted, node))
+    node = {key: part if key == "default" else _adapted(part) for key, part in node.items()}
+    if node.get("type") in ("bool", "int", "float", "str"):
+        return node | {"strict": True}
+    if node.get("type") == "dict":  # YAML reads the name of an arm such as 1 as a number
+        return node | {"keys_schema": core_schema.str_schema(coerce_numbers_to_str=True)}
+    if reshape := getattr(node.get("cls"), "fields_of_stored", None):
+        return core_schema.no_info_before_validator_function(reshape, node, ref=node.pop("ref", None))
+    return node
+
+
+def _keys(data: Any, error: Any) -> tuple[str, ...]:
+    """Where an error is in the data. Pydantic's own path also has places in lists, and the members of unions."""
+
+    def follow(found: tuple[tuple[str, ...], Any], step: str | int) -> tuple[tuple[str, ...], Any]:
+        keys, node = found
+        if isinstance(node, Mapping) and step in node:
+            return (*keys, str(step)), node[step]
+        return keys, node[step] if isinstance(node, list | tuple) and isinstance(step, int) else node
+
+    keys, _ = reduce(follow, error["loc"], (tuple[str, ...](), data))
+    return (*keys, error["loc"][-1].replace("target", "_target_")) if error["type"] == "missing" else keys
+
+
+def _explain(schema: Any, keys: tuple[str, ...], error: Any, where: str) -> str:
+    key, value, kind = ".".join(filter(None, (where, *keys))), error["input"], error["type"]
+    if kind == "value_error":  # the class's own check
+        return str(error["ctx"]["error"])
+    if kind == "missing":
+        return f"{key} is missing. Give it a value."
+    if kind == "unexpected_keyword_argument":
+        return unknown_key(schema, ".".join(keys), f"{where}." if where else "") or f"There is no key '{key}'."
+    if kind == "literal_error":
+        choices = error["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        return f"{key} cannot be {value!r}. {suggest(str(value), choices)}"
+    wanted = _KINDS.get(kind.partition("_")[0])
+    return f"{key} must be {wanted}, not {value!r}." if wanted else f"{key} cannot be {value!r}. {error['msg']}."

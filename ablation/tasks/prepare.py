@@ -15,6 +15,7 @@ from ablation.tasks.cheats import Row, try_cheats
 from ablation.tasks.columns import Columns
 from ablation.tasks.conversations import has_turn_markers
 from ablation.tasks.formats.table import Table
+from ablation.tasks.from_files import read_task
 from ablation.tasks.idle_keys import idle_file_keys, idle_keys
 from ablation.tasks.items import SPLIT_NAMES, SUITE, Item, TaskData, listing
 from ablation.tasks.leaks import check_leaks
@@ -34,8 +35,6 @@ NO_DEV = (
     "The training data is one problem, which leaves none for the dev split that eval.dev_points, study.tune or a "
     "sweeper that optimises reads. Give task.dev=PATH, or leave that out."
 )
-
-_FILES = "ablation.tasks.from_files.read_task"
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ def write_splits(splits: Splits, folder: Path) -> dict[str, str]:
 
 def _load(reading: Reading, answer_use: str) -> TaskData:
     task = reading.task
-    if task.target == _FILES:
+    if task.resolve() is read_task:
         return replace(task, options=task.options | {"answer_use": answer_use, "reading": reading}).build()
     data = _from_code(reading, answer_use)
     data.warnings += idle_file_keys(task)

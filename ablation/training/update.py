@@ -19,8 +19,6 @@ from ablation.training.batch import Batch
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.transfers import on_host, upload
 
-_TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
-
 
 class UpdateOutput(NamedTuple):
     loss: float
@@ -121,7 +119,7 @@ def _fill(logprobs: Tensor, rows: Tensor, part: Batch, values: Tensor) -> None:
 
 
 def token_budget(config: UpdateConfig, device: torch.device) -> int:
-    return config.token_budget or _TOKEN_BUDGETS[device.type]
+    return config.token_budget or config.option.token_budgets[device.type]
 
 
 def build_update(config: RunConfig, policy: Policy) -> Update:

@@ -1,2 +1,2 @@
-_target_: ablation_kernels.FusedKernel
-chunk_rows: null
+defaults:
+  - /shipped.kernel.fused@_here_

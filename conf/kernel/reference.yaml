@@ -1,1 +1,2 @@
-_target_: ablation_kernels.ReferenceKernel
+defaults:
+  - /shipped.kernel.reference@_here_

@@ -1,2 +1,2 @@
-_target_: ablation_kernels.TritonKernel
-chunk_rows: null
+defaults:
+  - /shipped.kernel.triton@_here_

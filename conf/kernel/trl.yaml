@@ -1,2 +1,2 @@
-_target_: ablation.loss.trl_kernel.TrlKernel
-chunk_size: 32768
+defaults:
+  - /shipped.kernel.trl@_here_

@@ -1,2 +1,2 @@
-_target_: ablation.rollout.generate.TransformersRollout
-max_rows: 256
+defaults:
+  - /shipped.rollout.transformers@_here_

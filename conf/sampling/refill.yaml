@@ -1,2 +1,2 @@
-_target_: ablation.sampling.refill.RefillSampler
-rounds: 3
+defaults:
+  - /shipped.sampling.refill@_here_

@@ -1,1 +1,2 @@
-_target_: ablation.sampling.uniform.UniformSampler
+defaults:
+  - /shipped.sampling.uniform@_here_

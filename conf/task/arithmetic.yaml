@@ -10,8 +10,6 @@ task:
   sizes: {train: 4096, dev: 256, held_out: 512}
   template: "{problem} ="
   chat: false
-  system: ""
-  examples: []
   shots: 1
 decoding:
   max_tokens: 12

@@ -8,7 +8,3 @@ task:
   largest: 25
   sizes: {train: 4096, dev: 256, held_out: 512}
   template: '{problem} Use each number once, with + - * / and brackets. Put the expression in \boxed{}.'
-  chat: null
-  system: ""
-  examples: []
-  shots: 0

@@ -16,13 +16,3 @@ task:
   key_column: null
   encoding: null
   decimal: null
-  split_seed: 0
-  dev_size: null
-  held_out_size: null
-  skip_invalid: false
-  drop_overlap: false
-  template: "{problem}"
-  chat: null
-  system: ""
-  examples: []
-  shots: 0

@@ -9,10 +9,8 @@ task:
   sizes: {train: 4096, dev: 256, held_out: 512}
   template: "{problem} ="
   chat: false
-  system: ""
   examples:
     - {problem: "min(8, 3, 5)", completion: "3"}
-  shots: 0
 decoding:
   max_tokens: 6
   stop: ["\n"]

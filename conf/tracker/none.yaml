@@ -1,1 +1,2 @@
-_target_: ablation.training.trackers.Tracker
+defaults:
+  - /shipped.tracker.none@_here_

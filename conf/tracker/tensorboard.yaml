@@ -1,2 +1,3 @@
 # Event files go into each run's folder: `tensorboard --logdir STUDY`.
-_target_: ablation.training.trackers.TensorBoard
+defaults:
+  - /shipped.tracker.tensorboard@_here_

@@ -1,1 +1,2 @@
-_target_: ablation.training.native.NativeTrainer
+defaults:
+  - /shipped.trainer.native@_here_

@@ -1,1 +1,2 @@
-_target_: ablation.training.dense.DenseUpdate
+defaults:
+  - /shipped.update.dense@_here_

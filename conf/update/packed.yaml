@@ -1,1 +1,2 @@
-_target_: ablation.training.packed.PackedUpdate
+defaults:
+  - /shipped.update.packed@_here_

@@ -1,2 +1,1 @@
 _target_: ablation_verifiers.ChoiceVerifier
-random_reward: null

@@ -1,2 +1,1 @@
 _target_: ablation_verifiers.CountdownVerifier
-random_reward: null

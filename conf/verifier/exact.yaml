@@ -1,3 +1,2 @@
 _target_: ablation_verifiers.ExactVerifier
 ignore_case: true
-random_reward: null

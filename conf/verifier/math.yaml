@@ -1,3 +1,2 @@
 _target_: ablation_verifiers.MathVerifier
 seconds: 0.7
-random_reward: null

@@ -1,2 +1,1 @@
 _target_: ablation_verifiers.NumberVerifier
-random_reward: null

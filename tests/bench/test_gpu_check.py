@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from ablation.bench import gpu_check
-from ablation.bench.gpu_setup import shipped_config
 from ablation.cli.compose import compose_config
-from ablation.training.support import NATIVE_TRAINER
+from ablation.config.defaults import shipped_config
+from ablation.config.options import NativeOption
 
 ROOT = Path(__file__).parents[2]
 # What the reference GPU image lacks, or may lack. There the project is not installed either.
@@ -41,7 +41,7 @@ def test_its_config_is_the_one_that_hydra_composes():
 
 @pytest.mark.parametrize(
     ("forgotten", "failed"),
-    [("torch.optim.AdamW.load_state_dict", "weights after a step"), (f"{NATIVE_TRAINER}.restore", "samples")],
+    [("torch.optim.AdamW.load_state_dict", "weights after a step"), (f"{NativeOption.target}.restore", "samples")],
 )
 def test_a_resume_that_forgets_something_fails(monkeypatch, tmp_path, capsys, forgotten, failed):
     monkeypatch.setattr(forgotten, lambda *_: None)

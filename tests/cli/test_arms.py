@@ -97,7 +97,7 @@ def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
     first = shipped.arms[0].config
     assert (first.rollout.name, first.objective.name, first.optimizer.lr) == ("vllm", "dr_grpo", 1e-6)
     assert (first.sampling.group_size, first.objective.epsilon, first.objective.beta) == (8, 0.2, 0)
-    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda name: name == "vllm")
     monkeypatch.setattr("ablation.host.machine.gpu_count", lambda: 1)
     local = request(f"study={preset} model.name={tiny_model} task=minimum")
     assert price_plan(draft_plan(replace(local, slurm=None), fetch_weights=False).plan).runs == runs
@@ -136,7 +136,7 @@ def test_the_papers_recipe_composes_and_is_priced(make_tiny_model, tmp_path, mon
     # A folder with the real model's shape, and files in place of the hub's data.
     model = shutil.copytree(make_tiny_model(max_position_embeddings=4096), tmp_path / "model")
     monkeypatch.setattr("ablation.study.planning.model_files._count_parameters", lambda _: 1_543_714_304)
-    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda name: name == "vllm")
     monkeypatch.setattr("ablation.host.machine.gpu_count", lambda: 1)
     local = []
     for index, key in enumerate(["train", "held_out", *(f"suites.{name}" for name in grpo.task.suites)]):

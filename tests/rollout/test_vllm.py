@@ -13,6 +13,8 @@ from scipy.stats import chisquare
 
 from ablation.bench.arms import time_arms
 from ablation.bench.heads import HeadGoal
+from ablation.config.options import VllmOption
+from ablation.config.support import check_supported
 from ablation.errors import Diverged, UsageError
 from ablation.gate.rollout import STRING_STOPS
 from ablation.gate.run import check_option
@@ -25,14 +27,12 @@ from ablation.rollout.evaluating import evaluation_engine
 from ablation.rollout.vllm import VllmRollout
 from ablation.rollout.vllm_engine import engine_arguments, merged_weights, prepare_environment
 from ablation.rollout.vllm_evaluation import VllmEvaluation
-from ablation.rollout.vllm_limits import VllmOptions, evaluation_fraction
-from ablation.rollout.vllm_shared import release_engine
+from ablation.rollout.vllm_shared import evaluation_fraction, release_engine
 from ablation.storage.files import read_json, read_lines
 from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train
 from ablation.training.run import train
-from ablation.training.support import check_supported
 from ablation.training.trainer import build_trainer
 
 UNLIMITED = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: 1e6, stop_requested=lambda: False)
@@ -77,11 +77,11 @@ def test_the_engine_needs_no_compiler_and_no_hub(load_tiny, tiny_model, tmp_path
     snapshot = shutil.copytree(tiny_model, tmp_path / "models--own--tiny" / "snapshots" / ("a" * 40))
     config, policy = load_tiny()
     policy.causal_lm.name_or_path, policy.revision = "own/tiny", snapshot.name
-    assert engine_arguments(policy, config.decoding, 0, VllmOptions())["model"] == str(snapshot)
+    assert engine_arguments(policy, config.decoding, 0, VllmOption())["model"] == str(snapshot)
 
 
 def test_evaluation_with_vllm_is_refused_at_planning_if_it_cannot_run(tiny_config, monkeypatch):
-    monkeypatch.setattr("ablation.rollout.vllm_limits.find_spec", lambda _: None)
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda _: None)
     with pytest.raises(UsageError, match=r"eval\.engine=vllm needs vLLM"):
         check_supported(tiny_config("eval.engine=vllm", "eval.temperature=0.001", "eval.samples=0"))
     with pytest.raises(UsageError, match="below a temperature"):

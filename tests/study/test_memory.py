@@ -30,7 +30,7 @@ QWEN = {"1.5B": ((1536, 8960, 28, 12, 2), 151_936, True), "7B": ((3584, 18944, 2
 @pytest.fixture
 def overrides(tiny_model, tmp_path, monkeypatch):
     """For a machine with eight GPUs and vLLM, a model that has Qwen2.5's config and no weights, and a small task."""
-    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: name == "vllm")
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda name: name == "vllm")
     monkeypatch.setattr("ablation.host.machine.visible_gpus", lambda: {str(index): "H100" for index in range(8)})
     monkeypatch.setattr("ablation.host.machine.gpu_memory_bytes", lambda: 79.6 * GIB)
     monkeypatch.setattr("ablation.host.machine.memory_bytes", lambda: 512 * GIB)
@@ -58,14 +58,9 @@ def run_of(plan):
 
 
 def test_the_defaults_that_the_estimate_repeats_are_the_real_ones():
-    from ablation.rollout import forked
-    from ablation.training import update
-    from ablation.training.trl_arm import settings as trl_settings
     from ablation_kernels import chunked
 
-    assert (update._TOKEN_BUDGETS, trl_settings.MICRO_BATCH_TOKENS) == (memory.TOKEN_BUDGETS, memory.TRL_TOKEN_BUDGETS)
     assert {"cpu": chunked._CPU_CHUNK_LOGITS, "cuda": chunked._GPU_CHUNK_LOGITS} == memory.CHUNK_LOGITS
-    assert forked._CPU_CACHE_GB == memory.CPU_CACHE_GB
 
 
 @pytest.mark.parametrize(

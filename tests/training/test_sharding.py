@@ -11,13 +11,13 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from ablation.config.support import check_supported
 from ablation.errors import UsageError
 from ablation.model.policy import load_policy
 from ablation.records import Problem
 from ablation.rollout.drift import rounding_error
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.training.native import NativeTrainer
-from ablation.training.support import check_supported
 
 PROBLEMS = [Problem(str(n), f"min({n}, 7) =", "7") for n in range(10, 50)]
 # With this epsilon, Adam does not turn the rounding of a sum into a whole step.

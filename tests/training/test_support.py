@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 
 from ablation.cli.compose import compose_config
+from ablation.config.support import check_supported
 from ablation.errors import UsageError
 from ablation.training import support
-from ablation.training.support import check_supported
 
 
 def with_vllm(monkeypatch, installed):

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from ablation.config.support import check_supported
 from ablation.errors import UsageError
 from ablation.records import Problem
 from ablation.storage.files import read_lines
 from ablation.training.run import train
-from ablation.training.support import check_supported
 from ablation.training.trackers import Mirror
 
 CLOCK = SimpleNamespace(spent=lambda: 0.0, wall_seconds_left=lambda: math.inf, stop_requested=lambda: False)
@@ -77,6 +77,6 @@ def test_a_failing_tracker_does_not_cost_the_run(run, monkeypatch, caplog):
 
 
 def test_a_missing_tracker_is_refused_at_planning(tiny_config, monkeypatch):
-    monkeypatch.setattr("ablation.training.support.find_spec", lambda name: None)
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda name: None)
     with pytest.raises(UsageError, match="pip install wandb"):
         check_supported(tiny_config("tracker=wandb"))

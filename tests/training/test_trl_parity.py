@@ -12,11 +12,11 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ablation.cli.main import dispatch
+from ablation.config.options import DenseOption
 from ablation.gate.stock import restored_weights
 from ablation.gate.trainer import _Recorder, gradient_error, gradients, move_size
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group, Problem
-from ablation.training.support import DENSE_UPDATE
 
 EOS = 1
 REWARDS = [(1.0, 0.0, 0.0, 1.0), (0.0, 0.0, 0.0, 0.0), (0.25, 1.0, 0.5, 0.0), (0.0, 0.0, 2.0, 0.0)]
@@ -80,7 +80,7 @@ def worst_error(config, trl_gradients, kind, settings, move=None):
     stock = trl_gradients(kind, settings, move, config.objective.updates)
     errors = [
         gradient_error(ours, theirs)
-        for update in (config.update, replace(config.update, target=DENSE_UPDATE))
+        for update in (config.update, config.update.using(DenseOption))
         for ours, theirs in zip(
             gradients(replace(config, update=update), policy, groups, move, config.objective.iterations),
             stock,

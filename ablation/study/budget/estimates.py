@@ -12,7 +12,6 @@ from ablation.records import CURVE_MARKS
 from ablation.storage.schema import digest
 from ablation.study.record.plan import Estimate, Job, Plan
 from ablation.study.record.waves import Arm
-from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, uses_trl, uses_vllm
 
 USEFUL_STEPS = 3
 
@@ -111,9 +110,9 @@ def usual_length(decoding: DecodingConfig) -> float:
 
 
 def _engine_start(config: RunConfig) -> float:
-    if not uses_vllm(config):
+    if not (engine := config.vllm):
         return 0.0
-    return _EAGER_VLLM_START if config.rollout.options.get("eager") else _VLLM_START
+    return _EAGER_VLLM_START if engine.eager else _VLLM_START
 
 
 def _charged_share(groups: int, ranks: int) -> float:
@@ -123,11 +122,10 @@ def _charged_share(groups: int, ranks: int) -> float:
 
 def _step_tokens(config: RunConfig, device: str, shared: float, plain: float, ranks: int) -> float:
     """A step's work, from that of one which computes each prompt once, and of one which computes every row whole."""
-    if uses_trl(config):
-        rollout, update = shared if uses_vllm(config) else plain, plain * (_TRL_CPU_COST if device == "cpu" else 1)
-    else:
-        rollout = plain if config.rollout.target == PLAIN_ROLLOUT.target else shared
-        update = plain if config.update.target == DENSE_UPDATE else shared
+    run = config.as_run()
+    rollout, update = (plain if part.option.shares_prefixes is False else shared for part in (run.rollout, run.update))
+    if run.trainer.option.has_own_parts and device == "cpu":
+        update *= _TRL_CPU_COST
     # Every minibatch but the first is scored once more, at a third of an update's cost.
     update *= config.objective.iterations + (1 - 1 / config.objective.minibatches) / 3
     prompts = config.sampling.prompts_per_step
@@ -150,13 +148,13 @@ def check_cost(plan: Plan, job: Job) -> float:
         step = sum((estimate.timed_steps or estimate.steps).values())
         configs = [plan.arm(1, name).config for name in estimate.steps]
         kernels = {digest(config.kernel) for config in configs}
-        engines = {(uses_trl(config), digest(config.rollout)) for config in configs if uses_vllm(config)}
+        engines = {(config.trainer.option, config.vllm) for config in configs if config.vllm}
         heads = min(devices * head_timing_cap(plan.config), _HEAD_TIMING_STEPS * step) if len(kernels) > 1 else 0.0
         starts = devices * (estimate.startup + len(engines) * estimate.engine_start)
         return starts + (plan.config.study.timing_repeats + 1) * step + heads if len(configs) > 1 else 0.0
     if job.kind != "gate":
         return devices * (estimate.startup + estimate.evaluation + estimate.mark)
-    starts_engine = job.option.startswith("rollout=") and uses_vllm(job.arm.config)
+    starts_engine = job.option.startswith("rollout=") and job.arm.config.vllm is not None
     return devices * (estimate.gate + starts_engine * (1 + plan.config.gate.run_sizes) * estimate.engine_start)
 
 

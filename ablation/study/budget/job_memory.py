@@ -4,13 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ablation.config import RunConfig
-from ablation.storage.schema import digest
 from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_memory
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Job, Plan, with_implementation
 from ablation.study.record.sizing import Correction, Sizing
 from ablation.study.record.waves import Arm
-from ablation.training.support import uses_trl, uses_vllm
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ def _timing(plan: Plan, sizing: Sizing, longest: bool) -> Memory:
     if plan.config.runtime.is_sharded:
         return largest(_corrected(config, sizing, plan.device, longest) for config in configs)
     configs = list(map(on_one_device, configs))
-    engines = {(uses_trl(config), digest(config.rollout)): config for config in configs if uses_vllm(config)}
+    engines = {(config.trainer.option, config.vllm): config for config in configs if config.vllm}
     parts = [Footprint(config, sizing, plan.device, longest).timed_engine() for config in engines.values()]
     parts.append(largest(_corrected(config, sizing, plan.device, longest) for config in configs))
     return Memory(sum(part.device for part in parts), sum(part.host for part in parts))

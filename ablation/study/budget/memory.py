@@ -7,11 +7,10 @@ import math
 from dataclasses import dataclass, replace
 
 from ablation.config import RunConfig
+from ablation.config.options import ForkedOption, Option, VllmOption
 from ablation.gate.results import SHARDING
-from ablation.rollout.vllm_limits import VllmOptions
 from ablation.study.budget.estimates import usual_length
 from ablation.study.record.sizing import Sizing
-from ablation.training.support import FORKED_ROLLOUT, PACKED_UPDATE, uses_trl, uses_vllm
 
 GIB = 2**30
 
@@ -20,17 +19,10 @@ _PROCESS = {"cpu": 0.45 * GIB, "cuda": 3 * GIB}  # of host memory: Python, torch
 _VLLM_PROCESS = 2 * GIB
 _VLLM_WORKSPACE = 2 * GIB  # its activations and graphs
 _VLLM_CPU_CACHE = 4 * GIB
-# The defaults of modules that import torch. A test holds them equal.
-TOKEN_BUDGETS = {"cpu": 1024, "cuda": 4096}
-TRL_TOKEN_BUDGETS = {"cpu": 1400, "cuda": 8192}
-CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
-CPU_CACHE_GB = 2.0
-MAX_ROWS = 256
+CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}  # the kernels' own default, which needs torch. A test holds them equal.
 _TRL_TILE = 4096, 32768  # tokens and vocabulary
 # Without Triton, TRL's backward pass holds about ten fp32 copies of a tile, and they leave holes in the heap.
 _TRL_TILE_COPIES = {"cpu": 14, "cuda": 2}
-_CHUNKED_KERNELS = ("ablation_kernels.FusedKernel", "ablation_kernels.TritonKernel")
-_TILED_KERNEL = "ablation.loss.trl_kernel.TrlKernel"
 _WHOLE_LOGITS = 3  # fp32 copies at the peak of a plain head's backward pass
 _DRAWING_LOGITS = 4
 _CUT_LAYERS = 2  # of the model that a gate falls back to
@@ -62,7 +54,7 @@ class Footprint:
     """Of the jobs that use one config."""
 
     def __init__(self, config: RunConfig, sizing: Sizing, device: str, longest: bool) -> None:
-        self._config, self._sizing, self._device, self._longest = config, sizing, device, longest
+        self._config, self._sizing, self._device, self._longest = config.as_run(), sizing, device, longest
         self._shape = shape = sizing.shape
         precision, rank = config.runtime.precision, config.model.lora.rank
         self._itemsize = 2 if precision == "bf16" or (precision == "auto" and device == "cuda") else _FP32
@@ -77,7 +69,7 @@ class Footprint:
         config = self._config
         has_reference = config.objective.beta > 0 and not config.model.lora.rank
         staying = self._weights * (1 + has_reference) + self._moments() * self._trained
-        awake = self._vllm() if uses_vllm(config) and not VllmOptions.read(config.rollout.options).sleep else 0.0
+        awake = self._vllm() if config.vllm and not config.vllm.sleep else 0.0
         # The curve evaluates earlier weights, which it keeps on the host and puts beside the present ones.
         earlier = self._trained if config.study.metric == "curve" and not config.budget.steps else 0.0
         on_gpu = self._device == "cuda"
@@ -97,11 +89,11 @@ class Footprint:
             sizing = replace(self._sizing, shape=replace(shape, parameters=int(shape.parameters - cut), layers=layers))
             return Footprint(on_one_device(config), sizing, self._device, self._longest).gate(group)
         if group == "kernel":  # the head and its gradient, in float64 and in the run's precision, for two kernels
-            logits = min(TOKEN_BUDGETS[self._device] * shape.vocabulary, 2 * CHUNK_LOGITS[self._device])
+            logits = min(Option.token_budgets[self._device] * shape.vocabulary, 2 * CHUNK_LOGITS[self._device])
             heads = 10 * _FP32 * shape.head + 2 * _FP32 * _WHOLE_LOGITS * logits
             return self._placed(max(heads, self._weights + self._decoding(8, 1)))
         if group == "rollout":
-            engine = self._vllm() if uses_vllm(config) else self._decoding(8, 1)
+            engine = self._vllm() if config.vllm else self._decoding(8, 1)
             return self._placed(self._weights + engine + self._casts(), self._trained)
         activations = self._casts() + 2 * min(self._prompt + 8, 264) * shape.layers * self._layer_bytes()
         if group == "update":  # the update's gradient, the stock one, and under bf16 a rounded one
@@ -127,7 +119,7 @@ class Footprint:
         return self._itemsize * self._shape.parameters + _VLLM_WORKSPACE + cache
 
     def _placed(self, working: float, on_host: float = 0.0) -> Memory:
-        has_vllm = uses_vllm(self._config) or self._config.eval.engine == "vllm"
+        has_vllm = bool(self._config.vllm) or self._config.eval.engine == "vllm"
         process = _PROCESS[self._device] + _VLLM_PROCESS * has_vllm
         mapped = self._shape.stored_bytes * self._shape.parameters  # the files, while they are read
         if self._device == "cpu":
@@ -136,11 +128,8 @@ class Footprint:
 
     def _moments(self) -> int:
         """Copies of the trained weights that the optimizer keeps. One that is not known is taken to be like Adam."""
-        optimizer = self._config.optimizer
-        if optimizer.target.endswith(".SGD"):
-            return int(bool(optimizer.options.get("momentum")))
-        is_known = optimizer.target.endswith((".Adam", ".AdamW"))
-        return 2 if is_known or self._longest else 0
+        moments = self._config.optimizer.moments
+        return 2 * self._longest if moments is None else moments
 
     def _checkpoint(self) -> float:
         """What passes through the host from a GPU."""
@@ -162,14 +151,14 @@ class Footprint:
         config, sizing = self._config, self._sizing
         length, size = self._length(config.for_training()), config.sampling.group_size
         prompts = math.ceil(self._prompts / config.objective.minibatches)
-        budget = config.update.token_budget or (TRL_TOKEN_BUDGETS if uses_trl(config) else TOKEN_BUDGETS)[self._device]
+        budget = config.update.token_budget or config.update.option.token_budgets[self._device]
         row = self._prompt + length
-        if config.update.target == PACKED_UPDATE and not uses_trl(config):
+        if config.update.option.shares_prefixes:
             own = sizing.usual_prompt - sizing.shared_prompt + size * length
             tokens = max(row, min(budget, sizing.shared_prompt + prompts * own))
             return tokens, tokens * size * length / (own + sizing.shared_prompt / prompts)
         rows = max(1, min(prompts * size, int(budget / row)))
-        if uses_trl(config):  # its micro-batches are equal, and its head scores the prompts too
+        if config.trainer.option.has_own_parts:  # its micro-batches are equal, and its head scores the prompts too
             dividing = max(count for count in range(1, rows + 1) if prompts * size % count == 0)
             rows = config.trainer.options.get("micro_batch") or dividing
             return rows * row, rows * row
@@ -198,11 +187,10 @@ class Footprint:
         config, shape = self._config, self._shape
         own = _FP32 * shape.head * (not config.model.lora.rank)  # its gradient, before it is added to the step's
         own += self._itemsize * shape.head * (self._itemsize < _FP32)
-        if uses_trl(config) or config.kernel.target == _TILED_KERNEL:
+        if (logits := config.kernel.option.logits) == "tiles":
             tile = min(tokens, _TRL_TILE[0]) * min(shape.vocabulary, _TRL_TILE[1])
             return own + _TRL_TILE_COPIES[self._device] * _FP32 * tile
-        is_whole = config.kernel.target == "ablation_kernels.ReferenceKernel"
-        if is_whole or (self._longest and config.kernel.target not in _CHUNKED_KERNELS):
+        if logits == "whole" or (self._longest and logits is None):
             return own + _WHOLE_LOGITS * _FP32 * tokens * shape.vocabulary
         rows = config.kernel.options.get("chunk_rows")
         rows = rows if type(rows) is int else CHUNK_LOGITS[self._device] / shape.vocabulary
@@ -210,13 +198,13 @@ class Footprint:
 
     def _rollout(self) -> float:
         config = self._config.for_training()
-        if uses_vllm(config):
+        if config.vllm:
             return self._vllm() + self._gathered()
         size = config.sampling.group_size
         rows: float = self._prompts * size
-        if not uses_trl(config):
-            rows = min(rows, self._number("max_rows") or MAX_ROWS)
-        if config.rollout.target == FORKED_ROLLOUT and not uses_trl(config):
+        if not config.trainer.option.has_own_parts:
+            rows = min(rows, self._number("max_rows") or ForkedOption.max_rows)
+        if config.rollout.option.shares_prefixes:
             rows = self._fitting(rows, size, config, self._number("cache_gb"))
             return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / size))
         return self._decoding(rows, self._length(config), rows)
@@ -226,15 +214,15 @@ class Footprint:
         if config.eval.engine == "vllm":
             return self._vllm() + self._gathered()
         samples = config.eval.samples + 1
-        items = math.ceil((config.eval.items or MAX_ROWS * self._shards) / self._shards)
-        rows = self._fitting(min(MAX_ROWS, items * samples), samples, config)
+        items = math.ceil((config.eval.items or ForkedOption.max_rows * self._shards) / self._shards)
+        rows = self._fitting(min(ForkedOption.max_rows, items * samples), samples, config)
         return self._decoding(rows, config.decoding.max_tokens, math.ceil(rows / samples))
 
     def _fitting(self, rows: float, least: int, config: RunConfig, cache_gb: float | None = None) -> float:
         """The rows that the forked engine decodes at once. By default its cache takes at most half of a GPU's room."""
         row = self._cache_bytes() * (self._sizing.longest_prompt + config.decoding.max_tokens)
         if cache_gb or self._device == "cpu":
-            return max(least, min(rows, (cache_gb or CPU_CACHE_GB) * GIB // row))
+            return max(least, min(rows, (cache_gb or ForkedOption.cpu_cache_gb) * GIB // row))
         if not self._longest:
             return least
         room = (self._sizing.device_bytes or math.inf) - self._weights - self._moments() * self._trained
@@ -255,7 +243,7 @@ class Footprint:
         """It takes its share of a GPU, whatever it needs."""
         if self._device == "cpu":
             return self._itemsize * self._shape.parameters + _VLLM_CPU_CACHE
-        options = VllmOptions.read(self._config.rollout.options if uses_vllm(self._config) else {})
+        options = self._config.vllm or VllmOption()
         return max(self.least_for_vllm(), options.memory_fraction * (self._sizing.device_bytes or 0.0))
 
     def _cache_bytes(self) -> int:

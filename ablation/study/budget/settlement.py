@@ -5,13 +5,13 @@ from dataclasses import replace
 from statistics import fmean
 
 from ablation.config import RunConfig
+from ablation.config.support import check_supported
 from ablation.errors import UsageError
 from ablation.study.budget.estimates import divide_budget, shortfall
 from ablation.study.record.plan import with_implementation
 from ablation.study.record.results import BaseResult, Settlement
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
-from ablation.training.support import check_supported
 
 
 def settle(study: Study, base: BaseResult) -> Settlement:

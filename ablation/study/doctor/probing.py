@@ -13,6 +13,7 @@ import torch
 
 from ablation.bench.workload import EndlessPolicy
 from ablation.config import Component, RewardConfig, RunConfig
+from ablation.config.options import UniformOption
 from ablation.errors import Interrupted
 from ablation.gate.rollout import SHAKES
 from ablation.gate.stock import shaker, stock_distributions
@@ -32,7 +33,6 @@ from ablation.tasks.prompts import encode_prompt
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy, save_model, train
-from ablation.training.support import UNIFORM_SAMPLER, uses_vllm
 
 _MIB = 2**20
 _TASK_STEPS = 3  # the first is not timed
@@ -189,10 +189,10 @@ def _longest(study: Study, probe: Probe, scratch: Path, launched: float) -> Prob
         config,
         decoding=replace(config.decoding, stop=()),
         objective=replace(config.objective, mask_truncated=False),
-        sampling=replace(config.sampling, target=UNIFORM_SAMPLER, options={}, levels=()),
+        sampling=replace(config.sampling.using(UniformOption), levels=()),
         reward=RewardConfig(correct=0.0, random=1.0),
     )
-    if uses_vllm(config):  # its own guard would end the run before the gap is recorded
+    if config.vllm:  # its own guard would end the run before the gap is recorded
         config = replace(config, rollout=replace(config.rollout, options=config.rollout.options | {"gap_factor": None}))
     policy, count = load_run_policy(config), config.sampling.prompts_per_step
     vars(policy)["stop_tokens"] = MethodType(EndlessPolicy.stop_tokens, policy)

@@ -30,7 +30,6 @@ from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy
-from ablation.training.support import FORKED_ROLLOUT, uses_trl
 from ablation.training.trainer import build_optimizer
 from ablation.training.update import build_update
 
@@ -93,7 +92,9 @@ def build_components(study: Study, policy: Policy) -> None:
     problems = read_train(study.folder / SPLITS)
     encode = partial(policy.tokenizer.encode, add_special_tokens=False)
     builders = {
-        ("kernel", "update", "objective", "trainer"): lambda config: uses_trl(config) or build_update(config, policy),
+        ("kernel", "update", "objective", "trainer"): lambda config: (
+            config.trainer.option.has_own_parts or build_update(config, policy)
+        ),
         ("objective",): lambda config: build_objective(config.objective, policy.device),
         ("sampling",): lambda config: config.sampling.build(problems, config.sampling, config.seed),
         # Planning has tried these, perhaps on another machine.
@@ -139,7 +140,7 @@ def _entropy_objectives(study: Study) -> tuple[str, ...]:
 
 
 def _try_rollout(config: RunConfig, policy: Policy) -> None:
-    if config.rollout.target == FORKED_ROLLOUT and not uses_trl(config):  # it starts at once, and may refuse the model
+    if config.as_run().rollout.option.shares_prefixes:  # it starts at once, and may refuse the model
         build_rollout(config, policy)
     _bind(config.rollout, policy, config.decoding, config.seed)
 

@@ -11,7 +11,6 @@ from importlib.util import find_spec
 from ablation.config import ModelConfig
 from ablation.config.adapters import unstack
 from ablation.study.record.plan import Plan
-from ablation.training.support import uses_trl
 
 _FOR_EVERY_JOB = ("torch", "transformers", "ablation.study.jobs.checks", "ablation.study.jobs.training")
 _ASK_WITHOUT_CUDA = "PYTORCH_NVML_BASED_CUDA_CHECK"
@@ -24,8 +23,8 @@ def preloads(plan: Plan) -> Iterator[Callable[[], object]]:
     if any(config.model.lora.rank or unstack(config.model).adapters for config in configs):
         modules.append("peft")
     # TRL imports vLLM wherever that is installed, and vLLM looks at the GPUs as it loads.
-    for config in (each for each in configs if not (uses_trl(each) and find_spec("vllm"))):
-        shipped = (part.target for _, part in config.components() if part.target.startswith("ablation."))
+    for config in (each for each in configs if not (each.trainer.option.has_own_parts and find_spec("vllm"))):
+        shipped = (part.target for _, part in config.components() if part.is_shipped)
         modules += [target.rpartition(".")[0] for target in shipped]
     yield from (partial(import_module, name) for name in dict.fromkeys(modules))
     yield partial(_load_classes, plan.config.model)

@@ -10,7 +10,6 @@ from ablation.errors import require, suggest
 from ablation.gate.results import SHARDING
 from ablation.storage.schema import digest
 from ablation.study.record.waves import Arm
-from ablation.training.support import NATIVE_TRAINER, as_run, runs_interpreted, uses_trl, uses_vllm
 
 
 def check_arm(arm: Arm, first: RunConfig) -> None:
@@ -31,7 +30,7 @@ def check_arm(arm: Arm, first: RunConfig) -> None:
 
 def identity(arm: Arm) -> str:
     """Equal for arms that would train alike."""
-    return digest([as_run(config) for config in arm.configs])
+    return digest([config.as_run() for config in arm.configs])
 
 
 def with_baselines(arms: Sequence[Arm], settings: StudyConfig) -> tuple[list[Arm], list[str]]:
@@ -60,7 +59,7 @@ def with_baselines(arms: Sequence[Arm], settings: StudyConfig) -> tuple[list[Arm
 def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
     """Name the options that each stage-1 arm uses. Arms that share an option share its gate job."""
     variants: dict[str, list[object]] = {}
-    engines = {digest(arm.config.rollout) for arm in arms if arm.config.runtime.is_sharded and uses_vllm(arm.config)}
+    engines = {digest(arm.config.rollout) for arm in arms if arm.config.runtime.is_sharded and arm.config.vllm}
     require(
         len(engines) < 2,
         "Under runtime.sharding=fsdp the arms are timed in one process for each device, which has room for one vLLM "
@@ -79,7 +78,7 @@ def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
 
     def gated(arm: Arm) -> Arm:
         gates = tuple(option(arm.config, group) for group in _gated_groups(arm.config))
-        return replace(arm, gates=gates, interpreted=runs_interpreted(arm.config, device))
+        return replace(arm, gates=gates, interpreted=not arm.config.can_be_timed(device))
 
     return [gated(arm) if arm.stage == 1 else arm for arm in arms]
 
@@ -108,7 +107,7 @@ def _demands(config: RunConfig) -> dict[str, int]:
 
 
 def _gated_groups(config: RunConfig) -> tuple[str, ...]:
-    if uses_trl(config):  # it has its own kernel and update
-        return ("trainer", "rollout") if uses_vllm(config) else ("trainer",)
-    own_trainer = () if config.trainer.target == NATIVE_TRAINER else ("trainer",)
+    if config.trainer.option.has_own_parts:
+        return ("trainer", "rollout") if config.vllm else ("trainer",)
+    own_trainer = () if config.trainer.option.is_native else ("trainer",)
     return ("kernel", "update", "rollout", *own_trainer, *((SHARDING,) if config.runtime.is_sharded else ()))

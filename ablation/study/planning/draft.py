@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from ablation.config import RunConfig
+from ablation.config.support import check_supported
 from ablation.errors import UsageError, require
 from ablation.host import machine
 from ablation.records import STEPS, Split
@@ -37,7 +38,6 @@ from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
 from ablation.study.store import read_study
 from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
 from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits, write_splits
-from ablation.training.support import check_supported
 
 _FEW_DEV_ITEMS = 32
 _CPU_PARAMETERS = 5e8  # few would train a larger model without a GPU

@@ -5,10 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from ablation.config import RunConfig
-from ablation.rollout.vllm_limits import TRL_TRAINER
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm, baseline_of
-from ablation.training.support import NATIVE_TRAINER, STOCK_OBJECTIVE, has_exact_engine
 
 _CLIPS = (
     "with objective.minibatches=1 and objective.iterations=1 every update is on policy, so every ratio is 1 and "
@@ -20,7 +18,6 @@ _NO_ADAPTER = "model.lora.rank is 0, so there is no adapter. Raise it"
 _OF_TERMS = {"format_pattern": "format", "overlong_share": "overlong", "random_chance": "random"}
 _CAP = "this engine computes as the trainer does, so there is no gap to correct. It acts with rollout=vllm"
 _FROZEN = "with optimizer.lr=0 the weights never move. Raise it"
-_SHIPPED_OPTIMIZERS = "torch.optim."
 _NOT_SETTINGS = ("name", "import_path")
 
 
@@ -78,17 +75,18 @@ def _settings(config: RunConfig) -> Iterator[tuple[str, Any]]:
 
 def _idle(config: RunConfig, implementations: list[RunConfig], keys: list[str]) -> dict[str, str]:
     """Nothing is known of an objective, an optimizer or a trainer of the user's own."""
-    if config.optimizer.lr == 0 and config.optimizer.target.startswith(_SHIPPED_OPTIMIZERS):
+    if config.optimizer.lr == 0 and config.optimizer.is_torchs:
         return dict.fromkeys(keys, _FROZEN)
-    if any(each.trainer.target not in (NATIVE_TRAINER, TRL_TRAINER) for each in implementations):
+    if not all(each.trainer.is_shipped for each in implementations):
         return {}
-    idle = {"objective.importance_cap": _CAP} if all(map(has_exact_engine, implementations)) else {}
+    is_exact = all(each.rollout.option.has_own_weights is False for each in implementations)
+    idle = {"objective.importance_cap": _CAP} if is_exact else {}
     idle |= {f"reward.{key}": _NO_TERM for key, term in _OF_TERMS.items() if not getattr(config.reward, term)}
     idle |= {} if config.model.lora.rank else dict.fromkeys(("model.lora.alpha", "model.lora.targets"), _NO_ADAPTER)
     objective = config.objective
-    if objective.target == STOCK_OBJECTIVE and not objective.beta:
+    if objective.is_shipped and not objective.beta:
         idle["objective.kl_form"] = _NO_KL
-    if objective.target == STOCK_OBJECTIVE and objective.updates == 1 and objective.ratio_bounds[1] >= 1:
+    if objective.is_shipped and objective.updates == 1 and objective.ratio_bounds[1] >= 1:
         ratios = ["epsilon", "epsilon_high"]
         ratios += [] if objective.ratio_level == "product" else ["ratio_level", "surrogate"]  # it sums the slopes
         idle |= {f"objective.{key}": _CLIPS for key in ratios}

@@ -8,15 +8,14 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from ablation.config import RunConfig
+from ablation.config.options import VllmOption
 from ablation.errors import UsageError
-from ablation.rollout.vllm_limits import VllmOptions
 from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB, Footprint
 from ablation.study.planning.placement import changed
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Plan
 from ablation.study.record.sizing import Sizing
-from ablation.training.support import uses_trl, uses_vllm
 
 _CUDA_CONTEXT = 0.75 * GIB  # of a GPU, beside its tensors
 _CLOSE = 0.9  # of the room; the allocator wastes some of the rest
@@ -75,7 +74,7 @@ def _loads(plan: Plan, host_bytes: float | None, longest: bool) -> Iterator[_Loa
         if host_bytes:
             yield _Load(need.on_node, host_bytes, name, f"the host memory of {where} is", _DOUBT)
     for config in _with_vllm(plan) if card else ():
-        share = VllmOptions.read(config.rollout.options).memory_fraction
+        share = VllmOption.of(config.rollout.options).memory_fraction
         limit = f"rollout.memory_fraction={share:g} gives it"
         if implementation_key(config) not in sizing.corrections:  # or it is known to start
             yield _Load(_least_for_vllm(config, sizing), share * (card or 0), "vLLM", limit)
@@ -120,7 +119,7 @@ def _neutral_remedies(plan: Plan) -> list[_Remedy]:
 def _sharding_remedies(plan: Plan) -> list[_Remedy]:
     """On a CPU the ranks share one memory, and TRL's trainer is not sharded."""
     runtime = plan.config.runtime
-    if plan.device == "cpu" or any(uses_trl(arm.config) for arm in plan.arms):
+    if plan.device == "cpu" or any(arm.config.trainer.option.has_own_parts for arm in plan.arms):
         return []
     counts = sorted(count for count in {runtime.devices, *_SHARD_COUNTS} if count >= runtime.devices)
     return [_setting("runtime", devices=count, sharding="fsdp") for count in counts if count * runtime.nodes > 1]
@@ -141,13 +140,13 @@ def _setting(group: str, **values: Any) -> _Remedy:
 def _engine_key(key: str, value: object) -> _Remedy:
     def change(config: RunConfig) -> RunConfig:
         rollout = replace(config.rollout, options=config.rollout.options | {key: value})
-        return replace(config, rollout=rollout) if uses_vllm(config) else config
+        return replace(config, rollout=rollout) if config.vllm else config
 
     return _Remedy(f"rollout.{key}={str(value).lower()}", change)
 
 
 def _with_vllm(plan: Plan) -> list[RunConfig]:
-    return [arm.config for arm in plan.arms if uses_vllm(arm.config) and (arm.stage == 1 or plan.single)]
+    return [arm.config for arm in plan.arms if arm.config.vllm and (arm.stage == 1 or plan.single)]
 
 
 def _least_for_vllm(config: RunConfig, sizing: Sizing) -> float:

@@ -1,6 +1,7 @@
 """What a job would refuse, found at planning from source files and the model's config, and said all at once."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
@@ -9,7 +10,6 @@ from ablation.errors import suggest
 from ablation.host.source import keywords_of
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm
-from ablation.training.support import FORKED_ROLLOUT, PACKED_UPDATE, uses_trl
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
@@ -42,9 +42,13 @@ def unknown_keys(arms: Sequence[Arm]) -> list[str]:
         for group, part in config.components():
             if not part.options:
                 continue
-            if (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is None:
+            if part.is_shipped:
+                own = [each.name for each in fields(part.option)]
+            elif (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is not None:
+                own = taken[_GIVEN.get(group, 0) :]
+            else:
                 continue
-            known = {*taken[_GIVEN.get(group, 0) :], *(key for key in to_plain(part) if key not in part.options)}
+            known = {*own, *(key for key in to_plain(part) if key not in part.options)}
             known -= {"_target_", "name", "import_path"}
             found += [
                 f"{group}={part.name} has no key '{group}.{key}'. {suggest(key, known) if known else 'It takes none.'}"
@@ -70,9 +74,9 @@ def refused_fast_paths(arms: Sequence[Arm], architecture: dict[str, Any]) -> lis
 
 
 def _plain_options(config: RunConfig) -> Iterator[str]:
-    if not uses_trl(config):
-        yield from ["update=dense"] if config.update.target == PACKED_UPDATE else []
-        yield from ["rollout=transformers"] if config.rollout.target == FORKED_ROLLOUT else []
+    config = config.as_run()
+    yield from ["update=dense"] if config.update.option.shares_prefixes else []
+    yield from ["rollout=transformers"] if config.rollout.option.shares_prefixes else []
 
 
 def _own_mixing(architecture: dict[str, Any]) -> str | None:

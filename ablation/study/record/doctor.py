@@ -8,7 +8,6 @@ from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.storage.files import read_json
 from ablation.storage.schema import digest, from_plain, to_plain
-from ablation.training.support import as_run
 
 DOCTOR = "doctor.json"
 
@@ -54,7 +53,7 @@ class Examination:
 
 
 def implementation_key(config: RunConfig) -> str:
-    return digest(as_run(config).stage_settings(1))
+    return digest(config.as_run().stage_settings(1))
 
 
 def setup_of(config: RunConfig) -> dict[str, Any]:

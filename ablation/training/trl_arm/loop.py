@@ -16,9 +16,7 @@ from ablation.records import Group, Tokens, mean_or_none
 from ablation.rollout.drift import DriftGuard
 from ablation.rollout.vllm import gap_bound
 from ablation.rollout.vllm_engine import shut_down
-from ablation.rollout.vllm_limits import VllmOptions
 from ablation.training.ranks import Ranks
-from ablation.training.support import uses_vllm
 from ablation.training.trainer import Learned, Score, StepWork
 from ablation.training.trl_arm.settings import grpo_settings
 from ablation.training.trl_arm.stock import StepInput, TimedGRPOTrainer
@@ -32,10 +30,10 @@ class TrlLoop(TrainerCallback):
         self.settings = grpo_settings(config, policy, prompt_tokens)
         self.stock = TimedGRPOTrainer(config, policy, optimizer, self.settings, self._folder.name)
         self.stock.add_callback(self)
-        self._drift = DriftGuard(config, policy, "TRL's vLLM" if uses_vllm(config) else "TRL's generation")
+        self._drift = DriftGuard(config, policy, "TRL's vLLM" if config.vllm else "TRL's generation")
         self._gap_bound = None
-        if uses_vllm(config):
-            self._gap_bound = gap_bound(policy, config.decoding, VllmOptions.read(config.rollout.options))
+        if config.vllm:
+            self._gap_bound = gap_bound(policy, config.decoding, config.vllm)
 
     def run(self, inputs: Iterable[StepInput], record: Callable[[StepWork], None]) -> None:
         """Take a step for each input. An input is asked for only once the step before it has been recorded."""
@@ -60,7 +58,7 @@ class TrlLoop(TrainerCallback):
         return steps[0]
 
     def close(self) -> None:
-        if uses_vllm(self._config) and self._ranks.count == 1 and not self.stock.shared_engine:
+        if self._config.vllm and self._ranks.count == 1 and not self.stock.shared_engine:
             shut_down(self.stock.vllm_generation.llm)
         self._folder.cleanup()
 

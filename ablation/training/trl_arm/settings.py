@@ -5,14 +5,12 @@ from typing import Any
 import torch
 
 from ablation.config import RunConfig
+from ablation.config.options import TrlOption
 from ablation.model.policy import Policy
 from ablation.rollout.vllm_engine import engine_arguments
-from ablation.rollout.vllm_limits import VllmOptions
-from ablation.training.support import uses_vllm
 
 LOSS_TYPES = {"completion": "grpo", "max_tokens": "dr_grpo", "token": "dapo"}
 # On the CPU, TRL was quickest with 1,100 to 1,300 tokens. The GPU's figure has not been tuned.
-MICRO_BATCH_TOKENS = {"cpu": 1400, "cuda": 8192}
 UNTIL_STOPPED = 10**9
 
 
@@ -21,7 +19,7 @@ def micro_batch_rows(config: RunConfig, device: torch.device, prompt_tokens: int
     if chosen := config.trainer.options.get("micro_batch"):
         return chosen
     rows = _rows_per_device(config)
-    fitting = (config.update.token_budget or MICRO_BATCH_TOKENS[device.type]) // (
+    fitting = (config.update.token_budget or TrlOption.token_budgets[device.type]) // (
         prompt_tokens + config.decoding.max_tokens
     )
     return max(size for size in range(1, max(1, fitting) + 1) if rows % size == 0)
@@ -109,15 +107,15 @@ def _generation(config: RunConfig) -> dict[str, Any]:
         "min_p": None,
         "repetition_penalty": 1.0,
         "use_transformers_continuous_batching": False,
-        "use_vllm": uses_vllm(config),
+        "use_vllm": config.vllm is not None,
     }
 
 
 def engine_settings(config: RunConfig, policy: Policy) -> dict[str, Any] | None:
     """The arguments of vLLM, if it is used."""
-    if not uses_vllm(config):
+    if not config.vllm:
         return None
-    return engine_arguments(policy, config.decoding, config.seed, VllmOptions.read(config.rollout.options))
+    return engine_arguments(policy, config.decoding, config.seed, config.vllm)
 
 
 def _colocation(engine: dict[str, Any] | None) -> dict[str, Any]:

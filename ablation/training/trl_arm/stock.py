@@ -30,7 +30,6 @@ from ablation.rollout.generate import LogprobRecorder, stop_criteria
 from ablation.rollout.vllm_engine import start_llm, wake
 from ablation.rollout.vllm_shared import shared_engine
 from ablation.rollout.vllm_stops import stopping_by
-from ablation.training.support import uses_vllm
 from ablation.training.trainer import Sampled
 from ablation.training.trl_arm.settings import engine_settings
 
@@ -55,13 +54,13 @@ class TimedGRPOTrainer(GRPOTrainer):
         self.stops = sorted(self._stop_rule.tokens)
         self.device = policy.device
         # One autocast around a whole rollout casts each weight once, as in the native engines.
-        self._generating = nullcontext if uses_vllm(config) else policy.autocast
+        self._generating = nullcontext if config.vllm else policy.autocast
         revision = policy.revision
         self._objective = config.objective
         arguments = GRPOConfig(
             output_dir=folder,
             generation_kwargs={"ignore_eos": True, "stop_token_ids": self.stops, "detokenize": False}
-            if uses_vllm(config)
+            if config.vllm
             else {"eos_token_id": self.stops, "use_cache": True},
             # TRL says that it ignores these, and then loads its reference model with them.
             model_init_kwargs={"revision": revision} if revision and config.objective.beta else None,

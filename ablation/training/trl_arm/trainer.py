@@ -6,6 +6,7 @@ from typing import Any
 import trl
 
 from ablation.config import RunConfig
+from ablation.config.support import check_runnable
 from ablation.model.policy import Policy
 from ablation.records import Group, Problem, Tokens
 from ablation.rewards.grader import Grader
@@ -15,7 +16,6 @@ from ablation.storage.files import write_json
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.progress import Progress
 from ablation.training.ranks import Ranks
-from ablation.training.support import check_runnable
 from ablation.training.trainer import Learned, Sampled, Score, StepWork, Trainer
 from ablation.training.trl_arm.loop import TrlLoop
 from ablation.training.trl_arm.stock import StepInput

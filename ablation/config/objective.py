@@ -1,0 +1,55 @@
+"""The objective's keys. `loss/` gives each its meaning, and a file in `conf/objective/` names a set of values."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ablation.config.component import Component
+from ablation.errors import at_least
+
+_CISPO_CAP = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectiveConfig(Component):
+    std_scaling: bool = True
+    reduction: Literal["completion", "max_tokens", "token"] = "completion"
+    epsilon: float = 0.2
+    epsilon_high: float | None = None  # null is `epsilon`, or CISPO's usual cap
+    beta: float = 0.0
+    iterations: int = 1
+    mask_truncated: bool = False
+    importance_cap: float | None = None  # weigh tokens by min(trainer / engine probability, cap); null is off
+    minibatches: int = 1  # optimizer steps that a rollout is split into
+    entropy_bonus: float = 0.0
+    # A token's own ratio, its completion's geometric mean, or its completion's product.
+    ratio_level: Literal["token", "sequence", "product"] = "token"
+    surrogate: Literal["clipped", "cispo"] = "clipped"
+    leave_one_out: bool = False  # a reward's baseline is the mean of the others
+    # In the loss; there, and weighed by the token's ratio; or taken off the reward.
+    kl_form: Literal["loss", "weighted", "reward"] = "loss"
+
+    @property
+    def updates(self) -> int:
+        """Optimizer steps on each rollout. All but the first are off policy."""
+        return self.iterations * self.minibatches
+
+    @property
+    def upper_epsilon(self) -> float:
+        """`epsilon_high`, or else the surrogate's own default."""
+        if self.epsilon_high is not None:
+            return self.epsilon_high
+        return _CISPO_CAP if self.surrogate == "cispo" else self.epsilon
+
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        """As in TRL, `epsilon_high` is the bound itself under CISPO."""
+        if self.surrogate == "cispo":
+            return 0.0, self.upper_epsilon
+        return 1 - self.epsilon, 1 + self.upper_epsilon
+
+    def __post_init__(self) -> None:
+        at_least(1, objective__minibatches=self.minibatches)
+        at_least(0, objective__entropy_bonus=self.entropy_bonus)
+        at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
+        at_least(0, objective__beta=self.beta)
+        at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
