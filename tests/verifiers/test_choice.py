@@ -68,6 +68,9 @@ CHOOSES_C = [
     "答案\uff1aC",
     "A 太小。答案是\uff08C\uff09\uff0c因为 B 是奇数。",
     "故选C。",
+    "Answer: Answer: C",
+    "Answer: C. It isn't A or B.",
+    "Answer: (C). (A) is too small and (B) too big.",
 ]
 CHOOSES_NONE = [
     "",
@@ -112,6 +115,7 @@ CHOOSES_NONE = [
     "Take the parts in turn.\n(c) The sum is 18.",
     "Answer: (a) 6 kg (b) 2 m/s",
     "Answer: The answer is A or C.",
+    "Answer: (C). (A) is also correct.",
     "Answer: C, but I can't rule out A",
     "Answer: C, I can't decide between it and A",
     "Answer: (C) *(or maybe A)*",

@@ -42,6 +42,8 @@ def test_a_list_is_one_answer_in_its_order(answer, right, wrong):
         "<answer>\ntrue\ntrue\nfalse\n</answer>",
         "24 is even.\nSo the values are true, true, false.",
         "Result: true, true, false",
+        "Checking each gives true, true, false.",
+        "```\n[true, true, false]\n```",
     ],
 )
 def test_a_list_may_fill_lines_or_end_a_sentence(completion):

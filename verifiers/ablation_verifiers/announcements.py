@@ -23,7 +23,7 @@ _VERB = re.compile(
 _EARLIER_SENTENCES = re.compile(r"(?s:.*)(?:\n|[.!?]\s)")
 _PLAIN_LEAD = re.compile(
     r"(?:\\text(?:bf)?|[\W\d_]|\b(?:so|thus|therefore|hence|here is|here's|the|my|our|final|correct|short|exact"
-    r"|best|numerical|numeric)\b)*+",
+    r"|best|numerical|numeric|answer(?=:\W*$))\b)*+",
     re.IGNORECASE,
 )
 _SENTENCE_LEAD = re.compile(r"(?:^\W*|\b(?:the|my|our|final|correct|right|best)[*_ ]+)$", re.IGNORECASE)
@@ -134,17 +134,23 @@ def _after_chinese(text: str, word: re.Match[str], words: bool) -> _Announcement
     said = line[1].strip("* ")
     if words:  # as it was written, since `exact` compares its punctuation
         said = text[start + line.start(1) : start + line.end(1)].strip("* ")
-        is_label = not _CHINESE_WORDS.search(said.replace("选项", ""))
-        said = said.replace("选项", "").translate(_CHINESE_PUNCTUATION) if is_label else said
-        return _Announcement(said, is_firm=is_label or ":" in line[0])
-    pieces = _CHINESE_WORDS.split(said)
+        letters = said.replace("选项", "").replace("和", ",").translate(_CHINESE_PUNCTUATION)
+        is_choice = letters.isascii() and letters.isupper()
+        return _Announcement(letters if is_choice else said, is_firm=is_choice or ":" in line[0])
+    heads_working = said.startswith(("1. ", "首先", "先", "设")) or (
+        "=" in said and "=" in text[start + line.end() :][:_REACH]
+    )
+    if heads_working:
+        return None
+    pieces = _CHINESE_WORDS.split(said.replace("负", "-"))
     if said.count("$") > 1 and "\\text" in said:
         pieces = [piece.replace("$", "") for piece in pieces]
-    values = [piece.strip(" ,.*") for piece in pieces if any(map(str.isalnum, piece))]
+    values = [piece.lstrip(" ,*").rstrip(" ,.*(") for piece in pieces if any(map(str.isalnum, piece))]
     if not values:
         return None
-    ends_on_it = not pieces[0] and not any(joint in said for joint in "或和到至")
-    return _Announcement("" if "不" in said else values[-1] if ends_on_it else ", ".join(values))
+    ends_on_it = not pieces[0] and not any(joint in said for joint in ("或", "和", "到", "至", "可能"))
+    is_no_value = any(word in said for word in ("不", "大于", "小于", "分之"))
+    return _Announcement("" if is_no_value else values[-1] if ends_on_it else ", ".join(values))
 
 
 def _is_heading(text: str, start: int, words: bool) -> bool:

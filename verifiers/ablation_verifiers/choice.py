@@ -29,7 +29,8 @@ _OFFERED = re.compile(rf"(?:(?i:{OR}|{MIGHT_BE})|\band(?= \(?[A-Z]\)))[\s,]*{_LE
 _ANOTHER_LABEL = re.compile(r"(?:^|[\s,;])\(?[A-Z]\)|[\d,;] [A-Z]\. ")
 _DISMISSAL = re.compile(
     r"\b(?:because|since|as|not|both|neither|either|than|while|whereas|never|rul(?:es|ing) out|eliminating"
-    r"|excluding)\b|(?:n.t|cannot) be\b|(?<! [A-Z])\. ",
+    r"|excluding)\b|(?:n.t|cannot) be\b|\bisn.t\b"
+    r"|(?-i:\(?\b[A-Z]\)? (?:is|was|would|does)\b(?! (?:be )?(?:also|correct|right|true|possible|the)))|(?<! [A-Z])\. ",
     re.IGNORECASE,
 )
 _UNDECIDED = r"n.t (?:rule out|exclude|eliminate|decide|tell|sure)\b.*?"

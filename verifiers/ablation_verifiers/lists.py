@@ -20,7 +20,6 @@ _BRACKETS = (("[", "]"), ("(", ")"), (r"\{", r"\}"))
 _NAME = re.compile(rf"(?!(?:{FUNCTIONS}|oo|infinity)\b)[^\W\d_]{{2,}}\d*(?:[ '-][^\W_]+)*")
 # The digits that `\log_2 8` and `\frac 1 2` take as arguments are passed over.
 _SIDE_BY_SIDE = re.compile(r"[\^_] ?\d+|\\[dt]?frac ?\d ?\d|\\sqrt ?\d|(?P<spaced>\d \.?\d)")
-_SEPARATOR = re.compile(r" ?[,;] ?(?:and )?| and ")
 
 
 class ItemList(NamedTuple):
@@ -81,9 +80,10 @@ def _readings(completion: str) -> list[str]:
     mark = find_mark(text, words=True)
     if mark and mark.is_whole:
         return [mark.text]
+    text = without_markup(text[-2 * MAX_ANSWER_LENGTH :])
     readings = stated_words(mark) if mark else [text, text.rpartition("\n")[2]]
-    sentences = [without_markup(reading).replace(": ", " is ") for reading in readings[1:]]
-    return [*readings, *map(predicate, sentences)]
+    sentences = (reading.replace(verb, " is ") for reading in readings[1:] for verb in (": ", " gives ", " get "))
+    return [*readings, *map(predicate, dict.fromkeys(sentences))]
 
 
 def _given_items(reading: str, like: tuple[Item, ...]) -> tuple[Item, ...]:
@@ -92,7 +92,8 @@ def _given_items(reading: str, like: tuple[Item, ...]) -> tuple[Item, ...]:
     inside = _inside_brackets(_plain(", ".join(filter(None, lines))).replace("[, ", "[").replace(", ]", "]"))
     words = [item for item in like if isinstance(item, str)]
     spaces = max((word.count(" ") for word in words), default=0)
-    parts = inside.split(",") if any(" and " in word for word in words) else _SEPARATOR.split(inside)
+    has_and = any(" and " in word for word in words)
+    parts = (inside if has_and else inside.replace(", and ", ",").replace(" and ", ",")).replace(";", ",").split(",")
     if not spaces and (len(parts) == 1 or not words):
         parts = [part for text in parts for part in text.split()]
     if not words and len(spaced := inside.replace(", ", " ").split()) == len(like):  # `1,000 2,000`
