@@ -4,9 +4,18 @@ import re
 from collections import deque
 from typing import NamedTuple
 
-from ablation_verifiers.hedges import CORRECTION, OR
+from ablation_verifiers.hedges import CORRECTION, CORRECTS, OR
 from ablation_verifiers.notation import MAX_ANSWER_LENGTH
-from ablation_verifiers.prose import first_word, hide_maths, is_sentence, leads_on, lines_of, starts_with_word
+from ablation_verifiers.prose import (
+    BULLET,
+    first_word,
+    has_digit,
+    hide_maths,
+    is_sentence,
+    leads_on,
+    lines_of,
+    starts_with_word,
+)
 from ablation_verifiers.remarks import before_remark, without_preamble, without_remark
 
 _MAX_CANDIDATES = 40  # each costs a bounded time, and so do they all
@@ -38,7 +47,6 @@ _GOES_ON = re.compile(
     re.IGNORECASE,
 )
 _QUALIFIER = re.compile(r"\W*(?:not|either|between|at least|at most|(?:less|more|greater) than)\b", re.IGNORECASE)
-_CORRECTION = re.compile(CORRECTION, re.IGNORECASE)
 _NUMBERING = (
     r"(?:\(?\d{1,2}(?:\.\d)?(?P<stop>[.):])|\d{1,2} [-\N{EN DASH}](?= [A-Z][a-z])|\d\.\d(?= [A-Z][a-z]+ )"
     r"|\d\ufe0f?\N{COMBINING ENCLOSING KEYCAP}"
@@ -56,7 +64,6 @@ _NO_VALUE = re.compile(
     r"\W*(yes|no|true|false|none|unknown|undefined|impossible)[*.,! \r]*(?:$|\(|because|since)", re.IGNORECASE
 )
 _OR_BELOW = re.compile(rf"\W*{OR}\W*\w", re.IGNORECASE)
-_ITEM = re.compile(r"^[ \t]*[-*•][ \t]+", re.MULTILINE)
 _PARAGRAPH_END = re.compile(r"\n[ \t\r]*\n")
 
 _HAN = "[\u4e00-\u9fff]"
@@ -113,7 +120,7 @@ def _after_the_word(text: str, word: re.Match[str], words: bool) -> _Announcemen
         return None
     end = link.end() - is_heading
     said = _said(text, word.start() - len(lead) * is_plain, end, words)
-    corrects = _CORRECTION.search(text, max(0, word.start() - 80), word.start())
+    corrects = CORRECTS.search(text, max(0, word.start() - 80), word.start())
     if has_colon and (is_plain or is_final):
         return _Announcement(said, is_firm=bool(said or corrects))
     if not said or (not words and starts_with_word(without_preamble(said[:_REACH])) and not _QUALIFIER.match(said)):
@@ -156,7 +163,7 @@ def _after_chinese(text: str, word: re.Match[str], words: bool) -> _Announcement
 def _is_heading(text: str, start: int, words: bool) -> bool:
     line, _, below = text[start : start + _REACH].partition("\n")
     if numbered := _NUMBERED_HEADING.match(line):
-        is_remark = numbered["stop"] == "." and line.rstrip().endswith(".") and not re.search(r"\d", below)
+        is_remark = numbered["stop"] == "." and line.rstrip().endswith(".") and not has_digit(below)
         return not is_remark and bool(below.strip() or not words)
     if not below.strip():
         return False
@@ -174,7 +181,7 @@ def _said(text: str, start: int, end: int, words: bool) -> str:
     if not words and (no_value := _NO_VALUE.match(line)):  # what follows is a remark, and no working
         return no_value[1]
     if not line.strip():
-        rest = _ITEM.sub("", below).strip()
+        rest = BULLET.sub("", below).strip()
         line = rest.partition("\n")[0]
         stretch = _paragraph(rest)
     elif not below.strip():

@@ -2,12 +2,11 @@ r"""Reads the last `\boxed{}`."""
 
 import re
 
-from ablation_verifiers.hedges import OR, joins_boxes, together, with_rival
+from ablation_verifiers.hedges import joint_of_boxes, together, with_rival
 from ablation_verifiers.notation import MAX_ANSWER_LENGTH
 
 _LAST_BOX = re.compile(r"(?s:.*)(\\(?:boxed|fbox))(?![a-zA-Z])")
 _OPENING = re.compile(r"\s*\{| +(?P<braceless>[^\s$]+)")
-_OR = re.compile(OR, re.IGNORECASE)
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 
 
@@ -25,9 +24,9 @@ def boxed_answer(text: str, *, rivals: bool = True, words: bool = False) -> str 
     floor = max(0, box.start(1) - MAX_ANSWER_LENGTH)
     while answers[0].strip() and (earlier := _LAST_BOX.match(text, floor, box.start(1))):
         content, end = _content(text, earlier.end())
-        if not joins_boxes(text[end : box.start(1)]):
+        if not (joint := joint_of_boxes(text[end : box.start(1)])):
             break
-        is_offer = is_offer or bool(_OR.search(text, end, box.start(1)))
+        is_offer = is_offer or joint == "or"
         answers, box = [content, *answers], earlier
     answer = together(answers, " or " if words and is_offer else ", ").strip()
     return answer if len(answer) <= MAX_ANSWER_LENGTH else ""

@@ -9,22 +9,26 @@ MIGHT_BE = r"\b(?:(?:could|might|may) (?:also |well )?be|can also be|alternative
 CORRECTION = r"\b(?:wait|actually|oops|sorry|correction|mistake|wrong|incorrect|no[,.!])"
 
 _FILLER = r"(?:[\s$*(){}]|\\[()\[\],; ]|\\q?quad|\\text)*+"
-_BETWEEN_BOXES = re.compile(rf"{_FILLER}(?:(?:,{_FILLER})?(?:{OR}|and)|,){_FILLER}(?:[a-z] ?= ?)?", re.IGNORECASE)
+_BETWEEN_BOXES = re.compile(
+    rf"{_FILLER}(?:(?:,{_FILLER})?(?:(?P<offer>{OR})|and)|,){_FILLER}(?:[a-z] ?= ?)?", re.IGNORECASE
+)
 _OFFER = re.compile(rf"{OR}|{MIGHT_BE}|\botherwise\b|^\W*(?:and\W*)?$", re.IGNORECASE)
-_CORRECTION = re.compile(CORRECTION, re.IGNORECASE)
+CORRECTS = re.compile(CORRECTION, re.IGNORECASE)
 _RIVAL = re.compile(
     rf"{_FILLER},?{_FILLER}(?i:{OR}){_FILLER}(-?\d++(?:[./]\d+)?+|[A-Z])[$)*]*(?:[.?](?!\d)|[ \t]*$|[\n<])"
 )
 _MAX_GAP = 80
 
 
-def joins_boxes(gap: str) -> bool:
-    return bool(_BETWEEN_BOXES.fullmatch(gap))
+def joint_of_boxes(gap: str) -> str | None:
+    """The "or" or the "and" that the text between two boxes comes to. None if the second replaces the first."""
+    found = _BETWEEN_BOXES.fullmatch(gap)
+    return ("or" if found["offer"] else "and") if found else None
 
 
 def joins_tags(gap: str) -> bool:
     """Whether the text between two tags leaves both standing. Otherwise the second replaces the first."""
-    return len(gap) <= _MAX_GAP and bool(_OFFER.search(gap)) and not _CORRECTION.search(gap)
+    return len(gap) <= _MAX_GAP and bool(_OFFER.search(gap)) and not CORRECTS.search(gap)
 
 
 def with_rival(answer: str, text: str, end: int) -> list[str]:

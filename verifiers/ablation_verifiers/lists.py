@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ablation_verifiers.marks import find_mark
 from ablation_verifiers.notation import MAX_ANSWER_LENGTH, Number, read_number, undress, without_fonts
-from ablation_verifiers.prose import FUNCTIONS
+from ablation_verifiers.prose import BULLET, FUNCTIONS
 from ablation_verifiers.remarks import without_markup
 from ablation_verifiers.statements import predicate, stated_words
 from ablation_verifiers.tags import after_thinking
@@ -88,7 +88,7 @@ def _readings(completion: str) -> list[str]:
 
 def _given_items(reading: str, like: tuple[Item, ...]) -> tuple[Item, ...]:
     """The items of `reading`, or none unless they are of the kinds that `like` has."""
-    lines = [line.strip().removeprefix("- ").rstrip(",") for line in reading.splitlines()]
+    lines = [BULLET.sub("", line).strip().rstrip(",") for line in reading.splitlines()]
     inside = _inside_brackets(_plain(", ".join(filter(None, lines))).replace("[, ", "[").replace(", ]", "]"))
     words = [item for item in like if isinstance(item, str)]
     spaces = max((word.count(" ") for word in words), default=0)

@@ -18,7 +18,7 @@ from ablation_verifiers.notation import (
     without_fonts,
     without_unit,
 )
-from ablation_verifiers.prose import first_word
+from ablation_verifiers.prose import first_word, has_digit
 from ablation_verifiers.references import (
     Answers,
     announced_reference,
@@ -184,7 +184,7 @@ def _bare(answer: str) -> str:
     bare = bare_reference(answer)
     if box_or_hashes(answer) is not None:
         return bare
-    is_tagged_sentence = "</" in answer and bare.count(" ") > 2 and re.search(r"\d", bare) and first_word(bare)
+    is_tagged_sentence = "</" in answer and bare.count(" ") > 2 and has_digit(bare) and first_word(bare)
     stated = is_tagged_sentence and stated_reference(bare)
     return announced_reference(bare) or stated or bare
 

@@ -15,9 +15,7 @@ _SYMBOLS = str.maketrans(
     | {"\N{FRACTION SLASH}": "/", "π": r"\pi ", "∞": r"\infty ", "±": r"\pm "}
     | {"∈": r"\in ", "≤": r"\le ", "≥": r"\ge ", "≠": r"\ne ", "\N{UNION}": r"\cup "}
 )
-_SUPERSCRIPT = re.compile("[⁰¹²³⁴-⁹⁻]+")
-_SUBSCRIPT = re.compile("[₀-₉]+")
-_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_SMALL_DIGITS = re.compile("([⁰¹²³⁴-⁹⁻]+)|([₀-₉]+)|[¼-¾⅐-⅞]")
 _ROOT = re.compile(r"√\s*(\d+(?:\.\d+)?|[a-z]|\([^()]*\))")
 _CODE_POWER = re.compile(r"(?<=[\da-z)])(?<![a-z]{2})\*\*(\d++)(?![.,]\d|[^*]{0,20}(?<=\w)\*\*(?!\d))")
 _BRACKETED_DIGITS = re.compile(r"\(([\dA-F]+)\)(?=_\{?\d)")
@@ -51,15 +49,15 @@ _VALUE = re.compile(
 SCALES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _PERCENT = re.compile(r"\s*(?:\\?%|per ?cent\b)")
 _UNIT_WORDS = re.compile(r"(?:[\s/.-]|[^\W\d_]|\^\{?-?[123]\}?)*")
-_SHORT_UNIT = re.compile("(?i:[kcmn]?m|[km]?g|m?[sl]|hr?|ft|in|yd|mi|lb|oz|sq|k[wj]|hz|pa|of|an?|st|nd|rd|th)|[NJVWK]")
+_SHORT_UNITS = "m km cm mm nm g kg mg s ms l ml h hr ft in yd mi lb oz sq kw kj hz pa of a an st nd rd th"
+_CAPITAL_UNITS = "N J V W K"
 # Words that change the value before them, or offer another.
-_NOT_A_UNIT = re.compile(
-    r"and|not|maybe|perhaps|plus|minus|times|over|point|squared|cubed|factorial|sqrt|root|sin|cos|tan|log|exp|abc|xyz"
-    r"|half|halves|(?:third|fourth|fifth|tenth|hundredth)s?|least|most|one|two|three|four|five|six|seven|eight|nine|ten"
-)
-_NOT_IN_BRACKETS = re.compile(
-    "or|not?|wrong|incorrect|maybe|perhaps|possibly|least|most|squared|cubed|factorial|sqrt|sin|cos|tan|log"
-)
+_NEVER_A_UNIT = "not maybe perhaps least most squared cubed factorial sqrt sin cos tan log"
+_NOT_A_UNIT = (
+    f"{_NEVER_A_UNIT} and plus minus times over point root exp abc xyz half halves third thirds fourth fourths fifth "
+    "fifths tenth tenths hundredth hundredths one two three four five six seven eight nine ten"
+).split()
+_NOT_IN_BRACKETS = f"{_NEVER_A_UNIT} or no wrong incorrect possibly".split()
 _PLAIN_UNIT = re.compile(r"(?:(?<=[\d}])|(?<=\\pi)) (?:[kcm]m|kg|ft|mph|sq ft)(?:\^\{?[23]\}?)?$")
 
 
@@ -78,15 +76,18 @@ class Number(NamedTuple):
 def to_latex(text: str) -> str:
     """Unicode maths as LaTeX, with digits grouped by commas. NFKC would not do: it turns 2² into 22."""
     if not text.isascii():
-        text = _SUPERSCRIPT.sub(lambda found: f"^{{{unicodedata.normalize('NFKC', found[0])}}}", text)
-        text = _SUBSCRIPT.sub(lambda found: f"_{{{unicodedata.normalize('NFKC', found[0])}}}", text)
-        text = _VULGAR_FRACTION.sub(lambda found: f" {unicodedata.normalize('NFKC', found[0])}", text)
+        text = _SMALL_DIGITS.sub(_at_full_size, text)
         text = _ROOT.sub(r"\\sqrt{\1}", text).translate(_SYMBOLS)
     if "**" in text:
         text = _CODE_POWER.sub(r"^{\1}", text)
     if ")_" in text:
         text = _BRACKETED_DIGITS.sub(r"\1", text)
     return _GROUP_SEPARATOR.sub(",", text)
+
+
+def _at_full_size(found: re.Match[str]) -> str:
+    digits = unicodedata.normalize("NFKC", found[0])
+    return f"^{{{digits}}}" if found[1] else f"_{{{digits}}}" if found[2] else f" {digits}"
 
 
 def undress(text: str) -> str:
@@ -122,8 +123,8 @@ def without_bracketed_unit(text: str) -> str:
     if is_argument or "\\" in unit.replace("\\%", ""):
         return text
     is_named = any(len(word) > 2 and word not in ("abc", "xyz") for word in words)
-    is_symbol = all(_SHORT_UNIT.fullmatch(word) for word in words) and bool(found["space"] or len(unit) > 1)
-    is_unit = (is_named or is_symbol) and not any(_NOT_IN_BRACKETS.fullmatch(word.lower()) for word in words)
+    is_symbol = all(map(_is_short_unit, words)) and bool(found["space"] or len(unit) > 1)
+    is_unit = (is_named or is_symbol) and not any(word.lower() in _NOT_IN_BRACKETS for word in words)
     if not is_unit or (not is_named and re.search("[ ]-|-[ a-z]", unit)):
         return text
     return text[: found.start()] + ("%" if unit.strip("\\ ") in ("%", "percent") else "")
@@ -168,6 +169,10 @@ def _magnitude(found: re.Match[str]) -> Fraction | None:
     return part("whole", "whole2") + part("top", "top1", "top2") / bottom if bottom else None
 
 
+def _is_short_unit(word: str) -> bool:
+    return word.lower() in _SHORT_UNITS.split() or word in _CAPITAL_UNITS.split()
+
+
 def _is_unit(text: str) -> bool:
     """Short words are units only if they are known ones: `2x`, `3i` and `2 pi` are not 2 or 3."""
     if text in ("", " times"):
@@ -175,6 +180,4 @@ def _is_unit(text: str) -> bool:
     words = re.findall(r"[^\W\d_]+", text)
     if words == ["a"] or not _UNIT_WORDS.fullmatch(text) or re.match(r"\s*[\^/-]|[a-zA-Z](?![a-zA-Z])", text):
         return False
-    return all(
-        _SHORT_UNIT.fullmatch(word) or (len(word) > 2 and not _NOT_A_UNIT.fullmatch(word.lower())) for word in words
-    )
+    return all(_is_short_unit(word) or (len(word) > 2 and word.lower() not in _NOT_A_UNIT) for word in words)

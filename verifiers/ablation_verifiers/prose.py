@@ -5,6 +5,7 @@ import re
 FUNCTIONS = r"(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?|log|ln|exp|sqrt|abs|gcd|lcm|mod|pi|inf|infty|theta|alpha|beta"
 HIDDEN = "\0"
 LAYOUT = r"\\(?:begin|end)\{(?:equation|eqnarray|displaymath|align|aligned|gather)\*?\}"
+BULLET = re.compile(r"^[ \t]*[-*•][ \t]+", re.MULTILINE)
 _MAX_UNIT_WORDS = 3
 
 # A run of letters is a product if it touches an operator, has no vowel, or spells the alphabet.
@@ -41,6 +42,10 @@ def hide_maths(text: str) -> str:
     for start, end in maths_spans(text):
         text = text[:start] + HIDDEN * (end - start) + text[end:]
     return _hide_commands(text)
+
+
+def has_digit(text: str) -> bool:
+    return any(map(str.isdecimal, text))
 
 
 def first_word(text: str) -> re.Match[str] | None:

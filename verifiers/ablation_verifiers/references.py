@@ -15,7 +15,8 @@ from ablation_verifiers.verdict import Outcome, Verdict
 
 Answers = str | Sequence[str]
 
-_MISSING = re.compile(r"#?N/A|<NA>|NaN|null|#(?:REF|VALUE|NUM|NAME|DIV/0)[!?]", re.IGNORECASE)
+_SPREADSHEET_ERRORS = {f"#{name}{stop}" for name in ("REF", "VALUE", "NUM", "NAME", "DIV/0") for stop in "!?"}
+_MISSING = {"N/A", "#N/A", "<NA>", "NAN", "NULL", *_SPREADSHEET_ERRORS}
 # On purpose this shares nothing with `read_number`: it is the second opinion that the self-check needs.
 _ANNOTATED_NUMBER = re.compile(
     r"(-?\d[\d,]*(?:\.\d+)?(?:/\d+)?)(?<!,)([\s,;:(\[][^\d\\=+*^!]*[^\W\d_]{3}[^\d\\=+*^!]*)"
@@ -48,7 +49,7 @@ def bare_reference(answer: str) -> str:
     bare = answer.strip() if marked is None else marked
     if not bare:
         raise ValueError("is blank" if marked is None else "has an empty or unclosed \\boxed{}, <answer> or ####")
-    if _MISSING.fullmatch(bare):
+    if bare.upper() in _MISSING:
         raise ValueError(f"{bare!r} marks a missing value")
     return bare
 

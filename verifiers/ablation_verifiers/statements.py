@@ -10,9 +10,11 @@ from ablation_verifiers.hedges import OR, together
 from ablation_verifiers.marks import Mark
 from ablation_verifiers.notation import MAX_ANSWER_LENGTH, SCALES, read_number
 from ablation_verifiers.prose import (
+    BULLET,
     HIDDEN,
     LAYOUT,
     first_word,
+    has_digit,
     hide_maths,
     is_sentence,
     leads_on,
@@ -32,7 +34,6 @@ _MAX_AFTERTHOUGHT = 400  # a check with more text than this after it is a step o
 
 _LAYOUT = re.compile(rf"{LAYOUT}|&(?==)|(?<==)&")
 _SPOKEN_SIGN = re.compile(r"^(?:[Nn]egative|[Mm]inus) (?=\d)")
-_ITEM = re.compile(r"^[-*•] +")
 _ASSIGNMENT = re.compile(r"\W*[a-zA-Z](?:_\w)? ?=[^=]*")
 _AFTERTHOUGHT = re.compile(
     r"(?:\n|(?<=[.!]) )[ *#(]{0,9}(?:(?:to |let me |let's |I |we )?(?:double-)?(?:check|verif|confirm)"
@@ -74,8 +75,8 @@ def statement_of(mark: Mark) -> Statement:
     if "\n" not in text and len(text) <= MAX_ANSWER_LENGTH:
         return Statement(text)
     lines = lines_of(text[: 2 * MAX_ANSWER_LENGTH])
-    if len(lines) > 1 and all(map(_ITEM.match, lines[:2])):
-        lines = [_ITEM.sub("", line) for line in lines]
+    if len(lines) > 1 and all(map(BULLET.match, lines[:2])):
+        lines = [BULLET.sub("", line) for line in lines]
     if len(lines) > 1 and re.match(r"[-+=]\s", lines[1]):  # one formula, broken before an operator
         lines = [" ".join(lines)]
     if lines and (_is_bare(lines[0]) or (len(lines) == 1 and not first_word(lines[0]))):
@@ -128,7 +129,7 @@ def _up_to_bold_value(line: str, marked: str) -> str:
     """Cuts "It takes **3 hours** to fill 2 tanks" before "to". `marked` still has the asterisks of `line`."""
     lines = marked[-MAX_ANSWER_LENGTH:].splitlines() if "**" in marked else []
     source = next((source for source in lines if without_markup(source).endswith(line)), "")
-    values = [bold for bold in _BOLD.finditer(source) if re.search(r"\d", bold[1])]
+    values = [bold for bold in _BOLD.finditer(source) if has_digit(bold[1])]
     if len(values) != 1 or _BEFORE_A_GIVEN.search(source, 0, values[0].start()):
         return line
     end = values[0].end()
@@ -190,7 +191,7 @@ def _value_in_sentence(sentence: str, equation: bool) -> str:
     sentence = without_condition(_without_afterthought(sentence))
     for start in remark_starts(sentence):
         closes_the_sentence = re.fullmatch(r",? (?:\([^()]*\)\.?|(?:because|since) (?:(?!\. ).)*)", sentence[start:])
-        if closes_the_sentence and re.search(r"\d", sentence[:start]):
+        if closes_the_sentence and has_digit(sentence[:start]):
             sentence = "" if offers_another(sentence[start:]) else sentence[:start]
             break
     if _DENIAL.search(hide_maths(sentence)):

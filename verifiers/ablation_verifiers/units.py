@@ -17,7 +17,7 @@ from ablation_verifiers.notation import (
     without_fonts,
     without_unit,
 )
-from ablation_verifiers.prose import maths_spans
+from ablation_verifiers.prose import has_digit, maths_spans
 from ablation_verifiers.remarks import remark_starts
 from ablation_verifiers.statements import statement_of
 from ablation_verifiers.tags import after_thinking
@@ -112,7 +112,7 @@ def _answer_line(completion: str) -> tuple[str, bool]:
     if not mark.is_whole:
         line = statement_of(mark).line
         # A remark without a number may be the unit, as in "5 (days)".
-        cuts = (at for at in remark_starts(line) if all(any(map(str.isdigit, part)) for part in (line[:at], line[at:])))
+        cuts = (at for at in remark_starts(line) if has_digit(line[:at]) and has_digit(line[at:]))
         return line[: next(cuts, len(line))], True
     _, box, after = text.rpartition(f"{mark.text}}}")  # the unit may follow the box
     after = after[:60].lstrip("$").partition("\n")[0] if box else ""
