@@ -260,6 +260,7 @@ GIVES = [
     ("答案\uff1a首先算3+4=7。\n然后7*2=14。", "14", "7"),
     ("答\uff1a3+4=7\uff08个\uff09", "7", "4"),
     ("答案\uff1a负3", "-3", "3"),
+    ("答案\uff1a3万元", "30000", "3"),
     # Numbers that only look like no result
     ("I can't check it, but it is 9.", "9"),
     ("Problem 5 comes to 9.", "9", "5"),

@@ -149,7 +149,7 @@ def _after_chinese(text: str, word: re.Match[str], words: bool) -> _Announcement
     )
     if heads_working:
         return None
-    pieces = _CHINESE_WORDS.split(said.replace("负", "-"))
+    pieces = _CHINESE_WORDS.split(said.replace("负", "-").replace("万", "e4").replace("亿", "e8"))
     if said.count("$") > 1 and "\\text" in said:
         pieces = [piece.replace("$", "") for piece in pieces]
     values = [piece.lstrip(" ,*").rstrip(" ,.*(") for piece in pieces if any(map(str.isalnum, piece))]
