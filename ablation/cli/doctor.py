@@ -11,8 +11,7 @@ from ablation.cli.driving import signals_as_interrupts
 from ablation.cli.settings import read_requests
 from ablation.cli.views import say, under_headings
 from ablation.errors import require
-from ablation.study.doctor import on_slurm
-from ablation.study.doctor.examine import examine
+from ablation.study.doctor.examine import examine, follow_on_slurm, submit_to_slurm
 from ablation.study.doctor.probes import PLANNED
 from ablation.study.launch import slurm_options
 from ablation.study.planning.draft import Draft, Request, store_draft, unpriced_draft
@@ -67,9 +66,9 @@ def _examine(draft: Draft, folder: Path) -> bool:
         say(f"Trying {plan.config.model.name} on this machine.")
         with signals_as_interrupts():  # or a probe would outlive the command, and keep its devices
             return _show(examine(folder), folder)
-    job = on_slurm.submit(folder, plan)
+    job = submit_to_slurm(folder, plan)
     say(f"Submitted the Slurm job {job}. It goes on without this command; `ablate doctor {_quoted(folder)}` shows it.")
-    return not plan.config.study.wait or _show(on_slurm.follow(folder, job), folder)
+    return not plan.config.study.wait or _show(follow_on_slurm(folder, job), folder)
 
 
 def _show(findings: Iterable[Finding], folder: Path) -> bool:

@@ -7,7 +7,8 @@ import pytest
 
 from ablation.cli.arms import read_request
 from ablation.study.doctor import examine
-from ablation.study.doctor.probes import PLANNED, held_out_over_dev, probes_of
+from ablation.study.doctor.probes import PLANNED, probes_of
+from ablation.study.doctor.probing import held_out_over_dev
 from ablation.study.planning.draft import store_draft, unpriced_draft
 from ablation.study.record.doctor import read_examination
 

@@ -7,6 +7,7 @@ from typing import Literal
 from ablation.config import RunConfig
 from ablation.config.options import ForkedOption, run_memory
 from ablation.study.budget.job_memory import run_configs
+from ablation.study.budget.memory import run_memory
 from ablation.study.record.doctor import Finding, implementation_key
 from ablation.study.record.plan import Plan
 
@@ -45,16 +46,6 @@ def probes_of(plan: Plan) -> list[Probe]:
             probes.append(Probe("resume", "resuming", arm.config, arm.name))
         probes.append(Probe("longest", f"longest steps of {arm.name}", hungriest, arm.name))
     return probes
-
-
-def held_out_over_dev(plan: Plan, dev_items: int) -> float:
-    """How many times as long a run's final evaluation takes. A suite is taken to be as long as the held-out set."""
-    config = plan.config
-    # GPUs take about as long over a few rows as over a whole batch.
-    least = (
-        ForkedOption.max_rows * config.runtime.world_size / (config.eval.samples + 1) if plan.device == "cuda" else 1
-    )
-    return (1 + len(config.task.named_suites)) * max(plan.estimate.items, least) / max(dev_items, least)
 
 
 def estimated_mb(plan: Plan, config: RunConfig) -> float:

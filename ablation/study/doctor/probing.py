@@ -23,11 +23,12 @@ from ablation.model.sharding import own_part
 from ablation.records import STEPS, Problem, StepRecord
 from ablation.rollout.evaluating import evaluation_engine
 from ablation.storage.files import read_json, read_lines, write_json
-from ablation.study.doctor.probes import Probe, ProbeReading, held_out_over_dev
+from ablation.study.budget.memory import MAX_ROWS
+from ablation.study.doctor.probes import Probe, ProbeReading
 from ablation.study.evaluate import evaluate
 from ablation.study.jobs.checks import build_components, describe_hardware
 from ablation.study.record.doctor import Finding
-from ablation.study.record.plan import SPLITS
+from ablation.study.record.plan import SPLITS, Plan
 from ablation.study.record.study import Study
 from ablation.tasks.prompts import encode_prompt
 from ablation.tasks.store import read_train
@@ -180,6 +181,14 @@ def _resume(study: Study, probe: Probe, scratch: Path, launched: float) -> Probe
     build_components(study, policy)
     seconds = starting + evaluation.seconds * held_out_over_dev(study.plan, items)
     return ProbeReading(findings=tuple(findings), values={"evaluation_seconds": seconds})
+
+
+def held_out_over_dev(plan: Plan, dev_items: int) -> float:
+    """How many times as long a run's final evaluation takes. A suite is taken to be as long as the held-out set."""
+    config = plan.config
+    # GPUs take about as long over a few rows as over a whole batch.
+    least = MAX_ROWS * config.runtime.world_size / (config.eval.samples + 1) if plan.device == "cuda" else 1
+    return (1 + len(config.task.named_suites)) * max(plan.estimate.items, least) / max(dev_items, least)
 
 
 def _longest(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
