@@ -14,12 +14,10 @@ from typing import Any
 import torch
 
 from ablation.bench.apart import Apart
-from ablation.bench.contender import Contender, for_timing
+from ablation.bench.contender import Contender, Workload, draw_task, for_timing
 from ablation.bench.heads import HeadGoal, time_heads
 from ablation.bench.timing import ArmTiming, HeadTiming
-from ablation.bench.workload import Workload, draw_task
-from ablation.config import Component, RunConfig
-from ablation.config.options import TransformersOption
+from ablation.config import RunConfig
 from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group

@@ -1,17 +1,35 @@
-"""A trainer that takes turns with others, to have its phases timed on given prompts and batches."""
+"""A trainer that takes turns with others to have its phases timed, and the workloads that all of them are given.
+
+A workload is the task's own problems, or random prompts of a fixed shape.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from random import Random
 
 import torch
 
-from ablation.bench.workload import Workload, forced
-from ablation.config import RunConfig
-from ablation.config.options import UniformOption
+from ablation.bench.settings import StepShape
+from ablation.config import DecodingConfig, RunConfig
+from ablation.errors import require
 from ablation.model.policy import Policy
-from ablation.records import Completion, Group, Tokens
+from ablation.model.stops import StopRule
+from ablation.records import Completion, Group, Problem, Tokens
+from ablation.sampling.uniform import UniformSampler
+from ablation.stats.seeds import stream_seed
+from ablation.tasks.levels import of_levels
+from ablation.tasks.prompts import encode_prompt
+from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
 from ablation.training.trainer import Sampled, Score, StepWork, build_trainer
+
+
+def for_timing(config: RunConfig) -> RunConfig:
+    """`config` on one device, with weights that never move."""
+    config = config.for_training()
+    return replace(
+        config, optimizer=replace(config.optimizer, lr=0.0), runtime=replace(config.runtime, devices=1, nodes=1)
+    )
 
 
 class Contender:
@@ -92,9 +110,62 @@ def _move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> Non
                 state[key] = value.to(device)
 
 
-def for_timing(config: RunConfig) -> RunConfig:
-    """`config` on one device, with weights that never move."""
-    config = config.for_training()
-    return replace(
-        config, optimizer=replace(config.optimizer, lr=0.0), runtime=replace(config.runtime, devices=1, nodes=1)
+@dataclass(frozen=True)
+class Workload:
+    """The prompts of one repeat. Without problems, contrast is forced on every `contrast_every`-th group."""
+
+    prompts: tuple[Tokens, ...]
+    seed: int
+    problems: tuple[Problem, ...] = ()
+    contrast_every: int = 1
+
+
+class EndlessPolicy(Policy):
+    """Nothing stops its completions, so every engine makes `decoding.max_tokens` tokens a row."""
+
+    def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
+        return frozenset()
+
+    def stop_rule(self, decoding: DecodingConfig) -> StopRule:
+        return StopRule(frozenset())
+
+
+def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], repeats: int) -> list[Workload]:
+    """The first steps' problems, as the uniform sampler would draw them."""
+    sampler = UniformSampler(of_levels(problems, config.sampling.levels), config.sampling, config.seed)
+    steps = [tuple(sampler.draw(config.sampling.prompts_per_step)) for _ in range(repeats)]
+    return [
+        Workload(tuple(encode_prompt(policy.tokenizer, problem) for problem in step), _seed(config, repeat), step)
+        for repeat, step in enumerate(steps)
+    ]
+
+
+def draw_shape(config: RunConfig, policy: Policy, shape: StepShape, repeats: int) -> list[Workload]:
+    """Prompts of random tokens. They share no template, so there is less to reuse than in a real task."""
+    length, limit = (
+        shape.prompt_tokens + shape.new_tokens,
+        getattr(policy.architecture, "max_position_embeddings", None),
     )
+    require(not limit or length <= limit, f"A row of {length} tokens is too long for this model. Set bench.shapes.")
+    seeds = [_seed(config, repeat) for repeat in range(repeats)]
+    count = config.sampling.prompts_per_step
+    return [
+        Workload(random_rows(policy, count, shape.prompt_tokens, seed), seed, contrast_every=shape.contrast_every)
+        for seed in seeds
+    ]
+
+
+def random_rows(policy: Policy, count: int, length: int, seed: int) -> tuple[Tokens, ...]:
+    random, known = Random(seed), range(min(len(policy.tokenizer), policy.architecture.vocab_size))
+    return tuple(tuple(random.choices(known, k=length)) for _ in range(count))
+
+
+def forced(workload: Workload, index: int, completions: Sequence[Completion]) -> Group:
+    """In a group that is to have contrast, every other completion is right. In the others, none is."""
+    contrast = index % workload.contrast_every == 0
+    rewards = tuple(float(contrast and row % 2 == 0) for row in range(len(completions)))
+    return Group(Problem(id="", prompt="", answer=""), workload.prompts[index], tuple(completions), rewards)
+
+
+def _seed(config: RunConfig, repeat: int) -> int:
+    return stream_seed(config.seed, "timing", repeat)

@@ -3,29 +3,44 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import gcd
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 
 from ablation.bench.apart import Apart
-from ablation.bench.contender import for_timing
-from ablation.bench.contender_process import ContenderProcess, Turn
+from ablation.bench.contender import (
+    Contender,
+    EndlessPolicy,
+    Workload,
+    draw_shape,
+    draw_task,
+    for_timing,
+    forced,
+    random_rows,
+)
 from ablation.bench.flops import StepCost
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
-from ablation.bench.workload import Workload, draw_shape, draw_task, forced, random_rows
 from ablation.config import Component, RunConfig
-from ablation.config.options import DenseOption, TransformersOption, TrlOption
-from ablation.config.support import check_supported
+from ablation.model.device import peak_memory_mb, prepare_process
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
 from ablation.tasks.prepare import prepare_splits
+from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, check_supported, uses_trl, uses_vllm
+from ablation.training.trainer import build_optimizer
+
+
+class Turn(NamedTuple):
+    seconds: dict[str, float]  # by phase
+    groups: Sequence[Group]
 
 
 @dataclass
-class ContenderWork:
+class _ContenderWork:
     """A contender's part in the contest on one shape."""
 
     config: RunConfig
@@ -79,7 +94,7 @@ def run_contest(
     for shape, works in shapes.items():
         with ExitStack() as stack:
             processes = {
-                name: stack.enter_context(closing(Apart(ContenderProcess, work.config, work.workloads)))
+                name: stack.enter_context(closing(Apart(_ContenderProcess, work.config, work.workloads)))
                 for name, work in works.items()
             }
             for process in processes.values():
@@ -96,9 +111,56 @@ def run_contest(
         yield shape, results
 
 
+class _ContenderProcess:
+    """One contender on one shape. It lives apart, so its process's peak memory is the contender's."""
+
+    def __init__(self, config: RunConfig, workloads: Sequence[Workload]) -> None:
+        prepare_process(config.runtime)
+        policy = load_policy(config.model, config.runtime, config.seed)
+        self._grader = Grader(config, policy, workloads[0].problems) if workloads[0].problems else None
+        self._policy = policy if self._grader else EndlessPolicy(policy.model, policy.tokenizer, policy.precision)
+        self._workloads = workloads
+        longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
+        self._contender = Contender(config, self._policy, build_optimizer(config.optimizer, policy), longest)
+
+    def warm_up(self, kind: str) -> None:
+        with self._contender.turn():
+            self._contender.warm_up(self._workloads[0].prompts, rollout=kind != "update", update=kind != "rollout")
+
+    def step(self, repeat: int) -> Turn:
+        workload = self._workloads[repeat]
+        score = partial(_verified, self._grader, workload) if self._grader else partial(forced, workload)
+        with self._contender.turn():
+            work = self._contender.step(workload.prompts, score, workload.seed)
+        seconds = {"rollout": work.rollout_seconds, "verify": work.verify_seconds, "update": work.update_seconds}
+        return Turn(seconds | {"step": sum(seconds.values())}, work.groups)
+
+    def rollout(self, repeat: int) -> Turn:
+        workload = self._workloads[repeat]
+        with self._contender.turn():
+            seconds, sampled = self._contender.sample(workload.prompts, workload.seed)
+        return Turn({"rollout": seconds}, [forced(workload, index, rows) for index, rows in enumerate(sampled)])
+
+    def update(self, groups: Sequence[Group]) -> Turn:
+        with self._contender.turn():
+            return Turn({"update": self._contender.learn(groups)}, groups)
+
+    def peak_memory_mb(self) -> float:
+        return peak_memory_mb(self._policy.device)
+
+    def close(self) -> None:
+        self._contender.close()
+        if self._grader:
+            self._grader.close()
+
+
+def _verified(grader: Grader, workload: Workload, index: int, completions: Sequence[Completion]) -> Group:
+    return grader.grade([workload.problems[index]], [workload.prompts[index]], [completions])[0]
+
+
 def _prepare(
     kind: str, config: RunConfig, settings: BenchSettings
-) -> tuple[StepCost, dict[str, dict[str, ContenderWork]]]:
+) -> tuple[StepCost, dict[str, dict[str, _ContenderWork]]]:
     """Everything that can be refused or drawn beforehand."""
     configs = {
         (shape, name): contender_config(config, name, shape, settings)
@@ -109,7 +171,7 @@ def _prepare(
         check_supported(each)
     problems = prepare_splits(config).train if TASK in settings.shapes else ()
     policy = load_policy(config.model, config.runtime, config.seed)
-    shapes: dict[str, dict[str, ContenderWork]] = {shape: {} for shape in settings.shapes}
+    shapes: dict[str, dict[str, _ContenderWork]] = {shape: {} for shape in settings.shapes}
     batches: dict[Workload, list[Group]] = {}
     for (shape, name), each in configs.items():
         if shape == TASK:
@@ -119,9 +181,9 @@ def _prepare(
         for workload in workloads if kind == "update" else ():
             if workload not in batches:
                 batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
-        if kind == "update" and not each.trainer.option.has_own_parts:  # it would start an engine for nothing
-            each = replace(each, rollout=Component.shipped(TransformersOption))
-        shapes[shape][name] = ContenderWork(
+        if kind == "update" and not uses_trl(each):  # it would start an engine for nothing
+            each = replace(each, rollout=PLAIN_ROLLOUT)
+        shapes[shape][name] = _ContenderWork(
             each, workloads, [batches[drawn] for drawn in workloads if drawn in batches]
         )
     return StepCost.of(policy), shapes
@@ -139,7 +201,7 @@ def _saved_batch(config: RunConfig, policy: Policy, workload: Workload) -> list[
         return grader.grade(workload.problems, workload.prompts, sampled)
 
 
-def _result(kind: str, work: ContenderWork, cost: StepCost, peak_memory_mb: float) -> Result:
+def _result(kind: str, work: _ContenderWork, cost: StepCost, peak_memory_mb: float) -> Result:
     def needed(groups: Sequence[Group]) -> int:
         rollout = 0 if kind == "update" else cost.rollout(groups)
         return rollout + (0 if kind == "rollout" else cost.update(groups, work.config.objective))

@@ -11,7 +11,7 @@ from types import MethodType
 
 import torch
 
-from ablation.bench.workload import EndlessPolicy
+from ablation.bench.contender import EndlessPolicy
 from ablation.config import Component, RewardConfig, RunConfig
 from ablation.config.options import UniformOption
 from ablation.errors import Interrupted
