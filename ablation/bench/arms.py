@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
-from ablation.bench.apart import Apart
-from ablation.bench.contender import Contender, Workload, draw_task, for_timing
+from ablation.bench.contender import Contender, Workload, draw_task, for_timing, load_contender, longest_prompt
 from ablation.bench.heads import HeadGoal, time_heads
+from ablation.bench.measure import Apart, in_turn
 from ablation.bench.timing import ArmTiming, HeadTiming
 from ablation.config import RunConfig
-from ablation.model.device import prepare_process
-from ablation.model.policy import Policy, load_policy
+from ablation.model.policy import Policy
 from ablation.records import Group
 from ablation.rewards.grader import Grader
 from ablation.storage.schema import digest
@@ -72,7 +71,7 @@ def _measure(
     """Returns the batch of each repeat."""
     batches: list[list[Group]] = [[] for _ in workloads]
     optimizer = build_optimizer(base.optimizer, policy)  # its state is twice the model, so there is only one
-    longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
+    longest = longest_prompt(workloads)
 
     @contextmanager
     def blaming(phase: _Phase) -> Iterator[None]:
@@ -88,7 +87,7 @@ def _measure(
     def start(phase: _Phase, stack: ExitStack) -> None:
         with blaming(phase):
             if phase in apart:
-                phase.contender = Apart(_load_contender, phase.config, longest)
+                phase.contender = Apart(load_contender, phase.config, longest)
             else:
                 phase.contender = Contender(phase.config, policy, optimizer, longest)
             stack.callback(phase.contender.close)
@@ -117,10 +116,10 @@ def _measure(
         for phase in (*taking_turns, *updates):
             start(phase, stack)
         for repeat in range(len(workloads)):
-            for phase in _in_turn(taking_turns, repeat):
+            for phase in _working(in_turn(taking_turns, repeat)):
                 sample(phase, repeat)
             batch = batches[repeat] = Ranks.current().from_main(batches[repeat])  # a reward may be random
-            for phase in _in_turn(updates, repeat) if batch else ():
+            for phase in _working(in_turn(updates, repeat)) if batch else ():
                 with blaming(phase):
                     phase.seconds.append(phase.contender.learn(batch))
     return batches
@@ -142,12 +141,6 @@ def _on_the_host(policy: Policy) -> Iterator[None]:
         yield
     finally:
         policy.model.to(device)
-
-
-def _load_contender(config: RunConfig, prompt_tokens: int) -> Contender:
-    prepare_process(config.runtime)
-    policy = load_policy(config.model, config.runtime, config.seed)
-    return Contender(config, policy, build_optimizer(config.optimizer, policy), prompt_tokens)
 
 
 def _for_sampling(config: RunConfig) -> RunConfig:
@@ -173,10 +166,8 @@ def _distinct(phases: dict[str, _Phase]) -> list[_Phase]:
     return list(dict.fromkeys(phases.values()))
 
 
-def _in_turn(phases: list[_Phase], repeat: int) -> list[_Phase]:
-    """Those that still work, with another going first in each repeat."""
-    first = repeat % max(1, len(phases))
-    return [phase for phase in phases[first:] + phases[:first] if phase.error is None]
+def _working(phases: list[_Phase]) -> list[_Phase]:
+    return [phase for phase in phases if phase.error is None]
 
 
 def _timing(rollout: _Phase, update: _Phase) -> ArmTiming:

@@ -11,9 +11,10 @@ from random import Random
 import torch
 
 from ablation.bench.settings import StepShape
-from ablation.config import DecodingConfig, RunConfig
+from ablation.config import RunConfig
 from ablation.errors import require
-from ablation.model.policy import Policy
+from ablation.model.device import prepare_process
+from ablation.model.policy import Policy, load_policy
 from ablation.model.stops import StopRule
 from ablation.records import Completion, Group, Problem, Tokens
 from ablation.sampling.uniform import UniformSampler
@@ -21,7 +22,7 @@ from ablation.stats.seeds import stream_seed
 from ablation.tasks.levels import of_levels
 from ablation.tasks.prompts import encode_prompt
 from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
-from ablation.training.trainer import Sampled, Score, StepWork, build_trainer
+from ablation.training.trainer import Sampled, Score, StepWork, build_optimizer, build_trainer
 
 
 def for_timing(config: RunConfig) -> RunConfig:
@@ -103,6 +104,20 @@ class Contender:
             self.learn([forced(Workload(tuple(prompts), 0), index, rows) for index in range(len(prompts))])
 
 
+def load_contender(config: RunConfig, prompt_tokens: int, endless: bool = False) -> Contender:
+    """With a model of its own, for a process of its own."""
+    prepare_process(config.runtime)
+    policy = load_policy(config.model, config.runtime, config.seed)
+    if endless:
+        never_stop(policy)
+    return Contender(config, policy, build_optimizer(config.optimizer, policy), prompt_tokens)
+
+
+def never_stop(policy: Policy) -> None:
+    """Nothing then ends its completions, so every engine makes `decoding.max_tokens` tokens a row."""
+    vars(policy).update(stop_tokens=lambda decoding: frozenset(), stop_rule=lambda decoding: StopRule(frozenset()))
+
+
 def _move_moments(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
     for parameter, state in optimizer.state.items():
         for key, value in state.items():
@@ -118,16 +133,6 @@ class Workload:
     seed: int
     problems: tuple[Problem, ...] = ()
     contrast_every: int = 1
-
-
-class EndlessPolicy(Policy):
-    """Nothing stops its completions, so every engine makes `decoding.max_tokens` tokens a row."""
-
-    def stop_tokens(self, decoding: DecodingConfig) -> frozenset[int]:
-        return frozenset()
-
-    def stop_rule(self, decoding: DecodingConfig) -> StopRule:
-        return StopRule(frozenset())
 
 
 def draw_task(config: RunConfig, policy: Policy, problems: Sequence[Problem], repeats: int) -> list[Workload]:
@@ -153,6 +158,10 @@ def draw_shape(config: RunConfig, policy: Policy, shape: StepShape, repeats: int
         Workload(random_rows(policy, count, shape.prompt_tokens, seed), seed, contrast_every=shape.contrast_every)
         for seed in seeds
     ]
+
+
+def longest_prompt(workloads: Sequence[Workload]) -> int:
+    return max(len(prompt) for workload in workloads for prompt in workload.prompts)
 
 
 def random_rows(policy: Policy, count: int, length: int, seed: int) -> tuple[Tokens, ...]:

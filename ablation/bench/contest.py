@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from math import gcd
 from statistics import fmean
@@ -10,43 +10,41 @@ from typing import NamedTuple
 
 import torch
 
-from ablation.bench.apart import Apart
 from ablation.bench.contender import (
-    Contender,
-    EndlessPolicy,
     Workload,
     draw_shape,
     draw_task,
     for_timing,
     forced,
+    load_contender,
+    longest_prompt,
     random_rows,
 )
 from ablation.bench.flops import StepCost
+from ablation.bench.measure import Apart, take_turns
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
 from ablation.config import Component, RunConfig
-from ablation.model.device import peak_memory_mb, prepare_process
+from ablation.model.device import peak_memory_mb
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
 from ablation.tasks.prepare import prepare_splits
 from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, check_supported, uses_trl, uses_vllm
-from ablation.training.trainer import build_optimizer
 
 
-class Turn(NamedTuple):
+class _Turn(NamedTuple):
     seconds: dict[str, float]  # by phase
     groups: Sequence[Group]
 
 
-@dataclass
+@dataclass(frozen=True)
 class _ContenderWork:
     """A contender's part in the contest on one shape."""
 
     config: RunConfig
     workloads: list[Workload]
     batches: list[list[Group]]  # one a repeat, when updates are timed alone
-    turns: list[Turn] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -92,61 +90,68 @@ def run_contest(
     cost, shapes = _prepare(kind, config, settings)
     torch.cuda.empty_cache()
     for shape, works in shapes.items():
-        with ExitStack() as stack:
-            processes = {
-                name: stack.enter_context(closing(Apart(_ContenderProcess, work.config, work.workloads)))
-                for name, work in works.items()
-            }
-            for process in processes.values():
-                process.warm_up(kind)
-            names = list(works)
-            for repeat in range(settings.repeats):
-                first = repeat % len(names)
-                for name in names[first:] + names[:first]:
-                    work = works[name]
-                    turn = getattr(processes[name], kind)(work.batches[repeat] if kind == "update" else repeat)
-                    work.turns.append(turn)
-                    announce(f"{shape}, repeat {repeat + 1} of {settings.repeats}, {name}: {turn.seconds[kind]:.2f} s")
-            results = {name: _result(kind, works[name], cost, processes[name].peak_memory_mb()) for name in names}
-        yield shape, results
+        yield shape, _contest_on(shape, kind, works, cost, settings.repeats, announce)
+
+
+def _contest_on(
+    shape: str,
+    kind: str,
+    works: dict[str, _ContenderWork],
+    cost: StepCost,
+    repeats: int,
+    announce: Callable[[str], None],
+) -> dict[str, Result]:
+    with ExitStack() as stack:
+        processes = {
+            name: stack.enter_context(closing(Apart(_ContenderProcess, work.config, work.workloads)))
+            for name, work in works.items()
+        }
+
+        def turn(name: str, repeat: int) -> _Turn:
+            taken = getattr(processes[name], kind)(works[name].batches[repeat] if kind == "update" else repeat)
+            announce(f"{shape}, repeat {repeat + 1} of {repeats}, {name}: {taken.seconds[kind]:.2f} s")
+            return taken
+
+        for process in processes.values():
+            process.warm_up(kind)
+        return {
+            name: _result(kind, works[name].config, turns, cost, processes[name].peak_memory_mb())
+            for name, turns in take_turns(list(works), turn, repeats).items()
+        }
 
 
 class _ContenderProcess:
     """One contender on one shape. It lives apart, so its process's peak memory is the contender's."""
 
     def __init__(self, config: RunConfig, workloads: Sequence[Workload]) -> None:
-        prepare_process(config.runtime)
-        policy = load_policy(config.model, config.runtime, config.seed)
-        self._grader = Grader(config, policy, workloads[0].problems) if workloads[0].problems else None
-        self._policy = policy if self._grader else EndlessPolicy(policy.model, policy.tokenizer, policy.precision)
-        self._workloads = workloads
-        longest = max(len(prompt) for workload in workloads for prompt in workload.prompts)
-        self._contender = Contender(config, self._policy, build_optimizer(config.optimizer, policy), longest)
+        self._workloads, problems = workloads, workloads[0].problems
+        self._contender = load_contender(config, longest_prompt(workloads), endless=not problems)
+        self._grader = Grader(config, self._contender.policy, problems) if problems else None
 
     def warm_up(self, kind: str) -> None:
         with self._contender.turn():
             self._contender.warm_up(self._workloads[0].prompts, rollout=kind != "update", update=kind != "rollout")
 
-    def step(self, repeat: int) -> Turn:
+    def step(self, repeat: int) -> _Turn:
         workload = self._workloads[repeat]
         score = partial(_verified, self._grader, workload) if self._grader else partial(forced, workload)
         with self._contender.turn():
             work = self._contender.step(workload.prompts, score, workload.seed)
         seconds = {"rollout": work.rollout_seconds, "verify": work.verify_seconds, "update": work.update_seconds}
-        return Turn(seconds | {"step": sum(seconds.values())}, work.groups)
+        return _Turn(seconds | {"step": sum(seconds.values())}, work.groups)
 
-    def rollout(self, repeat: int) -> Turn:
+    def rollout(self, repeat: int) -> _Turn:
         workload = self._workloads[repeat]
         with self._contender.turn():
             seconds, sampled = self._contender.sample(workload.prompts, workload.seed)
-        return Turn({"rollout": seconds}, [forced(workload, index, rows) for index, rows in enumerate(sampled)])
+        return _Turn({"rollout": seconds}, [forced(workload, index, rows) for index, rows in enumerate(sampled)])
 
-    def update(self, groups: Sequence[Group]) -> Turn:
+    def update(self, groups: Sequence[Group]) -> _Turn:
         with self._contender.turn():
-            return Turn({"update": self._contender.learn(groups)}, groups)
+            return _Turn({"update": self._contender.learn(groups)}, groups)
 
     def peak_memory_mb(self) -> float:
-        return peak_memory_mb(self._policy.device)
+        return peak_memory_mb(self._contender.policy.device)
 
     def close(self) -> None:
         self._contender.close()
@@ -201,15 +206,15 @@ def _saved_batch(config: RunConfig, policy: Policy, workload: Workload) -> list[
         return grader.grade(workload.problems, workload.prompts, sampled)
 
 
-def _result(kind: str, work: _ContenderWork, cost: StepCost, peak_memory_mb: float) -> Result:
+def _result(kind: str, config: RunConfig, turns: list[_Turn], cost: StepCost, peak_memory_mb: float) -> Result:
     def needed(groups: Sequence[Group]) -> int:
         rollout = 0 if kind == "update" else cost.rollout(groups)
-        return rollout + (0 if kind == "rollout" else cost.update(groups, work.config.objective))
+        return rollout + (0 if kind == "rollout" else cost.update(groups, config.objective))
 
-    groups = [group for turn in work.turns for group in turn.groups]
+    groups = [group for turn in turns for group in turn.groups]
     return Result(
-        seconds={phase: [turn.seconds[phase] for turn in work.turns] for phase in work.turns[0].seconds},
-        needed_flops=[needed(turn.groups) for turn in work.turns],
+        seconds={phase: [turn.seconds[phase] for turn in turns] for phase in turns[0].seconds},
+        needed_flops=[needed(turn.groups) for turn in turns],
         contrast_rate=None if kind == "rollout" else fmean(group.has_contrast for group in groups),
         completion_length=fmean(len(completion.tokens) for group in groups for completion in group.completions),
         peak_memory_mb=peak_memory_mb,

@@ -26,7 +26,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from ablation.bench.contender import random_rows
 from ablation.bench.kernel import BARE, HEAD_SHAPES, REFERENCE, Costs, HeadShape, cost_table, measure_costs
-from ablation.bench.measure import interleaved_seconds
+from ablation.bench.measure import ShortRun, interleaved_seconds
 from ablation.config import DecodingConfig, RunConfig, RuntimeConfig, UpdateConfig, VerifierConfig
 from ablation.config.run import component_groups
 from ablation.gate.case import precision_name
@@ -39,7 +39,7 @@ from ablation.loss.objective import Objective
 from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.model.policy import Policy
 from ablation.model.stops import StopRule
-from ablation.records import STEPS, Completion, Group, Problem, StepRecord, Tokens
+from ablation.records import STEPS, Completion, Group, Problem, Tokens
 from ablation.rollout.fixed_loop import FixedLoop
 from ablation.rollout.forked import ForkedRollout
 from ablation.rollout.graphs import capture_failure
@@ -47,7 +47,6 @@ from ablation.stats.ratios import mean_ratio
 from ablation.storage.files import read_lines
 from ablation.storage.schema import from_plain
 from ablation.training.batch import make_batch
-from ablation.training.run import train
 from ablation_kernels import FusedKernel, Kernel, ReferenceKernel, TritonKernel
 
 TIME_TARGET, MEMORY_TARGET = 1.15, 0.25  # of kernel=triton
@@ -313,6 +312,17 @@ def _steps(config: RunConfig, sizes: _Sizes, output: Path) -> Iterator[GateResul
         yield _check_steps(config, partial(_random_policy, sizes.trained, config), sizes.prompt_tokens, Path(folder))
 
 
+class _Witness(ShortRun):
+    """Keeps the weights from before the last step."""
+
+    before_last: Sequence[Tensor] = ()
+
+    def before_step(self, step: int, expected_seconds: float) -> None:
+        super().before_step(step, expected_seconds)
+        if step == _STEPS - 1:
+            self.before_last = _weights(self.policy)
+
+
 def _check_steps(config: RunConfig, new_policy: Callable[[], Policy], prompt_tokens: int, folder: Path) -> GateResult:
     """Raises whatever stops a run, such as a gap between the engine's log-probs and the trainer's."""
     config = replace(
@@ -326,7 +336,8 @@ def _check_steps(config: RunConfig, new_policy: Callable[[], Policy], prompt_tok
         policy = new_policy()
         prompts = random_rows(policy, _STEPS * config.sampling.prompts_per_step, prompt_tokens, seed=0)
         problems = [Problem(str(index), policy.decode(prompt), "") for index, prompt in enumerate(prompts)]
-        train(config, policy, problems, folder, _NoLimit(), observer=(witness := _Witness(policy)))
+        witness = _Witness(policy)
+        witness.train(config, problems, folder)
         return witness, _weights(policy), read_lines(folder / STEPS), precision_name(policy.precision)
 
     # No checkpoint follows a run's last step, so the second run finds the one before it.
@@ -354,41 +365,11 @@ def starts_even(completion: str, answer: str) -> bool:
     return int(completion.split()[0].strip("<>")) % 2 == 0
 
 
-class _NoLimit:
-    def spent(self) -> float:
-        return 0.0
-
-    def wall_seconds_left(self) -> float:
-        return math.inf
-
-    def stop_requested(self) -> bool:
-        return False
-
-
-class _Witness:
-    """Notes where a run starts, and its weights before the last step."""
-
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self.first_step = 0
-        self.before_last: list[Tensor] = []
-
-    def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
-        self.first_step = step
-
-    def before_step(self, step: int, expected_seconds: float) -> None:
-        if step == _STEPS - 1:
-            self.before_last = _weights(self._policy)
-
-    def after_step(self, record: StepRecord) -> None:
-        pass
-
-
 def _weights(policy: Policy) -> list[Tensor]:
     return [weight.detach().to("cpu", copy=True) for weight in policy.trainable().values()]
 
 
-def _distance(these: list[Tensor], those: list[Tensor]) -> float:
+def _distance(these: Sequence[Tensor], those: Sequence[Tensor]) -> float:
     return math.hypot(*(float((one - other).norm()) for one, other in zip(these, those, strict=True)))
 
 

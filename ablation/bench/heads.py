@@ -8,9 +8,9 @@ from time import monotonic
 from torch import Tensor
 
 from ablation.bench.head_claim import is_known
+from ablation.bench.measure import in_turn, seconds_of
 from ablation.bench.timing import HeadTiming
 from ablation.config import RunConfig
-from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Group
 from ablation.stats.ratios import cost_ratio
@@ -50,12 +50,14 @@ class _Head:
         return self._inputs[index]
 
     def time(self, index: int) -> float:
-        inputs, device = self.inputs(index), self._policy.device
+        inputs = self.inputs(index)
+
+        def forward_and_backward() -> None:
+            for part, hidden, states in inputs:
+                self._update.head_backward(part, hidden, states)
+
         self._policy.model.zero_grad()
-        start = now(device)
-        for part, hidden, states in inputs:
-            self._update.head_backward(part, hidden, states)
-        return now(device) - start
+        return seconds_of(forward_and_backward, self._policy.device)
 
 
 def time_heads(
@@ -94,7 +96,7 @@ def _time_pair(own: _Head, theirs: _Head, rival: str, batches: int, goal: HeadGo
             own.time(index)
             theirs.time(index)
             is_warm, start = True, monotonic()
-        seconds = {head: head.time(index) for head in ((own, theirs) if turn % 2 else (theirs, own))}
+        seconds = {head: head.time(index) for head in in_turn((theirs, own), turn)}
         timing = HeadTiming(
             rival, (*timing.seconds, seconds[own]), (*timing.rival_seconds, seconds[theirs]), (*timing.batches, index)
         )

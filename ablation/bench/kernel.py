@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ablation.bench.measure import interleaved_seconds, peak_bytes
+from ablation.bench.measure import interleaved_seconds, peak_bytes, timed_on
 from ablation.bench.settings import KERNEL_DEFAULTS
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require, suggest
@@ -99,9 +99,8 @@ def run(config: RunConfig, settings: dict[str, str]) -> None:
             if chosen or name == config.kernel.name:
                 raise
             print(f"Left out: {error}")
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     for shape in shapes:
-        print(f"{shape}, {precision}, forward and backward, {repeats} repeats on {hardware}", flush=True)
+        print(f"{shape}, {precision}, forward and backward, {repeats} repeats on {timed_on(device)}", flush=True)
         objective = config.objective.build(config.objective)
         costs = measure_costs(kernels, objective, shape, device, DTYPES[precision], repeats)
         print(cost_table(costs, intervals=True), end="\n\n")
@@ -186,7 +185,7 @@ def measure_costs(
         work = {BARE: _bare_products(hidden.detach(), weight.detach().to(dtype)), **work}
     except torch.OutOfMemoryError:
         untimed[BARE] = "out of memory"
-    seconds = interleaved_seconds(work, repeats, device, warmups=int(device.type == "cuda")) if work else {}
+    seconds = interleaved_seconds(work, repeats, device, warmups=int(device.type == "cuda"))
     return Costs(shape, seconds, peak, hidden.nbytes + weight.nbytes, untimed)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from ablation.bench.contest import Result, run_contest
 from ablation.bench.flops import matmul_rate
+from ablation.bench.measure import timed_on
 from ablation.bench.settings import SCALED, BenchSettings
 from ablation.config import RunConfig
 from ablation.errors import require
@@ -23,7 +24,6 @@ from ablation.text.columns import columns
 
 # Each is the first contender's time over the second's.
 COMPARISONS = (("trl", "fast"), ("trl", "dense"), ("dense", "fast"), (SCALED, "fast"))
-PHASES = ("rollout", "update", "step")
 
 Pair = tuple[list[float], list[float]]  # the seconds of the second contender and of the first, by repeat
 
@@ -52,8 +52,8 @@ def run(kind: str, config: RunConfig, settings: BenchSettings) -> None:
         "config": config,
         "shapes": {},
     }
-    where = f"{torch.get_num_threads()} CPU threads" if device.type == "cpu" else torch.cuda.get_device_name(device)
-    print(f"{where}, {str(precision).removeprefix('torch.')}: matrices multiply at {rate / 1e9:,.0f} GFLOP/s.")
+    where = f"{timed_on(device)}, {str(precision).removeprefix('torch.')}"
+    print(f"{where}: matrices multiply at {rate / 1e9:,.0f} GFLOP/s.")
     for shape, results in run_contest(kind, config, settings, lambda line: print(line, file=sys.stderr)):
         record["shapes"][shape] = summary = summarise(kind, results, rate)
         if settings.json:
@@ -84,8 +84,8 @@ def _paired_seconds(results: dict[str, Result]) -> dict[str, dict[str, Pair]]:
     return {
         f"{slow}/{quick}": {
             phase: (results[quick].seconds[phase], results[slow].seconds[phase])
-            for phase in PHASES
-            if phase in results[quick].seconds
+            for phase in results[quick].seconds
+            if phase != "verify"  # the same code for every contender
         }
         for slow, quick in COMPARISONS
         if slow in results and quick in results

@@ -68,7 +68,7 @@ def test_an_arm_that_raises_does_not_stop_the_others(tiny_config, data, monkeypa
 def time_kernels(tiny_config, data, monkeypatch):
     """Times two kernels on a clock that only their heads move: `reference` by 1, and `fused` by the given costs."""
     clock, seen, head_backward = [0.0], {True: [], False: []}, PackedUpdate.head_backward
-    monkeypatch.setattr("ablation.bench.heads.now", lambda _: clock[0])
+    monkeypatch.setattr("ablation.bench.measure.now", lambda _: clock[0])
     monkeypatch.setattr("ablation.bench.heads.monotonic", lambda: clock[0])
 
     def run(cost, seconds, *overrides):

@@ -1,13 +1,9 @@
 import re
 
 import pytest
-import torch
 
 from ablation.bench import kernel
-from ablation.bench.measure import interleaved_seconds, peak_bytes
 from ablation.errors import UsageError
-
-CPU = torch.device("cpu")
 
 
 def test_every_kernel_stands_beside_the_bare_products(tiny_config, capsys):
@@ -33,19 +29,3 @@ def test_every_kernel_stands_beside_the_bare_products(tiny_config, capsys):
 def test_bad_settings_are_refused(tiny_config, settings, message):
     with pytest.raises(UsageError, match=message):
         kernel.run(tiny_config("runtime.device=cpu"), settings)
-
-
-def test_rounds_are_interleaved_and_rotate():
-    calls = []
-    seconds = interleaved_seconds({name: lambda name=name: calls.append(name) for name in "ab"}, 2, CPU)
-    assert "".join(calls) == "baabba"
-    assert [len(times) for times in seconds.values()] == [2, 2]
-
-
-def test_peak_memory_counts_what_is_held_at_once():
-    def work():
-        held = [torch.empty(1000), torch.empty(2000)]
-        held.clear()
-        torch.empty(2500)
-
-    assert peak_bytes(work, CPU) == 12_000

@@ -1,26 +1,25 @@
 """What each probe does. Every rank does it, through the code that a study's own jobs use."""
 
-import math
 import time
 from contextlib import suppress
 from dataclasses import replace
 from heapq import nlargest
 from pathlib import Path
 from statistics import fmean
-from types import MethodType
 
 import torch
 
-from ablation.bench.contender import EndlessPolicy
+from ablation.bench.contender import never_stop
+from ablation.bench.measure import ShortRun, seconds_of
 from ablation.config import Component, RewardConfig, RunConfig
 from ablation.config.options import UniformOption
 from ablation.errors import Interrupted
 from ablation.gate.rollout import SHAKES
 from ablation.gate.stock import shaker, stock_distributions
-from ablation.model.device import now, peak_memory_mb, pick_device, pick_precision, prepare_process
+from ablation.model.device import peak_memory_mb, pick_device, pick_precision, prepare_process
 from ablation.model.policy import Policy
 from ablation.model.sharding import own_part
-from ablation.records import STEPS, Problem, StepRecord
+from ablation.records import STEPS, Problem
 from ablation.rollout.evaluating import evaluation_engine
 from ablation.storage.files import read_json, read_lines, write_json
 from ablation.study.budget.memory import MAX_ROWS
@@ -33,7 +32,8 @@ from ablation.study.record.study import Study
 from ablation.tasks.prompts import encode_prompt
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
-from ablation.training.run import load_run_policy, save_model, train
+from ablation.training.run import load_run_policy, save_model
+from ablation.training.support import UNIFORM_SAMPLER, uses_vllm
 
 _MIB = 2**20
 _TASK_STEPS = 3  # the first is not timed
@@ -48,35 +48,15 @@ def run_probe(study: Study, probe: Probe, scratch: Path, launched: float) -> Pro
     return action(study, probe, scratch, launched)
 
 
-class _Watch:
-    """A run's clock, which never runs out, and its observer."""
-
-    def __init__(self, policy: Policy, stop_after: int | None = None) -> None:
-        self.policy, self._stop_after = policy, stop_after
-        self.records: list[StepRecord] = []
-        self.began = self.stopped = 0.0
-
-    def spent(self) -> float:
-        return 0.0
-
-    def wall_seconds_left(self) -> float:
-        return math.inf
-
-    def stop_requested(self) -> bool:
-        self.stopped = time.monotonic()
-        return len(self.records) == self._stop_after
+class _Resumed(ShortRun):
+    """Notes what the checkpoint brought back, before a step changes it."""
 
     def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
-        self.optimizer, self.step_at_start, self.sums_at_start = optimizer, step, _sums(self.policy, optimizer)
-
-    def before_step(self, step: int, expected_seconds: float) -> None:
-        self.began = self.began or time.time()
-
-    def after_step(self, record: StepRecord) -> None:
-        self.records.append(record)
+        super().start(step, optimizer)
+        self.sums_at_start = _sums(self.policy, optimizer)
 
 
-class _Shaking(_Watch):
+class _Shaking(ShortRun):
     """Changes the weights clearly before the second step, so that an engine which kept the old ones would show."""
 
     def __init__(self, policy: Policy, problem: Problem, temperature: float) -> None:
@@ -85,6 +65,7 @@ class _Shaking(_Watch):
         self._rows, self._temperature, self.change = [(prompt[:1], prompt)], temperature, 0.0
 
     def start(self, step: int, optimizer: torch.optim.Optimizer) -> None:
+        super().start(step, optimizer)
         optimizer.register_step_post_hook(self._weigh)
 
     def _weigh(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -99,6 +80,7 @@ class _Shaking(_Watch):
 
     @torch.no_grad()
     def before_step(self, step: int, expected_seconds: float) -> None:
+        super().before_step(step, expected_seconds)
         if step != 1:
             return
         before, shake = self._scores(), shaker(self.policy)
@@ -130,9 +112,9 @@ def _device(study: Study, probe: Probe, scratch: Path, launched: float) -> Probe
     ]
     if ranks.count > 1:
         ranks.add_up([torch.ones(1, device=device)])  # the first one makes the connections
-        sent, start = torch.full((_SENT_BYTES // 4,), ranks.index + 1.0, device=device), now(device)
-        ranks.add_up([sent])
-        rate, is_right = _SENT_BYTES / (now(device) - start) / 1e9, (sent == sum(range(ranks.count + 1))).all()
+        sent = torch.full((_SENT_BYTES // 4,), ranks.index + 1.0, device=device)
+        rate = _SENT_BYTES / seconds_of(lambda: ranks.add_up([sent]), device) / 1e9
+        is_right = (sent == sum(range(ranks.count + 1))).all()
         detail = f"a sum over {ranks.count} ranks on {runtime.nodes} node(s), at {rate:.2g} GB/s"
         fix = "The sum is wrong. Try NCCL_P2P_DISABLE=1, and tell the cluster's administrators."
         findings.append(Finding("collectives", all(ranks.gather(bool(is_right))), detail, fix))
@@ -142,13 +124,13 @@ def _device(study: Study, probe: Probe, scratch: Path, launched: float) -> Probe
 def _task(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
     config = _briefly(probe.config, _TASK_STEPS + probe.checkpoints)
     policy, folder = load_run_policy(config), scratch / (_RESUMED if probe.checkpoints else "task")
-    watch = _Watch(policy, _TASK_STEPS)
+    run = ShortRun(policy, stop_after=_TASK_STEPS)
     with suppress(Interrupted):
-        train(config, policy, read_train(study.folder / SPLITS), folder, watch, observer=watch)
-    saving = time.monotonic() - watch.stopped
+        run.train(config, read_train(study.folder / SPLITS), folder)
+    saving = time.monotonic() - run.stopped
     values = _peaks(policy) | {
-        "startup_seconds": watch.began - launched,
-        "step_seconds": fmean(record.step_seconds for record in watch.records[1:]),
+        "startup_seconds": run.began - launched,
+        "step_seconds": fmean(record.step_seconds for record in run.records[1:]),
     }
     detail = f"starts in {values['startup_seconds']:.0f} s; {values['step_seconds']:.3g} s a step on the task"
     findings = [Finding(probe.subject, True, detail)]
@@ -156,7 +138,7 @@ def _task(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeRe
         size = sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
         values["checkpoint_seconds"] = saving
         findings.append(Finding("checkpoint", True, f"{size / 1e9:.3g} GB in {saving:.3g} s"))
-        sums = Ranks.current().gather(_sums(policy, watch.optimizer))
+        sums = Ranks.current().gather(_sums(policy, run.optimizer))
         Ranks.current().on_main(lambda: write_json(scratch / _SUMS, {"sums": sums}))
     return ProbeReading(findings=tuple(findings), values=values)
 
@@ -164,17 +146,16 @@ def _task(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeRe
 def _resume(study: Study, probe: Probe, scratch: Path, launched: float) -> ProbeReading:
     config, data = _briefly(probe.config, _TASK_STEPS + 1), study.folder / SPLITS
     policy = load_run_policy(config)
-    watch = _Watch(policy)
-    train(config, policy, read_train(data), scratch / _RESUMED, watch, observer=watch)
-    is_same = Ranks.current().gather(watch.sums_at_start) == read_json(scratch / _SUMS)["sums"]
-    is_same &= watch.step_at_start == _TASK_STEPS and len(read_lines(scratch / _RESUMED / STEPS)) > _TASK_STEPS
+    run = _Resumed(policy)
+    run.train(config, read_train(data), scratch / _RESUMED)
+    is_same = Ranks.current().gather(run.sums_at_start) == read_json(scratch / _SUMS)["sums"]
+    is_same &= run.first_step == _TASK_STEPS and len(read_lines(scratch / _RESUMED / STEPS)) > _TASK_STEPS
     detail = f"the weights and the optimizer came back {'the same' if is_same else 'changed'}, and took a step"
     findings = [Finding(probe.subject, is_same, detail, "Put the output folder on another file system.")]
     if config.runtime.save_model:
         save_model(policy, scratch / "model")
-    start = now(policy.device)
-    evaluation_engine(config, policy)  # vLLM starts once, however many items there are
-    starting = now(policy.device) - start
+    # vLLM starts once, however many items there are.
+    starting = seconds_of(lambda: evaluation_engine(config, policy), policy.device)
     evaluation = evaluate(config, policy, data, "dev")  # held-out items are for verdicts alone
     items = len(evaluation.items)
     findings.append(Finding("evaluation", True, f"{items} dev items in {evaluation.seconds:.3g} s"))
@@ -204,21 +185,21 @@ def _longest(study: Study, probe: Probe, scratch: Path, launched: float) -> Prob
     if config.vllm:  # its own guard would end the run before the gap is recorded
         config = replace(config, rollout=replace(config.rollout, options=config.rollout.options | {"gap_factor": None}))
     policy, count = load_run_policy(config), config.sampling.prompts_per_step
-    vars(policy)["stop_tokens"] = MethodType(EndlessPolicy.stop_tokens, policy)
+    never_stop(policy)
     problems = nlargest(count, read_train(study.folder / SPLITS), key=lambda problem: len(str(problem.prompt)))
-    watch = _Shaking(policy, problems[0], config.for_training().decoding.temperature)
-    train(config, policy, problems, scratch / "longest", watch, observer=watch)
-    last = watch.records[-1]
+    run = _Shaking(policy, problems[0], config.for_training().decoding.temperature)
+    run.train(config, problems, scratch / "longest")
+    last = run.records[-1]
     rows = f"{count * config.sampling.group_size} rows of {last.completion_length:.0f} new tokens"
     findings = [Finding(probe.subject, True, f"{last.step_seconds:.3g} s a step for {rows}")]
     if policy.is_sharded:
-        own, total = max(Ranks.current().gather(watch.held))
+        own, total = max(Ranks.current().gather(run.held))
         detail = f"a rank holds {own / 2**30:.3g} of {total / 2**30:.3g} GiB of weights, gradients and optimizer state"
         findings.append(Finding(f"sharding of {probe.arm}", True, f"{detail} ({own / total:.0%})"))
     if last.logprob_gap is not None:
-        detail = f"the weights moved log-probs by {watch.change:.2g}, and the engine is {last.logprob_gap:.2g} away"
+        detail = f"the weights moved log-probs by {run.change:.2g}, and the engine is {last.logprob_gap:.2g} away"
         fix = "The engine kept old weights. Run `ablate check` on it, or use rollout=forked."
-        findings.append(Finding(f"weight sync of {probe.arm}", last.logprob_gap < watch.change / 3, detail, fix))
+        findings.append(Finding(f"weight sync of {probe.arm}", last.logprob_gap < run.change / 3, detail, fix))
     return ProbeReading(findings=tuple(findings), values=_peaks(policy) | {"longest_step_seconds": last.step_seconds})
 
 
