@@ -17,7 +17,8 @@ from ablation.bench.contender import Contender, Workload, draw_task, for_timing,
 from ablation.bench.heads import HeadGoal, time_heads
 from ablation.bench.measure import Apart, in_turn
 from ablation.bench.timing import ArmTiming, HeadTiming
-from ablation.config import RunConfig
+from ablation.config import Component, RunConfig
+from ablation.config.options import TransformersOption
 from ablation.model.policy import Policy
 from ablation.records import Group
 from ablation.rewards.grader import Grader

@@ -12,6 +12,7 @@ import torch
 
 from ablation.bench.settings import StepShape
 from ablation.config import RunConfig
+from ablation.config.options import UniformOption
 from ablation.errors import require
 from ablation.model.device import prepare_process
 from ablation.model.policy import Policy, load_policy
@@ -21,7 +22,6 @@ from ablation.sampling.uniform import UniformSampler
 from ablation.stats.seeds import stream_seed
 from ablation.tasks.levels import of_levels
 from ablation.tasks.prompts import encode_prompt
-from ablation.training.support import UNIFORM_SAMPLER, uses_trl, uses_vllm
 from ablation.training.trainer import Sampled, Score, StepWork, build_optimizer, build_trainer
 
 

@@ -24,13 +24,14 @@ from ablation.bench.flops import StepCost
 from ablation.bench.measure import Apart, take_turns
 from ablation.bench.settings import FORCED_SHAPES, SCALE, SCALED, TASK, BenchSettings
 from ablation.config import Component, RunConfig
+from ablation.config.options import DenseOption, TransformersOption, TrlOption
+from ablation.config.support import check_supported
 from ablation.model.device import peak_memory_mb
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group
 from ablation.rewards.grader import Grader
 from ablation.rollout.engine import build_rollout
 from ablation.tasks.prepare import prepare_splits
-from ablation.training.support import DENSE_UPDATE, PLAIN_ROLLOUT, check_supported, uses_trl, uses_vllm
 
 
 class _Turn(NamedTuple):
@@ -186,8 +187,8 @@ def _prepare(
         for workload in workloads if kind == "update" else ():
             if workload not in batches:
                 batches[workload] = _saved_batch(replace(each, rollout=config.rollout), policy, workload)
-        if kind == "update" and not uses_trl(each):  # it would start an engine for nothing
-            each = replace(each, rollout=PLAIN_ROLLOUT)
+        if kind == "update" and not each.trainer.option.has_own_parts:  # it would start an engine for nothing
+            each = replace(each, rollout=Component.shipped(TransformersOption))
         shapes[shape][name] = _ContenderWork(
             each, workloads, [batches[drawn] for drawn in workloads if drawn in batches]
         )

@@ -9,7 +9,7 @@ import math
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -19,7 +19,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import torch
-import yaml
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -28,7 +27,7 @@ from ablation.bench.contender import random_rows
 from ablation.bench.kernel import BARE, HEAD_SHAPES, REFERENCE, Costs, HeadShape, cost_table, measure_costs
 from ablation.bench.measure import ShortRun, interleaved_seconds
 from ablation.config import DecodingConfig, RunConfig, RuntimeConfig, UpdateConfig, VerifierConfig
-from ablation.config.run import component_groups
+from ablation.config.defaults import shipped_config
 from ablation.gate.case import precision_name
 from ablation.gate.describe import describe
 from ablation.gate.kernel import KernelGate
@@ -45,7 +44,6 @@ from ablation.rollout.forked import ForkedRollout
 from ablation.rollout.graphs import capture_failure
 from ablation.stats.ratios import mean_ratio
 from ablation.storage.files import read_lines
-from ablation.storage.schema import from_plain
 from ablation.training.batch import make_batch
 from ablation_kernels import FusedKernel, Kernel, ReferenceKernel, TritonKernel
 
@@ -128,21 +126,6 @@ def _findings(part: str, config: RunConfig, sizes: _Sizes, output: Path) -> Iter
     except Exception as error:
         traceback.print_exc()
         yield GateResult("part", part, (Check.raised(part, "any", error),))
-
-
-def shipped_config(options: Mapping[str, str] | None = None, **changes: dict[str, Any]) -> RunConfig:
-    """The default config with other `options`, such as {"kernel": "triton"}, and `changes` to its groups' keys."""
-    package = Path(__file__).parents[1]
-    folder = package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
-    plain = yaml.safe_load((folder / "config.yaml").read_text())
-    chosen = {group: name for entry in plain.pop("defaults") if entry != "_self_" for group, name in entry.items()}
-    del chosen["task"]  # problems are made up, and a task's file sets other groups' keys too
-    for group, name in (chosen | dict(options or {})).items():
-        keys = yaml.safe_load((folder / group / f"{name}.yaml").read_text())
-        named = {"name": name} if group in component_groups() else {}
-        plain[group] = plain.get(group, {}) | keys | named
-    plain["task"] = {"_target_": ""}
-    return from_plain(RunConfig, plain | {group: plain[group] | keys for group, keys in changes.items()})
 
 
 def _random_policy(shape: _ModelSize, config: RunConfig) -> Policy:

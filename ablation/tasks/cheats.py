@@ -63,7 +63,7 @@ class Win(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Result:
+class CheatResult:
     cheat: Cheat
     tried: int  # rows
     wins: list[Win]
@@ -78,7 +78,7 @@ class Result:
 @dataclass(frozen=True)
 class CheatTrial:
     rows: int
-    results: list[Result]
+    results: list[CheatResult]
     reads_references: bool  # as completions, in one of the usual forms
 
     def lines(self) -> list[str]:
@@ -153,7 +153,7 @@ def _attempts(item: Item, others: list[Row], instruction: set[str], form: Form) 
         yield COPIED, f"{kind} {at + 1}" if at else f"the first {kind}", stated(tokens[at], form)
 
 
-def _result(cheat: Cheat, tried: int, wins: dict[tuple[Cheat, str], list[Win]], rows: list[Row]) -> Result:
+def _result(cheat: Cheat, tried: int, wins: dict[tuple[Cheat, str], list[Win]], rows: list[Row]) -> CheatResult:
     ways = {how: won for (own, how), won in wins.items() if own is cheat}
     how = max(ways, key=lambda how: len(ways[how]), default="")
     won = ways.get(how, [])
@@ -164,7 +164,7 @@ def _result(cheat: Cheat, tried: int, wins: dict[tuple[Cheat, str], list[Win]], 
         listed = sum(item.text in copied or bool(item.choices) or _names_its_answer(item) for item, _ in rows)
         as_if_of_two = sum(comb(listed, count) for count in range(len(won), listed + 1)) / 2**listed
         is_fault = is_fault and len(won) >= _NEARLY_ALL * listed and as_if_of_two < 0.001
-    return Result(cheat, tried, won, is_fault, how)
+    return CheatResult(cheat, tried, won, is_fault, how)
 
 
 def _names_its_answer(item: Item) -> bool:

@@ -127,7 +127,7 @@ def test_engines_that_need_a_copy_of_the_model_run_one_by_one_if_there_is_no_roo
         return contender
 
     monkeypatch.setattr("ablation.bench.arms.Apart", apart)
-    monkeypatch.setattr("ablation.bench.arms.uses_vllm", lambda config: "max_rows" in config.rollout.options)
+    monkeypatch.setattr("ablation.config.RunConfig.vllm", property(lambda config: "max_rows" in config.rollout.options))
     monkeypatch.setattr("ablation.bench.arms._has_room", lambda *_: has_room)
     arms = {name: tiny_config(*SMALL, f"rollout={name}") for name in ("forked", "transformers")}
     timings, _ = time_arms(arms, data, 2, NO_HEADS)

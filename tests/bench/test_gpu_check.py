@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from ablation.bench import gpu_check
-from ablation.bench.gpu_check import shipped_config
 from ablation.cli.compose import compose_config
 from ablation.config.defaults import shipped_config
 from ablation.config.options import NativeOption

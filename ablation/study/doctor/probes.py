@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Literal
 
 from ablation.config import RunConfig
-from ablation.config.options import ForkedOption, run_memory
 from ablation.study.budget.job_memory import run_configs
 from ablation.study.budget.memory import run_memory
 from ablation.study.record.doctor import Finding, implementation_key

@@ -12,7 +12,7 @@ import torch
 from ablation.bench.contender import never_stop
 from ablation.bench.measure import ShortRun, seconds_of
 from ablation.config import Component, RewardConfig, RunConfig
-from ablation.config.options import UniformOption
+from ablation.config.options import ForkedOption, UniformOption
 from ablation.errors import Interrupted
 from ablation.gate.rollout import SHAKES
 from ablation.gate.stock import shaker, stock_distributions
@@ -22,7 +22,6 @@ from ablation.model.sharding import own_part
 from ablation.records import STEPS, Problem
 from ablation.rollout.evaluating import evaluation_engine
 from ablation.storage.files import read_json, read_lines, write_json
-from ablation.study.budget.memory import MAX_ROWS
 from ablation.study.doctor.probes import Probe, ProbeReading
 from ablation.study.evaluate import evaluate
 from ablation.study.jobs.checks import build_components, describe_hardware
@@ -33,7 +32,6 @@ from ablation.tasks.prompts import encode_prompt
 from ablation.tasks.store import read_train
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy, save_model
-from ablation.training.support import UNIFORM_SAMPLER, uses_vllm
 
 _MIB = 2**20
 _TASK_STEPS = 3  # the first is not timed
@@ -168,7 +166,9 @@ def held_out_over_dev(plan: Plan, dev_items: int) -> float:
     """How many times as long a run's final evaluation takes. A suite is taken to be as long as the held-out set."""
     config = plan.config
     # GPUs take about as long over a few rows as over a whole batch.
-    least = MAX_ROWS * config.runtime.world_size / (config.eval.samples + 1) if plan.device == "cuda" else 1
+    least = (
+        ForkedOption.max_rows * config.runtime.world_size / (config.eval.samples + 1) if plan.device == "cuda" else 1
+    )
     return (1 + len(config.task.named_suites)) * max(plan.estimate.items, least) / max(dev_items, least)
 
 
