@@ -1,3 +1,4 @@
+import inspect
 import json
 
 import hydra
@@ -5,6 +6,7 @@ import pytest
 
 from ablation.cli.compose import compose_with_hydra, freeze
 from ablation.config import RunConfig
+from ablation.config.options import BY_NAME
 from ablation.errors import UsageError
 from ablation.storage.files import append_line, read_json, read_lines, replacing, write_json
 from ablation.storage.schema import from_plain, to_plain
@@ -26,11 +28,32 @@ def test_config_survives_json(tiny_config):
         ("objective.reduction=tokens", "Did you mean 'token'"),
         ("+decoding.temprature=1", "Did you mean 'temperature'"),
         ("decoding.stop=x", "must be a list"),
+        ("budget.steps=true", "budget.steps must be a whole number, not True"),
+        ("sampling.levels=[1.5]", "sampling.levels must be text, not 1.5"),
+        ("study.prior=[1]", "study.prior must be text"),
+        ("task.examples=[{problem:a}]", "task.examples.completion is missing"),
+        ("sampling=curriculum sampling.candidates=1.5", "sampling.candidates must be a whole number"),
+        ("sampling=curriculum sampling.cost_weight=high", "sampling.cost_weight must be a number"),
+        ("rollout=vllm rollout.sleep=1", "rollout.sleep must be true or false"),
     ],
 )
 def test_bad_values(tiny_config, override, message):
     with pytest.raises(UsageError, match=message):
-        tiny_config(override)
+        tiny_config(*override.split())
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_a_shipped_option_is_stored_by_its_name_and_its_code_takes_its_keys(name, tiny_config):
+    group, _, choice = name.replace("/stock", "/grpo").partition("/")
+    config = tiny_config(f"{group}={choice}")
+    part = getattr(config, group)
+    assert part.option is BY_NAME[name] and to_plain(part)["_target_"] == name
+    assert from_plain(RunConfig, to_plain(config)) == config
+    inspect.signature(part.resolve()).bind_partial(**vars(part.option()))
+
+
+def test_a_key_may_be_added_though_it_is_listed(tiny_config):
+    assert tiny_config("+task.drop_overlap=true") == tiny_config("task.drop_overlap=true") != tiny_config()
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

@@ -117,5 +117,5 @@ def test_a_target_that_does_not_fit_is_refused(build, target, options, message):
 
 
 def test_a_bad_key_of_a_shipped_kernel_is_refused(tiny_config):
-    with pytest.raises(UsageError, match="chunk_rows must be a whole number above 0"):
+    with pytest.raises(UsageError, match="chunk_rows must be at least 1"):
         build_kernel(tiny_config("kernel.chunk_rows=0").kernel)

@@ -110,7 +110,7 @@ def test_at_equal_contrast_the_curriculum_takes_the_cheaper_problem():
     assert share(take(CurriculumSampler(problems, CONFIG, 0), World(lambda _: 0.5), 10), "short") > 0.75
 
 
-@pytest.mark.parametrize("options", [{"explore": 2}, {"half_life": 0}, {"candidates": 1.5}, {"cost_weight": "high"}])
+@pytest.mark.parametrize("options", [{"explore": 2}, {"half_life": 0}, {"candidates": 0}, {"cost_weight": 11}])
 def test_the_curriculum_refuses_keys_out_of_range(options):
     with pytest.raises(UsageError, match=f"sampling.{next(iter(options))}"):
         CurriculumSampler(PROBLEMS, CONFIG, 0, **options)

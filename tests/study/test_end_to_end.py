@@ -88,9 +88,8 @@ def test_a_target_that_does_not_exist_stops_a_run_with_one_message(ablate, tmp_p
 
 
 @pytest.mark.system
-def test_a_graded_verifier_stops_the_study_at_the_base_evaluation(ablate, tmp_path):
+def test_a_graded_verifier_is_refused_at_planning(ablate, tmp_path):
     graded = "verifier=held", "verifier._target_=scripted.pays_for_the_format"
     others = (word for word in ablate.tiny if word != "verifier=random")
     assert "returned 3" in ablate.run("-m", "seed=0,1,2", "hydra.sweep.dir=study", *graded, *others, status=2)
-    study = read_study(tmp_path / "study")
-    assert "into the reward" in study.refusal and not any(run.attempts for run in study.runs)
+    assert not (tmp_path / "study" / "ledger").exists()

@@ -135,7 +135,7 @@ def test_of_two_like_arms_the_one_paused_half_the_time_is_not_called_worse(ablat
 
 
 def held_verifier(ablate):
-    return [word.replace("verifier=random", "verifier=held") for word in ablate.tiny]
+    return [word.replace("verifier=random", "verifier=held") for word in (*ablate.tiny, "task.allow_cheats=true")]
 
 
 @pytest.mark.long

@@ -5,11 +5,10 @@ import pytest
 from ablation.cli.compose import compose_config
 from ablation.config.support import check_supported
 from ablation.errors import UsageError
-from ablation.training import support
 
 
 def with_vllm(monkeypatch, installed):
-    monkeypatch.setattr(support, "find_spec", lambda name: installed or None)
+    monkeypatch.setattr("ablation.config.options.find_spec", lambda name: installed or None)
 
 
 def test_vllm_that_is_not_installed_is_refused_with_the_install_command(monkeypatch):
