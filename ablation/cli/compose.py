@@ -149,7 +149,7 @@ def freeze_plain(
 ) -> RunConfig:
     config = from_plain(RunConfig, with_own_options(plain, choices, folders, overrides))
     for group, part in config.components():
-        own = {each.name for each in fields(part.option)}
+        own = part.option.key_names()
         from_plain(part.option, {key: value for key, value in part.options.items() if key in own}, group)
     if not config.eval.samples and config.study.metric == "sampled":
         return replace(config, study=replace(config.study, metric="greedy"))

@@ -37,9 +37,13 @@ class Option:
     has_own_parts: ClassVar[bool] = False  # a kernel, an update and an engine, in place of those that are chosen
 
     @classmethod
+    def key_names(cls) -> list[str]:
+        return [each.name for each in fields(cls)]
+
+    @classmethod
     def of(cls, keys: dict[str, Any]) -> Self:
         """Planning names any of `keys` that it does not have."""
-        return cls(**{each.name: keys[each.name] for each in fields(cls) if each.name in keys})
+        return cls(**{key: keys[key] for key in cls.key_names() if key in keys})
 
     def check(self, config: "RunConfig") -> None:
         """Raise UsageError unless it can run here, as a part of `config`."""

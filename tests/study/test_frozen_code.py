@@ -28,7 +28,8 @@ FILES = {
     "frozen_parts/sign.py": "from .deeper import SIGN\n",
     "frozen_parts/deeper.py": "SIGN = +1\n",
     "unused.py": "",
-    "verifier/mine.yaml": "# @package _global_\nverifier: {_target_: frozen_verifier.verify}\ntask: {allow_cheats: true}",
+    "verifier/mine.yaml": "# @package _global_\nverifier: {_target_: frozen_verifier.verify}\n"
+    "task: {allow_cheats: true}",
     "frozen_verifier.py": "def verify(completion, answer):\n    return len(completion) % 2\n",
 }
 

@@ -166,6 +166,16 @@ def test_a_sorted_list_needs_a_verifier_that_minds_its_order(prepare, write_rows
     assert "another order 0 of 6" in prepare(*task[:2], "verifier=exact").notes[-1]
 
 
+def test_the_trial_would_catch_a_verifier_that_added_up_a_sequence(prepare, write_rows, monkeypatch):
+    rows = [dict(zip(("question", "answer"), reversal(Random(seed)), strict=True)) for seed in range(8)]
+    task = "task=file", f"task.train={write_rows('a.jsonl', rows)}", "verifier.seconds=10"
+    assert "another order 0 of 6" in prepare(*task).notes[-1]
+    for module in "lists", "maths":
+        monkeypatch.setattr(f"ablation_verifiers.{module}.is_spaced", lambda text: False)
+    with pytest.raises(UsageError, match=r"(?s)in another order.*verifier=exact"):
+        prepare(*task)
+
+
 @pytest.mark.parametrize("task", ["minimum", "minimum_mixed", "minimum_short", "arithmetic", "countdown"])
 def test_the_shipped_tasks_pass_their_trial(task, prepare):
     notes = prepare(f"task={task}", "task.sizes={train:100,dev:10,held_out:10}").notes
