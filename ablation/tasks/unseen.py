@@ -15,7 +15,7 @@ _LABELS = {
     *("label", "tag", "topic", "subtopic", "subject", "category", "categories", "subcategory", "type", "kind", "class"),
     *("domain", "field", "subfield", "area", "skill", "ability", "level", "difficulty", "grade", "split", "subset"),
     *("source", "origin", "dataset", "author", "contest", "competition", "exam", "chapter", "year", "date", "license"),
-    *("language", "lang", "status", "version", "keyword"),
+    *("language", "lang", "status", "version", "keyword", "remark", "comment", "reviewer"),
 }
 # By any word of it: the answer once more, or the way to it.
 _SOLUTIONS = {
