@@ -5,7 +5,7 @@ import hydra
 import pytest
 
 from ablation.cli.compose import compose_with_hydra, freeze
-from ablation.config import RunConfig
+from ablation.config import RunConfig, StudyConfig
 from ablation.config.options import BY_NAME
 from ablation.errors import UsageError
 from ablation.storage.files import append_line, read_json, read_lines, replacing, write_json
@@ -34,6 +34,8 @@ def test_config_survives_json(tiny_config):
         ("task.examples=[{problem:a}]", "task.examples.completion is missing"),
         ("sampling=curriculum sampling.candidates=1.5", "sampling.candidates must be a whole number"),
         ("sampling=curriculum sampling.cost_weight=high", "sampling.cost_weight must be a number"),
+        ("kernel._target_=3", "kernel._target_ must be text"),
+        ("task.ignore_columns=notes", "must be a list"),
         ("rollout=vllm rollout.sleep=1", "rollout.sleep must be true or false"),
     ],
 )
@@ -50,6 +52,10 @@ def test_a_shipped_option_is_stored_by_its_name_and_its_code_takes_its_keys(name
     assert part.option is BY_NAME[name] and to_plain(part)["_target_"] == name
     assert from_plain(RunConfig, to_plain(config)) == config
     inspect.signature(part.resolve()).bind_partial(**vars(part.option()))
+
+
+def test_an_arm_may_have_a_name_that_yaml_reads_as_no_text():
+    assert list(from_plain(StudyConfig, {"stage2": {1: [], False: []}}).stage2) == ["1", "False"]
 
 
 def test_a_key_may_be_added_though_it_is_listed(tiny_config):

@@ -276,8 +276,8 @@ class TensorBoardOption(Option):
 class WandbOption(Option):
     name, target, package = "tracker/wandb", "ablation.training.trackers.WeightsAndBiases", "wandb"
 
-    project: str | None = None  # WANDB_PROJECT, or else grpo-ablation
-    entity: str | None = None
+    project: int | str | None = None  # WANDB_PROJECT, or else grpo-ablation
+    entity: int | str | None = None
     mode: str = "online"  # or offline, for nodes without a network. WANDB_MODE=offline wins over online
 
 

@@ -49,7 +49,7 @@ class TaskConfig(Component):
     split_column: str | bool | None = None  # null finds `split`; false uses none
     answer_lists: AnswerLists | None = None
     choice_answers: ChoiceAnswers | None = None
-    ignore_columns: tuple[str, ...] | bool = ()  # that are no part of the problem; true is all that the prompt lacks
+    ignore_columns: bool | tuple[str, ...] = ()  # that are no part of the problem; true is all that the prompt lacks
     exact_numbers: bool = False  # those that look rounded are meant as they are written
     allow_cheats: bool = False  # go on though the verifier calls a cheat right
 

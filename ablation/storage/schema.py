@@ -86,8 +86,8 @@ def _adapted(node: Any) -> Any:
     node = {key: part if key == "default" else _adapted(part) for key, part in node.items()}
     if node.get("type") in ("bool", "int", "float", "str"):
         return node | {"strict": True}
-    if node.get("type") == "dict":  # YAML reads the name of an arm such as 1 as a number
-        return node | {"keys_schema": core_schema.str_schema(coerce_numbers_to_str=True)}
+    if node.get("type") == "dict":  # YAML reads the name of an arm such as 1 or off as no text
+        return node | {"keys_schema": core_schema.no_info_plain_validator_function(str)}
     if reshape := getattr(node.get("cls"), "fields_of_stored", None):
         return core_schema.no_info_before_validator_function(reshape, node, ref=node.pop("ref", None))
     return node
@@ -98,6 +98,7 @@ def _keys(data: Any, error: Any) -> tuple[str, ...]:
 
     def follow(found: tuple[tuple[str, ...], Any], step: str | int) -> tuple[tuple[str, ...], Any]:
         keys, node = found
+        step = "_target_" if step == "target" and isinstance(node, Mapping) and "_target_" in node else step
         if isinstance(node, Mapping) and step in node:
             return (*keys, str(step)), node[step]
         return keys, node[step] if isinstance(node, list | tuple) and isinstance(step, int) else node

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from random import Random
 from typing import Any
 
 from ablation.errors import UsageError, require
@@ -46,8 +47,10 @@ def read_answer(cell: Any, reading: Reading, has_choices: bool) -> tuple[list[st
         if is_interval or (meaning and not reading.compares_values):
             return [cell_text(cell, "answer")], parts
         require(reading.compares_values, f"the answer {cell[:60]!r} spells out a list. {_WHICH}")
-    if len(parts) > 1:
+    if len(parts) > 1 or (parts and parts[0].startswith("[")):
         return [shown_text(listed, "answer")], parts
+    is_flat = not any(isinstance(each, list | tuple) and len(each) > 1 for each in listed)
+    require(is_flat or meaning, "the answer is a list of lists. If that is one answer, set task.answer_lists=whole.")
     answers = list(dict.fromkeys(cell_text(each, "answer") for each in listed if not is_blank(each)))
     if len(answers) > MAX_ACCEPTED:
         raise ValueError(f"it has {len(answers):,} accepted answers, and the limit is {MAX_ACCEPTED}")
@@ -57,7 +60,7 @@ def read_answer(cell: Any, reading: Reading, has_choices: bool) -> tuple[list[st
 def require_one_reading_of_lists(items: list[Item], reading: Reading) -> None:
     """Only a list that spells one value in several ways, as 1/8 and 0.125 do, is certain to hold accepted answers."""
     lists = [item for item in items if item.also_accepted and not reading.task.answer_lists]
-    for item in lists[:: len(lists) // _LISTS_COMPARED + 1]:
+    for item in lists[:1] + Random(0).sample(lists, min(len(lists), _LISTS_COMPARED)):
         if not all(reading.are_equal(item.answer, other) for other in item.also_accepted):
             listed = str([item.answer, *item.also_accepted])[:80]
             raise UsageError(f"{item.source}: the answer is a list, {listed}, which has two readings. {_WHICH}")

@@ -36,15 +36,15 @@ class Cells(dict[str, Any]):
     def __init__(self, record: Mapping[Any, Any], named: Collection[str] = ()) -> None:
         """Of columns with one plain name, the one that the user has `named` in its own spelling is kept."""
         self.rivals: dict[str, tuple[str, str]] = {}  # those that nothing chooses between
-        self._named, self._spellings = named, dict[str, str]()
+        self._named, self.spellings = named, dict[str, str]()
         self._add(record, "", "")
 
     def _add(self, record: Mapping[Any, Any], outer: str, outer_spelling: str) -> None:
         for key, cell in record.items():
-            name, spelling = outer + plain_name(key), outer_spelling + str(key).strip()
+            name, spelling = outer + plain_name(key), outer_spelling + str(key)
             if name in self and not self._replaces(name, spelling, cell):
                 continue
-            self[name], self._spellings[name] = cell, spelling
+            self[name], self.spellings[name] = cell, spelling
             if isinstance(cell, str):
                 if not (cell.startswith("{") and _MAPPING_IN_A_CELL.match(cell)):
                     continue
@@ -53,7 +53,7 @@ class Cells(dict[str, Any]):
                 self._add(cell, f"{name}.", f"{spelling}.")
 
     def _replaces(self, name: str, spelling: str, cell: Any) -> bool:
-        first = self._spellings[name]
+        first = self.spellings[name]
         if (first in self._named) != (spelling in self._named):
             return spelling in self._named
         if not (is_blank(cell) or is_blank(self[name]) or str(cell).strip() == str(self[name]).strip()):

@@ -47,9 +47,14 @@ COPIED = Cheat(
     "copying from the prompt",
     0.25,
     "If the answer is in another column, name it in task.answer_column. If the column holds a goal and no answer, the "
-    "task needs a verifier that checks the work. If the prompt gives the answer away, change it or task.template.",
+    "task needs a verifier that checks the work. If the prompt gives the answer away, change it or task.template. If "
+    "the problem only has its answer's value, as a sum does, set verifier=number or verifier=exact.",
 )
-_COUNTDOWN = "These rows are Countdown puzzles: set verifier=countdown, which checks the equation."
+TARGET = Cheat(
+    "the bare target", 0.1, "These are Countdown puzzles: set verifier=countdown, which checks the equation."
+)
+ECHO = Cheat("copying where that is the whole task", 1.0, "")
+_CHEATS = EMPTY, ANOTHER, REORDERED, ONE_PART, TARGET, COPIED, ECHO
 
 
 class Row(NamedTuple):
@@ -85,7 +90,9 @@ class CheatTrial:
         counts = [f"{each.name} {len(each.wins)} of {each.tried}" for each in self.results]
         lines = [f"Judged right, in a trial on {self.rows} training and dev row(s): {'; '.join(counts)}."]
         if not self.reads_references:
-            lines.append("No reference is a right completion by itself, so these were tried in each usual form.")
+            lines.append(
+                "No reference is a right completion by itself, so a verifier with a form of its own is untested."
+            )
         return lines
 
     @property
@@ -95,12 +102,11 @@ class CheatTrial:
         if worst is None:
             return None
         (item, problem), completion = worst.wins[0]
-        is_countdown = worst.cheat is COPIED and puzzle_in(Cells(item.columns))
         return (
             f"The verifier calls {worst.name} right on {len(worst.wins)} of the {self.rows} rows tried, so success "
             f"would not show that a problem was solved. For example, in {problem.source or problem.id}:\n"
-            f"  problem:    {item.text[-_SHOWN:]!r}\n  reference:  {item.answer[:_SHOWN]!r}\n"
-            f"  completion: {completion[-_SHOWN:]!r}\n{_COUNTDOWN if is_countdown else worst.cheat.advice}"
+            f"  problem:    {item.shown[-_SHOWN:]!r}\n  reference:  {item.answer[:_SHOWN]!r}\n"
+            f"  completion: {completion[-_SHOWN:]!r}\n{worst.cheat.advice}"
         )
 
 
@@ -110,7 +116,7 @@ def try_cheats(rows: Sequence[Row], is_right: IsRight) -> CheatTrial:
     sample = list({row.item.text: row for row in drawn}.values())[:ROWS]
     form = accepted_form([row.problem for row in sample], is_right)
     forms = [form] if form else FORMS
-    counts = Counter(token for row in sample for token in _tokens(row.item.text))
+    counts = Counter(token for row in sample for token in _tokens(row.item.shown))
     instruction = {token for token, count in counts.items() if count > len(sample) / 2}
     tried: Counter[Cheat] = Counter()
     wins: dict[tuple[Cheat, str], list[Win]] = {}
@@ -125,7 +131,7 @@ def try_cheats(rows: Sequence[Row], is_right: IsRight) -> CheatTrial:
         right = {text for text in dict.fromkeys(text for _, _, text in attempts) if is_right(row.problem, text)}
         for key, text in {(cheat, how): text for cheat, how, text in attempts if text in right}.items():
             wins.setdefault(key, []).append(Win(row, text))
-    cheats = (cheat for cheat in (EMPTY, ANOTHER, REORDERED, ONE_PART, COPIED) if tried[cheat])
+    cheats = (cheat for cheat in _CHEATS if tried[cheat])
     return CheatTrial(seen, [_result(cheat, tried[cheat], wins, sample[:seen]) for cheat in cheats], form is not None)
 
 
@@ -140,14 +146,26 @@ def _attempts(item: Item, others: list[Row], instruction: set[str], form: Form) 
     yield from wrong(ANOTHER, [other.item.answer for other in others if other.item.answer])[:1]
     if parts := _parts(item.answer):
         yield from wrong(ONE_PART, [parts[0], parts[-1]])
-        if not item.choices:  # whose letters have no order
+        if not (item.choices or all("=" in part for part in parts)):  # which have no order
             yield from wrong(REORDERED, [_reordered(item.answer, parts)])
-    kind, tokens = "number", _NUMBER.findall(item.text)
+    cells = Cells(item.columns)
+    if puzzle := puzzle_in(cells):
+        yield TARGET, "", stated(puzzle.partition(" from ")[0], form)
+    yield from _copies(item, instruction, form, is_goal="target" in cells or "goal" in cells)
+
+
+def _copies(item: Item, instruction: set[str], form: Form, is_goal: bool) -> Iterator[tuple[Cheat, str, str]]:
+    text = item.shown
+    kind, tokens = "number", _NUMBER.findall(text)
     if item.answer and not re.search(r"[\d\\]", item.answer):
-        kind, tokens = "word", [word for word in _WORD.findall(item.text) if word not in instruction]
-    if len({*tokens} - instruction) == 1 and {*map(fold, {*tokens} - instruction)} <= accepted:
-        return  # there is nothing else to work on, so the task is to copy
+        kind, tokens = "word", [word for word in _WORD.findall(text) if word not in instruction]
+    if not is_goal and {*map(fold, {*tokens} - instruction)} == {fold(item.answer)}:  # there is nothing else to work on
+        yield ECHO, "", stated(item.answer, form)
+        return
     yield COPIED, "all of it", item.text
+    if len(_tokens(item.answer)) > 1 and item.answer in text:
+        after = len(text.rpartition(item.answer)[2].split())
+        yield COPIED, f"the reference, {after} word(s) from the end", stated(item.answer, form)
     for at in range(min(len(tokens), _FROM_EACH_END)):
         yield COPIED, f"{kind} {at + 1} from the end" if at else f"the last {kind}", stated(tokens[-1 - at], form)
         yield COPIED, f"{kind} {at + 1}" if at else f"the first {kind}", stated(tokens[at], form)
@@ -168,7 +186,7 @@ def _result(cheat: Cheat, tried: int, wins: dict[tuple[Cheat, str], list[Win]], 
 
 
 def _names_its_answer(item: Item) -> bool:
-    return fold(item.answer).strip("().") in _tokens(fold(item.text))
+    return fold(item.answer).strip("().") in _tokens(fold(item.shown))
 
 
 def _tokens(text: str) -> set[str]:
@@ -182,7 +200,7 @@ def _parts(answer: str) -> list[str]:
         return []
     parts = [part.strip() for part in re.split("[,;\n]", inner)]
     if len(parts) == 1:
-        parts = inner.split()
+        parts = inner.split("-") if re.fullmatch(r"\d+(?:-\d+){2,}", inner) else inner.split()
         if not any(all(map(kind.fullmatch, parts)) for kind in (_NUMBER, _WORD)):
             return []
     return parts if len(parts) > 1 and all(parts) else []

@@ -123,7 +123,8 @@ class Columns:
                 found = [name for name in found if name not in vague or name in self.likely.values()]
             if found:
                 chosen[role] = found[0]
-                if others := [name for name in found[1:] if name in _USUAL[role] and role not in self.likely]:
+                rivals = found if found[0] == "label" else _USUAL[role]  # a label is as often a topic
+                if others := [name for name in found[1:] if name in rivals and role not in self.likely]:
                     table.warnings.append(
                         f"{table.name}: the {role} is read from {found[0]!r}, not {others[0]!r}. "
                         f"Set task.{role}_column to choose."

@@ -9,13 +9,12 @@ from ablation.tasks.cells import cell_text, nested, plain_name
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _MESSAGES_IN_A_CELL = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_TURN_MARKER = re.compile(r"<\|\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]|<s>|<bos>")
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<\uff5c[^<>\s]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]")
 
 
 def has_turn_markers(text: str) -> bool:
-    """Whether a chat template has written this text, which then opens with a marker and has another."""
-    first = _TURN_MARKER.match(text.lstrip())
-    return bool(first and _TURN_MARKER.search(first.string, first.end()))
+    """Whether a chat template has written this text. One marker alone may be what a question is about."""
+    return len(_TURN_MARKER.findall(text)) > 1
 
 
 def as_record(row: Any) -> Any:

@@ -47,6 +47,11 @@ class Item:
             return "\n".join([*cells, self.prompt]).rstrip() if cells else self.prompt
         return "\n".join(message.content for message in self.prompt if message.role == "user")
 
+    @property
+    def shown(self) -> str:
+        """`text`, with the other messages too."""
+        return self.text if isinstance(self.prompt, str) else "\n".join(message.content for message in self.prompt)
+
 
 @dataclass
 class TaskData:

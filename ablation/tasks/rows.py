@@ -11,7 +11,7 @@ from ablation.tasks.answers import read_answer, require_one_reading_of_lists
 from ablation.tasks.cells import Cells, cell_text, is_blank, nested, plain_name, shown_text
 from ablation.tasks.choices import numbers_choices, read_choices, shows_choices
 from ablation.tasks.columns import Columns, Layout
-from ablation.tasks.conversations import as_record, read_prompt
+from ablation.tasks.conversations import as_record, has_turn_markers, read_prompt
 from ablation.tasks.countdown import puzzle_in
 from ablation.tasks.formats.table import Table, with_numbers
 from ablation.tasks.items import Choice, Item
@@ -62,14 +62,15 @@ def read_items(table: Table, columns: Columns) -> list[Item]:
         unseen = unseen_columns(read, reader.used - reader.missed | {table.split_column})
         table.unseen = tuple(unseen)
         if (ignored := reading.task.ignore_columns) is not True:
-            require_harmless(unseen, items, {*(ignored or ()), *reading.taken_columns}, table.name)
+            require_harmless(unseen, read, {*(ignored or ()), *reading.taken_columns}, table.name)
     return items
 
 
 def _require_no_rivals(rows: list[Cells], used: set[str], layout: Layout, table: Table) -> None:
     for name, (one, other) in (pair for cells in rows for pair in cells.rivals.items() if pair[0] in used):
         role = next((role for role, column in layout.roles.items() if column == name), None)
-        fix = f"Choose with task.{role}_column={one} or task.{role}_column={other}"
+        values = (each if re.fullmatch(r"[\w.]+", each, re.ASCII) else f"\"'{each}'\"" for each in (one, other))
+        fix = f"Choose with {' or '.join(f'task.{role}_column={value}' for value in values)}"
         raise UsageError(
             f"{table.name} has the columns {one!r} and {other!r}, whose cells differ. "
             f"{fix if role else 'Name one of them in task.template, as the file spells it'}, or rename one."
@@ -94,7 +95,7 @@ class _RowReader:
         (answer, *also_accepted), parts = read_answer(given.get("answer"), self._reading, bool(self._layout.choices))
         choices: tuple[Choice, ...] = ()
         fields: tuple[tuple[str, str], ...] = ()
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) and not has_turn_markers(prompt):
             if self._layout.context or self._layout.choices or self._layout.fields:
                 prompt, choices, fields = self._whole(prompt, cells)
         else:

@@ -30,7 +30,7 @@ class _Source:
     decimal: str | None = None
     answer_lists: AnswerLists | None = None
     choice_answers: ChoiceAnswers | None = None
-    ignore_columns: tuple[str, ...] | bool = ()
+    ignore_columns: bool | tuple[str, ...] = ()
     exact_numbers: bool = False
 
 

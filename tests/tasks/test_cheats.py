@@ -5,7 +5,7 @@ from random import Random
 import pytest
 
 from ablation.errors import UsageError
-from ablation.records import Problem
+from ablation.records import Message, Problem
 from ablation.tasks import cheats
 from ablation.tasks.cheats import Row, try_cheats
 from ablation.tasks.items import Choice, Item
@@ -52,6 +52,17 @@ def target(random):
     return f"From {given} make {goal}, as in (1 + 2) * 3.", goal
 
 
+def in_either_phrasing(random):
+    *given, goal = numbers(random, 4)
+    prompt = random.choice((f"From {given} make {goal}", f"Make {goal} from {given}"))
+    return Item(prompt, str(goal), columns={"nums": given, "target": goal})
+
+
+def in_the_system_message(random):
+    question, answer = sums(random)
+    return Item((Message("system", f"Aim at {answer}."), Message("user", question)), str(answer))
+
+
 def choice(random):
     return Item(f"Is {random.random()} large?\nA) yes\nB) no", random.choice("AB"), choices=(Choice("", "yes"),) * 2)
 
@@ -70,6 +81,20 @@ def choice(random):
         (reversal, lambda p, text: boxed(text) in (p.answer, *p.answer.split()), "one part", "task.answer_lists"),
         (least, lambda problem, text: problem.answer in text, r"prompt \(all of it\)", "task.template"),
         (choice, lambda problem, text: problem.answer in text, r"prompt \(all of it\)", "task.template"),
+        (
+            lambda random: (f"Use {numbers(random)} to make {(goal := f'1/{numbers(random)[0]}')}", goal),
+            lambda p, text: text == rf"\boxed{{{p.answer}}}",
+            "the reference, 0 word",
+            "task.template",
+        ),
+        (
+            lambda random: Item(f"Write {(n := numbers(random)[0])} as two primes", str(n), columns={"target": n}),
+            equal,
+            "the last number",
+            "checks the work",
+        ),
+        (in_either_phrasing, equal, "the bare target", "verifier=countdown"),
+        (in_the_system_message, equal, "the first number", "task.template"),
         (target, equal, r"prompt \(number 4 from the end\)", "task.answer_column"),
         (lambda random: (f"Make 24 from {numbers(random)}", 24), equal, "the first number", "task.answer_column"),
         (
@@ -90,6 +115,10 @@ def test_a_cheat_that_wins_is_shown_with_its_row_and_a_key(make, is_right, cheat
     [
         (sums, equal),
         (reversal, equal),
+        (
+            lambda random: (sums(random)[0], "x={}, y={}".format(*numbers(random))),
+            lambda p, text: sorted(boxed(text)) == sorted(p.answer) and p.answer[:4] in text,
+        ),
         (least, equal),
         (lambda random: least(random, 20), equal),
         (lambda random: (f"Repeat {(number := numbers(random)[0])} on 1 line", number), equal),

@@ -72,6 +72,17 @@ def test_a_verifier_of_text_is_asked_about_a_list_in_a_cell_too(plan):
     assert first(plan(row, "verifier=exact", "task.answer_lists=whole")).answer == '["a1", "b1"]'
 
 
+def test_a_grid_is_asked_about(plan):
+    with pytest.raises(UsageError, match=r"task\.answer_lists=whole"):
+        plan(lambda n: {"answer": [[n, 1], [2, 3]]})
+    assert first(plan(lambda n: {"answer": [[n, 1]]}, "task.answer_lists=whole", "verifier=exact")).answer == "[[1, 1]]"
+
+
+def test_nothing_is_joined_to_a_finished_prompt(plan):
+    with pytest.raises(UsageError, match=r"'context'.*put it in the messages"):
+        plan(lambda n: {"question": f"<|user|>Add {n}.<|assistant|>", "context": f"Ann has {n} pears."})
+
+
 def test_a_rounded_number_is_meant_as_written_or_left_out(plan):
     def row(n):
         return {"answer": "1.23457E+11"} if n == 1 else {}
@@ -95,6 +106,12 @@ def test_columns_that_differ_in_case_are_chosen_by_their_spelling(saved, plan):
     assert first(plan(row, "task.prompt_column=Question", saved=saved)).prompt == "Describe adding 1 and 20."
 
 
+def test_a_spelling_with_a_space_is_quoted(plan):
+    with pytest.raises(UsageError, match=r"or task\.prompt_column=.'question '."):
+        plan(lambda n: {"question ": f"Other {n}"})
+    assert first(plan(lambda n: {"question ": f"Other {n}"}, "task.prompt_column='question '")).prompt == "Other 1"
+
+
 def test_so_are_fields_and_context_but_not_columns_that_agree(plan):
     def row(n):
         return {"gold": {"Value": n, "value": -n}, "context": f"Case {n}.", "Context": f"Other {n}."}
@@ -114,6 +131,8 @@ def test_so_are_fields_and_context_but_not_columns_that_agree(plan):
         lambda n: {"Set Up": f"Ann has {n} pears."},
         lambda n: {"facts": [f"It is day {n}.", "It rains."]},
         lambda n: {"given": {"deep": {"rule": f"x = {n}"}}},
+        lambda n: {"key": "abcdefghijklm"[n:]},
+        lambda n: {"possible_answers": f"A) {n} pears B) all"},
         lambda n: {"expression": f"{n}+20"},
         lambda n: {"question": "Add the two.", "a": n, "b": 20},
         lambda n: {"question": "Solve it.", "equation": f"x - 20 = {n}", "id": n},
@@ -145,6 +164,9 @@ def test_ids_labels_sources_and_solutions_stop_nothing(saved, plan):
             "Equation": f"( {n} + 20 )",
             "original": f"Add {n}  and 20.",
             "parts": [n, 20],
+            "SourceName": f"Workbook of class {n}",
+            "Topic (main)": f"adding {n}",
+            "problem_number": f"3.{n} a",
             "extra_info": {"index": n, "note": f"from batch {n}"},
         }
 
@@ -180,6 +202,7 @@ def test_a_field_can_be_named_at_any_depth(saved, plan):
     "chat",
     [
         "<|im_start|>user\nAdd {} and 20.<|im_end|>\n<|im_start|>assistant\n",
+        "Be brief.<|user|>Add {} and 20.<|assistant|>",
         "<s>[INST] Add {} and 20. [/INST]",
         "<start_of_turn>user\nAdd {} and 20.<end_of_turn>\n<start_of_turn>model\n<think>",
     ],
@@ -189,4 +212,4 @@ def test_a_prompt_that_has_its_turn_markers_is_seen_once(chat, plan):
     as_text = plan(lambda n: {"question": chat.format(n)}, "task.chat=true", "task.system=Hello")
     in_template = plan(lambda n: {"question": n}, "task.chat=null", f"task.template='{chat.format('{problem}')}'")
     assert {first(splits).prompt for splits in (as_message, as_text, in_template)} == {chat.format(1)}
-    assert "task.system has no effect" in as_text.warnings[0]
+    assert "task.system has no effect" in as_text.warnings[-1]

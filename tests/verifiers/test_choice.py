@@ -111,6 +111,7 @@ CHOOSES_NONE = [
     "I don't think it is C.",
     "If C is correct, the sum is odd.",
     "(a) The cart weighs 6 kg. (b) So it moves at 2 m/s.",
+    "(A) The cart weighs 6 kg. (B) So it moves.",
     "a) Start with the perimeter, which is 18.",
     "Take the parts in turn.\n(c) The sum is 18.",
     "Answer: (a) 6 kg (b) 2 m/s",

@@ -341,6 +341,7 @@ NO_SINGLE_ANSWER = [
     "Add.\nAnswer: unknown\n\nI got as far as 6.",
     "Answer: 6\nWait, that is wrong.\nFinal Answer:",
     "I cannot solve problem 5",
+    "I give up on #5",
     "Sorry, I'm unable to tell whether she has 6 apples.",
     "Answer: I don't know how to divide by 6.",
     "Let us turn to Question #6.",

@@ -166,7 +166,8 @@ def _is_part_label(line: str) -> bool:
     """Whether `line` works on one part of a problem, as "(a) The cart weighs 6 kg" does. Options are short."""
     label, _, rest = line.partition(")")
     is_small_letter = len(label.lstrip("(")) == 1 and label.islower()
-    return is_small_letter and len(rest.split()) > _MAX_OPTION_WORDS and not rest.startswith((" is ", " because "))
+    is_part = is_small_letter or (label.lstrip("(") == "A" and bool(re.search(r"\. \(?B\) [A-Z]", rest)))
+    return is_part and len(rest.split()) > _MAX_OPTION_WORDS and not rest.startswith((" is ", " because "))
 
 
 def _plain(line: str) -> str:

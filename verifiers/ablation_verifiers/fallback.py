@@ -24,7 +24,8 @@ _UNIT_POWER = re.compile(
 # What leads up to a number that names a part of the task, or that the writer does not stand by.
 _NO_RESULT = re.compile(
     r"\b(?:(?<!each )(?<!every )(?<!per )(?:problem|question|exercise)(?: number| no\.)? #?|(?<![\w,] )step |not \$?"
-    r"|I(?: can ?not| can.t| could ?n.t| do(?: not|n.t) (?:know|understand)|(?: am|.m) (?:unable|not able))\b"
+    r"|I(?: can ?not| can.t| could ?n.t| do(?: not|n.t) (?:know|understand)|(?: am|.m) (?:unable|not able)"
+    r"| give up)\b"
     r"(?:(?!\b(?:but|so)\b)[^.;:=\n])*)$",
     re.IGNORECASE,
 )
