@@ -46,6 +46,10 @@ class Problem:
     chat: ChatOptions = ChatOptions()
 
 
+def prompt_text(problem: Problem) -> str:
+    return problem.prompt if isinstance(problem.prompt, str) else "\n".join(m.content for m in problem.prompt)
+
+
 @dataclass(frozen=True)
 class Completion:
     tokens: Tokens  # the stop token included

@@ -240,7 +240,7 @@ class UniformOption(Option):
 
 @dataclass(frozen=True, kw_only=True)
 class RefillOption(Option):
-    name, target = "sampling/refill", "ablation.sampling.refill.RefillSampler"
+    name, target = "sampling/refill", "ablation.sampling.uniform.RefillSampler"
 
     rounds: int = 3
 

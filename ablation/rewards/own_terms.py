@@ -1,21 +1,39 @@
-"""Makes a term of a user's function: one that scores a completion, or one written for TRL, which scores a list."""
+"""Makes a term of a user's function: one that scores a completion, or one written for TRL, which scores a list.
+
+What a function written for TRL can read, its dialect, is found by calling it on made-up completions.
+"""
 
 import asyncio
 import inspect
+import os
+import re
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, SupportsFloat
 
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.records import Problem
+from ablation.rewards.made_up import WAYS, Encode, made_up, references
 from ablation.rewards.terms import Answer, Round, Values
-from ablation.rewards.trl_arguments import Dialect, row_of, trl_arguments
+from ablation.tasks.prompts import as_dicts
 
 _OF_TRL = {"prompts", "completions", "completion_ids"}
 _OF_ONE = {"completion", "length", "truncated", "outcome"}
 _LARGEST = 1e18  # its square is still finite in fp32
+
+_NUMBER_OR_WORDS = re.compile(r"-?\d+(,\d{3})*(\.\d+)?|[^\W\d_]*([ '-][^\W\d_]{2,})*")
+
+_LATE_STEP = 10**6
+_OTHER_ANSWER = "987654321"
+
+Result = Values | UsageError
+# Calls each term in the dialect given, all together, since async functions may wait for each other.
+Ask = Callable[[Round, Mapping["OwnTerm", "Dialect"]], Mapping["OwnTerm", Result]]
 
 
 class OwnTerm:
@@ -36,7 +54,7 @@ class OwnTerm:
     def takes(self, name: str) -> bool:
         return name not in self._fixed and (self._takes_all or name in self._names)
 
-    def start(self, round_: Round, dialect: Dialect) -> Values | Awaitable[Values]:
+    def start(self, round_: Round, dialect: "Dialect") -> Values | Awaitable[Values]:
         """An async function's values are still to be awaited."""
         answers = round_.answers
         if self.is_trls:
@@ -133,3 +151,162 @@ def _values_of(answer: Answer) -> dict[str, Any]:
 
 def _place(answer: Answer) -> str:
     return answer.problem.source or answer.problem.id
+
+
+def is_plain(answer: str) -> bool:
+    return bool(_NUMBER_OR_WORDS.fullmatch(answer))
+
+
+def marked(answer: str) -> str:
+    """Math-Verify reads LaTeX only where it is marked. Elsewhere it takes a number, so `3\\sqrt{13}` would be 3."""
+    return f"${' '.join(answer.split())}$"
+
+
+def marked_unless_plain(answer: str) -> str:
+    return answer if is_plain(answer) else marked(answer)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """A function expects what its author's data set held."""
+
+    as_messages: bool
+    solution: Callable[[str], str] = marked_unless_plain  # writes the reference, where the data has no such column
+    reply: Callable[..., dict[str, str]] = dict  # makes a completion's message
+
+
+def trl_arguments(round_: Round, dialect: Dialect, config: RunConfig, problem_count: int) -> dict[str, Any]:
+    """What TRL's trainer hands a reward function, made of a round's answers."""
+    answers, as_messages = round_.answers, dialect.as_messages
+    rows = [row_of(answer.problem, dialect.solution) for answer in answers]
+    names = {name for row in rows for name in row} - {"prompt", "completion"}
+    return {name: [row.get(name) for row in rows] for name in names} | {
+        "prompts": [_prompt(answer.problem, as_messages) for answer in answers],
+        "completions": [[dialect.reply(role="assistant", content=a.text)] if as_messages else a.text for a in answers],
+        "completion_ids": [list(answer.completion.tokens) for answer in answers],
+        "trainer_state": _trainer_state(round_.step, config, problem_count),
+        "log_metric": lambda name, value: round_.logged.setdefault(str(name), []).append(float(value)),
+        "log_extra": lambda column, values: None,
+    }
+
+
+def row_of(problem: Problem, solution: Callable[[str], str] = str) -> dict[str, Any]:
+    """Copies, since a function may change what it is given."""
+    return {"answer": problem.answer, "solution": solution(problem.answer)} | deepcopy(problem.columns)
+
+
+def _prompt(problem: Problem, as_messages: bool) -> str | list[dict[str, str]]:
+    if isinstance(problem.prompt, str):
+        return [{"role": "user", "content": problem.prompt}] if as_messages else problem.prompt
+    if as_messages:
+        return as_dicts(problem.prompt)
+    return next(turn.content for turn in reversed(problem.prompt) if turn.role != "assistant")
+
+
+def _trainer_state(step: int, config: RunConfig, problem_count: int) -> object:
+    state = _DeferredState(
+        global_step=step * config.objective.updates,
+        max_steps=(config.budget.steps or 0) * config.objective.updates,
+        epoch=step * config.sampling.prompts_per_step / max(1, problem_count),
+        is_world_process_zero=os.environ.get("RANK", "0") == "0",
+        is_local_process_zero=os.environ.get("LOCAL_RANK", "0") == "0",
+    )
+    return state.loaded() if "torch" in sys.modules else state
+
+
+class _DeferredState:
+    """Stands in for `TrainerState` at planning, since importing that imports torch."""
+
+    def __init__(self, **known: Any) -> None:
+        vars(self).update(known)
+
+    def loaded(self) -> object:
+        from transformers import TrainerState
+
+        return TrainerState(**vars(self))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.loaded(), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # which `isinstance` asks for
+        return type(self.loaded())
+
+
+def choose_text_or_messages(terms: Sequence[OwnTerm], problems: Sequence[Problem], encode: Encode, ask: Ask) -> None:
+    """Values cannot tell: a function that catches its errors gives 0 for a form that it cannot read, and for a
+    completion that it does not like. But one that can read messages looks at their content.
+    """
+    answers = references(problems, encode)
+    watches = {term: _Watch() for term in terms}
+    watched = {term: Dialect(True, reply=watch.reply) for term, watch in watches.items()}
+    on_messages = ask(Round(answers, 0), watched)
+    # It may look only after a warm-up, or only if it could parse the solution.
+    unread = {term: replace(watched[term], solution=marked) for term in terms if not watches[term].was_read}
+    ask(Round(answers, _LATE_STEP), unread)
+    on_text = ask(Round(answers, 0), dict.fromkeys(terms, Dialect(False)))
+    for term in terms:
+        messages = 4 if watches[term].was_read else min(2, _fitness(on_messages[term]))
+        if messages != (text := _fitness(on_text[term])):
+            term.dialect = replace(term.dialect, as_messages=messages > text)
+
+
+def choose_solution(terms: Sequence[OwnTerm], problems: Sequence[Problem], encode: Encode, ask: Ask) -> None:
+    """A function that parses LaTeX needs the reference marked, and one that compares text needs it bare."""
+    problem = next((each for each in problems if not is_plain(each.answer)), problems[0])
+    if "solution" in problem.columns or not problem.answer:
+        return
+
+    def matches(write: Callable[[str], str]) -> dict[OwnTerm, int]:
+        """How many statements of the reference earn more against it than against another solution."""
+        rows = [
+            replace(problem, columns=problem.columns | {"solution": write(answer)})
+            for answer in (problem.answer, _OTHER_ANSWER)
+        ]
+        answers = [made_up(row, problem.answer.join(way), encode) for row in rows for way in WAYS]
+        results = ask(Round(answers, 0), {term: term.dialect for term in terms})
+        return {term: _gains(result) for term, result in results.items()}
+
+    if_bare, if_marked = matches(str), matches(marked)
+    for term in terms:
+        if if_bare[term] != if_marked[term] or if_marked[term] > 0:
+            term.dialect = replace(term.dialect, solution=str if if_bare[term] > if_marked[term] else marked)
+
+
+def _fitness(result: Result) -> int:
+    """0: it failed on the form. 1: it did not apply. 3: it ran. 4: it responded to the completions."""
+    if isinstance(result, UsageError):
+        return 0 if isinstance(result.__cause__, TypeError | AttributeError | IndexError) else 3
+    return 1 if set(result) == {None} else 3 if len(set(result)) == 1 else 4
+
+
+def _gains(result: Result) -> int:
+    if isinstance(result, UsageError):
+        return -1
+    pairs = zip(result[: len(WAYS)], result[len(WAYS) :], strict=True)
+    return sum(own is not None and other is not None and own > other for own, other in pairs)
+
+
+class _Watch:
+    was_read = False
+
+    def reply(self, **fields: str) -> dict[str, str]:
+        message = _WatchedMessage(fields)
+        message.watch = self
+        return message
+
+
+class _WatchedMessage(dict[str, str]):
+    watch: _Watch
+
+    def __getitem__(self, key: str) -> str:
+        self.watch.was_read = True
+        return super().__getitem__(key)
+
+    def get(self, *arguments: Any) -> Any:
+        self.watch.was_read = True
+        return super().get(*arguments)
+
+    def items(self) -> Any:  # by which it is copied, or sent to a server
+        self.watch.was_read = True
+        return super().items()

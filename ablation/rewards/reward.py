@@ -9,11 +9,9 @@ from ablation.config import RunConfig
 from ablation.config.reward import BUILT_IN_TERMS
 from ablation.errors import UsageError
 from ablation.records import Problem
-from ablation.rewards.dialects import Result, choose_solution, choose_text_or_messages
 from ablation.rewards.made_up import Encode
-from ablation.rewards.own_terms import OwnTerm
+from ablation.rewards.own_terms import Dialect, OwnTerm, Result, choose_solution, choose_text_or_messages
 from ablation.rewards.terms import Round, Values, built_in_terms
-from ablation.rewards.trl_arguments import Dialect
 
 
 class Reward:

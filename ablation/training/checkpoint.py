@@ -85,7 +85,7 @@ def _save(
 ) -> None:
     ranks = Ranks.current()
     if policy.is_sharded:
-        from ablation.training.sharded.shards import write_shards
+        from ablation.training.sharded.saving import write_shards
 
         ranks.on_main(lambda: _remove_unnamed_shards(path))
         header = header | {"shards": ranks.from_main(uuid.uuid4().hex[:8]), "in_shards": list(large)}
@@ -115,7 +115,7 @@ def _save(
 def _load(path: Path, file: Any, header: dict[str, Any], policy: Policy, in_shards: Mapping[str, Tensor]) -> None:
     """Fills the weights and `in_shards`."""
     if "shards" in header:
-        from ablation.training.sharded.shards import read_shards
+        from ablation.training.sharded.saving import read_shards
 
         read_shards(
             _weights(policy) | dict(in_shards), _shards(path) / Path(header["shards"]).name, header["shard_bytes"]

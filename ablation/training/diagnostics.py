@@ -8,9 +8,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ablation.config import DecodingConfig
-from ablation.loss.batch import LossBatch
+from ablation.loss.batch import LossBatch, Tally, Totals, means
 from ablation.loss.objective import Objective, kl_estimate
-from ablation.loss.tally import Tally, Totals, means
 from ablation.records import Group
 from ablation.training.update import UpdateOutput
 

@@ -1,24 +1,27 @@
-"""Decides whether a run takes another step, and records the steps that it took."""
+"""Decides whether a run takes another step and at what learning rate, and records the steps that it took."""
 
+import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple, Protocol
 
 import torch
 
-from ablation.config import RunConfig
+from ablation.config import OptimizerConfig, RunConfig
 from ablation.errors import Interrupted
 from ablation.records import STEPS, Clock, DeviceUse, StepRecord
 from ablation.stats.seeds import stream_seed
 from ablation.storage.files import append_line, read_lines
-from ablation.training.pace import Pace
 from ablation.training.ranks import Ranks
-from ablation.training.samples import keep_sample
-from ablation.training.schedule import Schedule
-from ablation.training.step_record import step_record
+from ablation.training.step_record import keep_sample, step_record
 from ablation.training.trainer import StepWork
+
+_REMEMBERED = 5
+_STALL = 3.0  # times as long as anything else suggests
 
 
 class Expected(NamedTuple):
@@ -55,7 +58,7 @@ class Progress:
         mirror: Callable[[StepRecord], None] | None = None,
         observer: Observer | None = None,
         device_use: Callable[[], DeviceUse] | None = None,
-        schedule: Schedule | None = None,
+        schedule: "Schedule | None" = None,
     ) -> None:
         self.step, self._mirror, self._observer = step, mirror, observer
         self._config, self.folder, self._clock, self._save = config, folder, clock, save
@@ -167,3 +170,60 @@ def _worst(ranks: Sequence[DeviceUse]) -> DeviceUse:
         probe_gflops=min(filter(None, (use.probe_gflops for use in ranks)), default=None),
         other_gpu_processes=max((use.other_gpu_processes for use in ranks), key=lambda count: count or 0),
     )
+
+
+class Pace:
+    """How long the next piece of work may take, going by the last few."""
+
+    def __init__(self, expected: float) -> None:
+        """`expected` is what the study's checks measured, or 0."""
+        self._expected = expected
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_REMEMBERED)
+
+    def add(self, seconds: float, lost: float = 0.0) -> None:
+        """`lost` is the part in which the process is known not to have had its processor."""
+        self._recent.append((seconds, lost))
+
+    def seconds(self) -> float:
+        """The slowest of late, unless that one stalled: a second stall is then believed."""
+        if not self._recent:
+            return self._expected
+        *others, (slowest, lost) = sorted(self._recent)
+        usual = others[-1][0] if others else min(max(slowest - lost, 0.0), self._expected or slowest)
+        return usual if slowest > _STALL * usual else slowest
+
+
+def rate_factor(config: OptimizerConfig, done: float) -> float:
+    """A warm-up, then one of transformers' shapes. `done` is the share of the run before an optimizer step."""
+    if done < config.warmup:
+        return done / config.warmup
+    decayed = min(1.0, (done - config.warmup) / (1 - config.warmup)) if config.warmup < 1 else 0.0
+    return {"constant": 1.0, "linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}[config.schedule]
+
+
+class Schedule:
+    """Sets the rate before each step of an optimizer, whichever trainer takes it. It keeps nothing between rollouts."""
+
+    def __init__(self, config: RunConfig, optimizer: torch.optim.Optimizer) -> None:
+        self._config, self._updates = config.optimizer, config.objective.updates
+        self._peaks = [group["lr"] for group in optimizer.param_groups]
+        self._start = self._width = 0.0
+        self._rates: list[float] = []
+        self._optimizer = optimizer
+        if self._config.warmup or self._config.schedule != "constant":  # or an optimizer may keep its own schedule
+            optimizer.register_step_pre_hook(self._set_rate)
+
+    def begin(self, start: float, width: float) -> None:
+        """The next rollout takes up this stretch of the run, in shares."""
+        self._start, self._width, self._rates = start, width, []
+
+    @property
+    def rate(self) -> float:
+        """The mean since `begin`."""
+        return fmean(self._rates) if self._rates else float(self._optimizer.param_groups[0]["lr"])
+
+    def _set_rate(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        factor = rate_factor(self._config, self._start + self._width * len(self._rates) / self._updates)
+        for group, peak in zip(optimizer.param_groups, self._peaks, strict=True):
+            group["lr"] = peak * factor
+        self._rates.append(float(optimizer.param_groups[0]["lr"]))

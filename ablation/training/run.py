@@ -11,10 +11,9 @@ from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.rollout.evaluating import prepare_evaluation
 from ablation.storage.files import read_lines, write_text
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
-from ablation.training.progress import Expected, Observer, Progress
+from ablation.training.progress import Expected, Observer, Progress, Schedule
 from ablation.training.ranks import Ranks
-from ablation.training.samples import thin_samples
-from ablation.training.schedule import Schedule
+from ablation.training.step_record import thin_samples
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
 
@@ -23,7 +22,7 @@ def load_run_policy(config: RunConfig) -> Policy:
     """The model as a run holds it, which under sharding takes all of the run's ranks."""
     if not config.runtime.is_sharded:
         return load_policy(config.model, config.runtime, config.seed)
-    from ablation.training.sharded.loading import load_sharded
+    from ablation.training.sharded.policy import load_sharded
 
     return load_sharded(config.model, config.runtime, config.seed)
 

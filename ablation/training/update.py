@@ -1,8 +1,9 @@
 """What every update shares: micro-batches whose losses, weighted on the whole step, add up to the step's gradient."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,9 @@ from ablation.config import RunConfig, UpdateConfig
 from ablation.loss.head import build_kernel, head_loss, needs_whole_groups, require_entropy_gradient
 from ablation.loss.objective import Objective
 from ablation.loss.own_objective import build_objective
+from ablation.model.device import now
 from ablation.model.layers import recomputed_layers
 from ablation.model.policy import Policy
-from ablation.model.stopwatch import Stopwatch
 from ablation.training.batch import Batch
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.transfers import on_host, upload
@@ -126,3 +127,29 @@ def build_update(config: RunConfig, policy: Policy) -> Update:
     objective, kernel = build_objective(config.objective, policy.device), build_kernel(config.kernel)
     require_entropy_gradient(kernel, objective)
     return config.update.build(policy, kernel, objective, config.update, config.for_training().decoding.temperature)
+
+
+class Stopwatch:
+    """Times the parts of a step where they run. A reading waits for the device, so it takes none unless `running`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._seconds: dict[str, float] | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[dict[str, float]]:
+        """Yields the seconds of each part, which are complete on exit."""
+        self._seconds = defaultdict(float)
+        try:
+            yield self._seconds
+        finally:
+            self._seconds = None
+
+    @contextmanager
+    def part(self, name: str) -> Iterator[None]:
+        if self._seconds is None:
+            yield
+            return
+        start = now(self._device)
+        yield
+        self._seconds[name] += now(self._device) - start

@@ -10,7 +10,7 @@ from ablation.errors import UsageError
 from ablation.model.policy import load_policy
 from ablation.records import Completion, Message, Problem
 from ablation.rewards.grader import Grader
-from ablation.sampling.pass_rates import PassRates
+from ablation.sampling.curriculum import PassRates
 from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train

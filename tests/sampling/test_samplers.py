@@ -8,8 +8,7 @@ from ablation.config import SamplingConfig
 from ablation.errors import UsageError
 from ablation.records import Completion, Group, Problem
 from ablation.sampling.curriculum import CurriculumSampler
-from ablation.sampling.refill import RefillSampler
-from ablation.sampling.uniform import UniformSampler
+from ablation.sampling.uniform import RefillSampler, UniformSampler
 
 CONFIG = SamplingConfig(target="", group_size=8, prompts_per_step=8)
 SAMPLERS = [UniformSampler, CurriculumSampler, RefillSampler]

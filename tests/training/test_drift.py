@@ -9,7 +9,7 @@ from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.training.native import NativeTrainer
 from ablation.training.trainer import build_optimizer
-from ablation.training.trl_arm.loop import TrlLoop
+from ablation.training.trl_arm.trainer import TrlLoop
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 PROMPT = (0, *range(3, 12))

@@ -18,9 +18,9 @@ from ablation.storage.files import read_json, read_lines
 from ablation.training.progress import Progress
 from ablation.training.run import train
 from ablation.training.trainer import build_optimizer, build_trainer
-from ablation.training.trl_arm.loop import TrlLoop
 from ablation.training.trl_arm.settings import grpo_settings, micro_batch_rows
 from ablation.training.trl_arm.stock import TimedGRPOTrainer
+from ablation.training.trl_arm.trainer import TrlLoop
 
 PROBLEMS = [Problem(str(index), f"min({index}, {index * 7}) =", "1") for index in range(7)]
 SMALL = ("sampling.prompts_per_step=3", "sampling.group_size=4", "optimizer.lr=0.01", "decoding.stop=[a,b,c,d,e,f]")

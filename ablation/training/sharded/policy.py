@@ -9,18 +9,27 @@ from typing import Any
 
 import torch
 import torch.distributed as distributed
+from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from ablation.errors import require
-from ablation.model.policy import Policy
+from ablation.config import ModelConfig, RuntimeConfig
+from ablation.errors import Diverged, require
+from ablation.model.device import pick_device, pick_precision
+from ablation.model.policy import Policy, load_model, with_lora
 from ablation.model.sharding import is_split, whole
-from ablation.training.sharded.convoy import Convoy
+from ablation.training.ranks import PATIENCE, Ranks
 from ablation.training.sharded.saving import save_sharded
 
 Weights = Callable[[str], Tensor]  # from a parameter's name to all of its values
+
+_UNEVEN = (
+    "Under runtime.sharding=fsdp an update must make the same passes through the model in every micro-batch, with a "
+    "backward pass after each one that has gradients. Use update=packed or update=dense."
+)
 
 
 class ShardedPolicy(Policy):
@@ -147,3 +156,86 @@ def _hollow_copy(model: nn.Module, shared: list[nn.Parameter] | None = None) -> 
     }
     configs = [module.config for module in model.modules() if hasattr(module, "config")]
     return copy.deepcopy(model, memo | {id(each): each for each in (*(shared or ()), *configs, *model.buffers())})
+
+
+def load_sharded(config: ModelConfig, runtime: RuntimeConfig, seed: int = 0) -> ShardedPolicy:
+    """The values of `load_policy`, straight into shards. The files stay mapped; one layer at a time becomes fp32."""
+    Ranks.current()
+    device = pick_device(runtime)
+    model, tokenizer = load_model(config, "auto")
+    stored = {weight: weight.data for weight in model.parameters()}
+    _pretend_fp32(model)
+    model = with_lora(model, config, seed)
+    values = {name: stored.pop(weight, weight.data) for name, weight in model.named_parameters()}
+    return ShardedPolicy(model, values.pop, device, tokenizer, pick_precision(runtime, device), config.revision)
+
+
+def _pretend_fp32(model: Any) -> None:
+    """Each weight becomes one repeated zero, which is enough to build an adapter on."""
+    for weight in model.parameters():
+        weight.data = torch.zeros(()).expand(weight.shape)
+    with init_empty_weights(include_buffers=False):
+        fresh = dict(AutoModelForCausalLM.from_config(model.config, dtype=torch.float32).named_buffers())
+    saved = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        # One that is computed, not saved, was rounded to the files' precision.
+        buffer.data = buffer.to(fresh[name].dtype) if name in saved else fresh[name]
+
+
+@cache
+def _host_group() -> Any:
+    """Announcements go between the hosts, so that they never wait for a GPU."""
+    return distributed.new_group(backend="gloo", timeout=PATIENCE)
+
+
+class Convoy:
+    """Lets ranks with unequal work share a sharded model.
+
+    A pass through a layer is a collective, so a rank that has finished must keep making passes, on one token, until
+    all have. Each pass is announced first, which tells the finished ranks whether a backward pass will follow.
+    """
+
+    def __init__(self, first_layer: nn.Module, idle_pass: Callable[[], Tensor]) -> None:
+        self._group, self._idle_pass = _host_group(), idle_pass
+        self._trains = any(weight.requires_grad for weight in first_layer.parameters())
+        self._is_idle = self._awaits_backward = False
+        first_layer.register_forward_pre_hook(self._before_pass, prepend=True)
+        first_layer.register_forward_hook(self._after_pass)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Any other error ends the whole job, so it waits for nobody."""
+        try:
+            yield
+        except Diverged:
+            self._keep_company()
+            raise
+        self._keep_company()
+
+    def _keep_company(self) -> None:
+        self._is_idle = True
+        while any(passes := self._announce(forward=False, backward=False)):
+            with torch.set_grad_enabled(passes[1]):
+                output = self._idle_pass()
+            if output.requires_grad:
+                output.backward(torch.zeros_like(output))
+        self._is_idle = False
+
+    def _announce(self, forward: bool, backward: bool) -> list[bool]:
+        """Whether any rank is about to make a pass without gradients, and one with them."""
+        passes = torch.tensor([forward, backward], dtype=torch.int32)
+        distributed.all_reduce(passes, group=self._group)
+        require(not passes.all(), _UNEVEN)
+        return passes.bool().tolist()
+
+    def _before_pass(self, *_: object) -> None:
+        if not self._is_idle:
+            require(not self._awaits_backward, _UNEVEN)
+            backward = self._trains and torch.is_grad_enabled()
+            self._announce(not backward, backward)
+
+    def _after_pass(self, layer: nn.Module, inputs: object, output: Any) -> None:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        if hidden.requires_grad:
+            self._awaits_backward = True
+            hidden.register_hook(lambda _: setattr(self, "_awaits_backward", False))

@@ -1,15 +1,18 @@
-"""Saves a sharded model as `from_pretrained` loads it, gathering a small part of it at a time."""
+"""The files of a sharded run: its trained model, and the large tensors of its checkpoint."""
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.distributed import checkpoint
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from ablation.errors import UsageError, require
 from ablation.model.policy import Policy
 from ablation.model.sharding import whole
 from ablation.training.ranks import Ranks
@@ -18,6 +21,7 @@ _FILE_BYTES = 2**30
 
 
 def save_sharded(policy: Policy, folder: Path) -> None:
+    """As `from_pretrained` loads it, gathering a small part of it at a time."""
     is_main, model = Ranks.current().is_main, policy.model
     if policy.has_adapter:
         adapter = {name: whole(weight.detach()).cpu() for name, weight in policy.trainable().items()}
@@ -54,3 +58,35 @@ def in_files(tensors: Mapping[str, Tensor], file_bytes: int = _FILE_BYTES) -> It
             names = []
     if names:
         yield names
+
+
+def write_shards(tensors: Mapping[str, Tensor], folder: Path) -> int:
+    """Each rank writes its own parts, as safetensors. Returns the bytes of all ranks' files."""
+    # A file is put together in the host's memory, so none may be large.
+    files = {name: number for number, names in enumerate(in_files(tensors), 1) for name in names}
+    writer = checkpoint.HuggingFaceStorageWriter(str(folder), files, save_distributed=True)
+    with _raising(OSError, f"Cannot write {folder}"):
+        checkpoint.save(dict(tensors), storage_writer=writer)
+    return _size(folder)
+
+
+def read_shards(tensors: Mapping[str, Tensor], folder: Path, size: int) -> None:
+    """Fill `tensors` in place. `size` is what writing returned: the reader would not miss every file that is gone."""
+    damaged = f"{folder} is damaged. Delete the run's checkpoint to start the run again"
+    require(_size(folder) == size, f"{damaged}: some of its files are missing or cut short.")
+    with _raising(UsageError, damaged):
+        checkpoint.load(dict(tensors), storage_reader=checkpoint.HuggingFaceStorageReader(str(folder)))
+
+
+def _size(folder: Path) -> int:
+    return Ranks.current().on_main(lambda: sum(file.stat().st_size for file in folder.glob("*.safetensors")))
+
+
+@contextmanager
+def _raising(kind: type[Exception], message: str) -> Iterator[None]:
+    """One rank's failure reaches all, wrapped in something that is not an Exception."""
+    try:
+        yield
+    except checkpoint.CheckpointException as error:
+        cause = next(iter(error.failures.values()))[0]
+        raise kind(f"{message}: {cause}") from cause

@@ -10,7 +10,6 @@ from ablation.model.policy import Policy
 from ablation.rollout.vllm_engine import engine_arguments
 
 LOSS_TYPES = {"completion": "grpo", "max_tokens": "dr_grpo", "token": "dapo"}
-# On the CPU, TRL was quickest with 1,100 to 1,300 tokens. The GPU's figure has not been tuned.
 UNTIL_STOPPED = 10**9
 
 
