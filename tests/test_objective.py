@@ -5,8 +5,10 @@ import pytest
 import torch
 
 import ablation
+from ablation.config import ObjectiveConfig
+from ablation.config.objective import shipped_objectives
 from ablation.errors import UsageError
-from ablation.loss.objective import PRESETS, Objective
+from ablation.loss.objective import Objective
 from ablation.loss.terms import TokenLoss
 
 MASK = torch.tensor([[1, 0, 0], [1, 1, 1]])
@@ -60,7 +62,7 @@ def test_padding_changes_nothing(junk):
     assert torch.equal(dirty[1], clean[1])
 
 
-@pytest.mark.parametrize("objective", PRESETS)
+@pytest.mark.parametrize("objective", shipped_objectives())
 def test_every_row_masked(objective):
     loss, gradient = loss_and_gradient(-torch.ones(2, 3), mask=torch.zeros(2, 3), objective=objective)
     assert loss == 0
@@ -76,7 +78,7 @@ def test_importance_correction_is_capped():
     torch.testing.assert_close(gradient, torch.tensor([-1.5, 2, 0.5, 1]) / 4)
 
 
-@pytest.mark.parametrize("name", PRESETS)
+@pytest.mark.parametrize("name", shipped_objectives())
 def test_named_objectives_are_the_config_options(tiny_config, name):
     assert tiny_config(f"objective={name}").objective == Objective.named(name).config
 
@@ -118,3 +120,9 @@ def test_on_policy_is_the_limit_of_off_policy(objective):
 def test_a_presets_bound_holds_only_for_its_own_surrogate():
     assert Objective.named("cispo", surrogate="clipped").config.ratio_bounds == (0.8, 1.2)
     assert Objective.named("dapo", surrogate="cispo").config.ratio_bounds == (0, 5)
+
+
+def test_a_file_is_read_as_hydra_reads_it():
+    keys = {"_target_": "own.Own", "epsilon": "3e-4", "epsilon_high": "${for_surrogate:clipped,4e-4}", "power": 2}
+    config = ObjectiveConfig.of_file("own", keys, {})
+    assert (config.target, config.epsilon, config.epsilon_high, config.options) == ("own.Own", 3e-4, 4e-4, {"power": 2})

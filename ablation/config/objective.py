@@ -1,12 +1,18 @@
 """The objective's keys. `loss/` gives each its meaning, and a file in `conf/objective/` names a set of values."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from importlib.resources import files
+from typing import Any, Literal, Self
 
 from ablation.config.component import Component
+from ablation.config.options import ObjectiveOption
 from ablation.errors import at_least
 
 _CISPO_CAP = 5.0
+_FOR_SURROGATE = re.compile(r"\$\{for_surrogate:(\w+), *(.+)\}")
+_EXPONENT = re.compile(r"[-+]?[\d.]+[eE][-+]?\d+")  # Hydra reads 3e-4 as a number, and plain YAML as text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,13 @@ class ObjectiveConfig(Component):
     leave_one_out: bool = False  # a reward's baseline is the mean of the others
     # In the loss; there, and weighed by the token's ratio; or taken off the reward.
     kl_form: Literal["loss", "weighted", "reward"] = "loss"
+
+    @classmethod
+    def of_file(cls, name: str, keys: Mapping[str, Any], settings: Mapping[str, Any]) -> Self:
+        """What Hydra makes of an option's `keys`, with `settings` in place of some."""
+        surrogate = settings.get("surrogate", keys.get("surrogate", cls.surrogate))
+        resolved = {key: _resolved(value, surrogate) for key, value in keys.items()}
+        return cls(**{"target": ObjectiveOption.target, "name": name, **cls.fields_of_stored(resolved), **settings})
 
     @property
     def updates(self) -> int:
@@ -53,3 +66,16 @@ class ObjectiveConfig(Component):
         at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
         at_least(0, objective__beta=self.beta)
         at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
+
+
+def shipped_objectives() -> list[str]:
+    names = (file.name for file in (files("ablation.conf") / "objective").iterdir())
+    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
+
+
+def _resolved(value: Any, surrogate: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    if bound := _FOR_SURROGATE.fullmatch(value):  # it holds under that surrogate alone
+        return float(bound[2]) if bound[1] == surrogate else None
+    return float(value) if _EXPONENT.fullmatch(value) else value

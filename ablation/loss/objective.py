@@ -5,33 +5,22 @@ step's batch, so skipping, packing, micro-batching and sharding only choose wher
 """
 
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ablation.config import ObjectiveConfig
-from ablation.errors import require, suggest
+from ablation.config.defaults import option_keys
+from ablation.config.objective import shipped_objectives
+from ablation.errors import UsageError, require, suggest
 from ablation.loss.batch import LossBatch
 from ablation.loss.terms import TokenLoss, asked_for
 
 STD_EPSILON = 1e-4
 
-# The shipped options by name, for callers without Hydra. A test holds them equal to `conf/objective/`.
-PRESETS: dict[str, dict] = {
-    "grpo": {"std_scaling": True, "reduction": "completion"},
-    "dr_grpo": {"std_scaling": False, "reduction": "max_tokens"},
-    "dapo": {"std_scaling": True, "reduction": "token", "epsilon_high": 0.28},
-    "gspo": {"std_scaling": True, "reduction": "completion", "ratio_level": "sequence"},
-    "cispo": {"std_scaling": True, "reduction": "token", "surrogate": "cispo", "epsilon_high": 5.0},
-    "rloo": {
-        "std_scaling": False,
-        "reduction": "completion",
-        "leave_one_out": True,
-        "ratio_level": "product",
-        "kl_form": "reward",
-    },
-}
+_file_of = cache(option_keys)  # `policy_loss` may be called in every step
 
 
 def kl_estimate(logps: Tensor, other_logps: Tensor) -> Tensor:
@@ -48,11 +37,12 @@ class Objective:
 
     @classmethod
     def named(cls, name: str, **settings: Any) -> "Objective":
-        require(name in PRESETS, f"There is no objective '{name}'. {suggest(name, PRESETS)}")
-        preset = ObjectiveConfig(target="ablation.loss.objective.Objective", name=name, **PRESETS[name])
-        if settings.get("surrogate", preset.surrogate) != preset.surrogate:  # its bound is for its own surrogate
-            preset = replace(preset, epsilon_high=None)
-        return cls(replace(preset, **settings))
+        """The option in `conf/objective/`, with other `settings` of its keys, for callers without Hydra."""
+        try:
+            config = ObjectiveConfig.of_file(name, _file_of("objective", name), settings)
+        except OSError:
+            raise UsageError(f"There is no objective '{name}'. {suggest(name, shipped_objectives())}") from None
+        return cls(config) if config.is_shipped else config.build(config)
 
     def advantages(self, rewards: Tensor) -> Tensor:
         """[groups, G] -> [groups, G]."""

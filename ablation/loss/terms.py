@@ -3,20 +3,30 @@
 import inspect
 from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ablation.config import ObjectiveConfig
 from ablation.errors import require
 from ablation.loss.batch import LossBatch
 from ablation_kernels.transfers import on_host, upload
 
-if TYPE_CHECKING:
-    from ablation.loss.objective import Objective
-
 _OFFERED = ("entropy", "lengths", "corrections")
 _ALWAYS_GIVEN = 5  # self, logps, advantages, old_logps and ref_logps
+
+
+class _Objective(Protocol):
+    """As much of an objective as applying it takes."""
+
+    config: ObjectiveConfig
+
+    def token_loss(self, *arguments: Any, **asked: Any) -> Any: ...
+
+    def sequence_loss(self, *arguments: Any, **asked: Any) -> Any: ...
+
+    def needs_whole_rows(self, on_policy: bool) -> bool: ...
 
 
 @cache
@@ -36,7 +46,7 @@ class TokenLoss:
     Padding is dropped rather than multiplied by 0, so a NaN there reaches neither the loss nor the gradient.
     """
 
-    def __init__(self, objective: "Objective", batch: LossBatch) -> None:
+    def __init__(self, objective: _Objective, batch: LossBatch) -> None:
         require(
             batch.ref_logps is not None or not objective.config.beta,
             "beta > 0 needs the reference model's log-probs: pass ref_logps.",
