@@ -18,6 +18,9 @@ class Judge:
     def __init__(self, config: RunConfig, policy: Policy, training: bool = False) -> None:
         self._policy, self.scorer = policy, Scorer(config.verifier, config.seed, training)
 
+    def verify(self, problems: Sequence[Problem], sampled: Sequence[Sequence[Completion]]) -> list[list[Answer]]:
+        return [self.answers(*pair) for pair in zip(problems, sampled, strict=True)]
+
     def answers(self, problem: Problem, completions: Sequence[Completion]) -> list[Answer]:
         texts = [self._policy.decode(completion.tokens) for completion in completions]
         finished = [None if row.truncated else text for row, text in zip(completions, texts, strict=True)]
@@ -40,7 +43,10 @@ class Grader(Judge):
         sampled: Sequence[Sequence[Completion]],
         step: int = 0,
     ) -> list[Group]:
-        by_group = [self.answers(*pair) for pair in zip(problems, sampled, strict=True)]
+        return self.reward(prompts, self.verify(problems, sampled), step)
+
+    def reward(self, prompts: Sequence[Tokens], by_group: Sequence[Sequence[Answer]], step: int = 0) -> list[Group]:
+        """Each answer earns the weighted sum of the reward's terms."""
         round_ = Round([answer for answers in by_group for answer in answers], step)
         values = {name: iter(own) for name, own in self._reward.values(round_).items()} if by_group else {}
         logged = {name: fmean(numbers) for name, numbers in round_.logged.items()}

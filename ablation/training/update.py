@@ -133,7 +133,7 @@ class Stopwatch:
     """Times the parts of a step where they run. A reading waits for the device, so it takes none unless `running`."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._seconds: dict[str, float] | None = None
 
     @contextmanager
@@ -150,6 +150,6 @@ class Stopwatch:
         if self._seconds is None:
             yield
             return
-        start = now(self._device)
+        start = now(self.device)
         yield
-        self._seconds[name] += now(self._device) - start
+        self._seconds[name] += now(self.device) - start
