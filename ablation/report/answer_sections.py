@@ -7,19 +7,12 @@ import pandas as pd
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import Findings
+from ablation.records import METRICS
 from ablation.report.document import Block, Box, Code, Heading, Text, clipped, folded_if_long, table
 from ablation.report.scoreboard import baseline_column
 from ablation.report.tables import Tables
 from ablation.report.text import counted, difference, number, percent, tokens
 
-_SIGNALS = {
-    "Pass rate": ("pass_rate", ".3f"),
-    "Entropy": ("entropy", ".3f"),
-    "KL from the base model": ("kl", ".2g"),
-    "Clipped": ("clip_fraction", ".1%"),
-    "Right, tokens": ("right_length", ".1f"),
-    "Wrong, tokens": ("wrong_length", ".1f"),
-}
 _SAMPLED_ARMS, _SAMPLES_SHOWN = 12, 4
 
 
@@ -81,8 +74,10 @@ def lengths(findings: Findings) -> Iterator[Block]:
 
 def training_signals(findings: Findings, tables: Tables) -> Iterator[Block]:
     steps = tables.steps
+    rows = sorted(((name, row.signal) for name, row in METRICS.items() if row.signal), key=lambda row: row[1].place)
+    signals = {signal.title: (name, signal.format) for name, signal in rows}
     terms = {name.replace("reward_terms/", "Reward: "): (name, ".3f") for name in steps.columns if "/" in name}
-    shown = {title: each for title, each in (_SIGNALS | terms).items() if steps[each[0]].notna().any()}
+    shown = {title: each for title, each in (signals | terms).items() if steps[each[0]].notna().any()}
     if "Pass rate" not in shown:  # the steps hold none of these signals
         return
     names = [name for name, _ in shown.values()]

@@ -8,6 +8,7 @@ import pandas as pd
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
+from ablation.records import METRICS
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
 from ablation.report.scoreboard import TITLES, baseline_column, verdict_word
@@ -20,24 +21,6 @@ _COST_METHODS = {
     1: "Stage 1 was timed side by side: rollouts from the same weights and prompts, and updates on identical batches. "
     "An arm that was added later is costed from its runs.",
     2: "Stage 2 compares the training runs, paired by seed.",
-}
-# By the name of its figure: the columns of the steps that are drawn solid and dashed, the axis, and the caption.
-_SIGNALS: dict[str, tuple[str, str | None, str, str]] = {
-    "contrast": (
-        *("contrast_rate", "predicted_contrast_rate", "Share of groups with contrast"),
-        "Reward contrast as measured (solid), and as predicted if every problem had the step's mean pass rate "
-        "(dashed). Problems of unequal difficulty give less than predicted.",
-    ),
-    "length": ("right_length", "wrong_length", "Tokens", "The length of right (solid) and of wrong (dashed) answers."),
-    "entropy": ("entropy", None, "Entropy, nats", "The policy's mean entropy for a token."),
-    "kl": ("kl", None, "KL from the base model", "Only arms with objective.beta above 0 measure this."),
-    "update-kl": (
-        "update_kl",
-        None,
-        "KL within a rollout",
-        "Between the weights that sampled and those of later steps.",
-    ),
-    "clipped": ("clip_fraction", None, "Share of tokens clipped", "Only updates that are off policy can clip."),
 }
 _ARM: dict[str, Callable[[Any], object]] = {"Stage": lambda row: row.stage or ABSENT, "Arm": lambda row: row.arm}
 
@@ -206,6 +189,7 @@ def success_figure(findings: Findings, tables: Tables, stage: int) -> Figure | N
 
 
 def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
+    plots = sorted(((name, row.plot) for name, row in METRICS.items() if row.plot), key=lambda row: row[1].place)
     for stage, _, colour in _stages(findings, lambda arm: not arm.interpreted):
         steps = _timed_steps(findings, tables, stage)
         if steps.empty:
@@ -213,10 +197,10 @@ def learning(findings: Findings, tables: Tables) -> Iterator[Block]:
         # Without the curve metric, this figure leads the report.
         has_curve = (tables.curves.stage == stage).any()
         panels = list(filter(None, [success_figure(findings, tables, stage)] if has_curve else []))
-        for name, (solid, dashed, label, caption) in _SIGNALS.items():
-            if pd.to_numeric(steps[solid]).any() or name == "contrast" or (dashed and steps[dashed].notna().any()):
-                drawing = figures.signal_curves(steps, solid, dashed, label, colour)
-                panels.append(Figure(f"stage{stage}-{name}", caption, drawing))
+        for name, plot in plots:
+            if plot.always or pd.to_numeric(steps[name]).any() or (plot.dashed and steps[plot.dashed].notna().any()):
+                drawing = figures.signal_curves(steps, name, plot.dashed, plot.axis, colour)
+                panels.append(Figure(f"stage{stage}-{plot.name}", plot.caption, drawing))
         yield from _headed(findings, stage, Box("grid", panels))
     if trained := [arm for arm in findings.arms.values() if arm.steps is not None]:
         columns = _ARM | {

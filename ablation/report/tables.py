@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import fields
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -16,7 +15,7 @@ from ablation.analysis.findings import Findings
 from ablation.analysis.suites import SuiteResult
 from ablation.analysis.tuning import CandidateResult
 from ablation.gate.results import Check
-from ablation.records import CURVE_MARKS, Evaluation, ItemOutcome, StepRecord
+from ablation.records import CURVE_MARKS, METRICS, Evaluation, ItemOutcome
 from ablation.report.frames import frame_of_records, frame_of_rows
 from ablation.stats.contrast import no_contrast_chance
 from ablation.study.record.results import RunResult
@@ -143,8 +142,7 @@ class Tables(Mapping[str, pd.DataFrame]):
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        nested = ("outcomes", "graded_scores", "reward_terms", "constant_terms", "metrics")
-        columns = [field.name for field in fields(StepRecord) if field.name not in nested]
+        columns = ["step", *METRICS]
         rows = [
             (
                 *_key(run),
@@ -156,9 +154,7 @@ class Tables(Mapping[str, pd.DataFrame]):
         ]
         steps = frame_of_rows(rows, [*_RUN_KEY, "group_size", *columns])
         records = [step for run in self._findings.comparable_runs for step in run.steps]
-        named = [
-            step.metrics | {f"reward_terms/{name}": v for name, v in step.reward_terms.items()} for step in records
-        ]
+        named = [step.own_metrics for step in records]
         # Only a reward of 0 or 1 has a chance of being 1.
         is_binary = [list(step.reward_terms) in ([], ["correct"], ["random"]) for step in records]
         terms = [next(iter(step.reward_terms.values()), step.reward) for step in records]

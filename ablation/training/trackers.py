@@ -9,7 +9,7 @@ from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
-from ablation.records import StepRecord
+from ablation.records import METRICS, StepRecord
 from ablation.storage.schema import digest, to_plain
 
 _log = logging.getLogger(__name__)
@@ -89,9 +89,9 @@ class Mirror:
             self._tracker = config.tracker.build(config, folder)
 
     def log(self, record: StepRecord) -> None:
-        values = to_plain(record) | {f"outcomes/{name}": count for name, count in record.outcomes.items()}
-        values |= record.metrics | {f"reward_terms/{name}": mean for name, mean in record.reward_terms.items()}
-        metrics = {name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"}
+        values = {name: getattr(record, name) for name in METRICS}
+        values |= {f"outcomes/{name}": count for name, count in record.outcomes.items()} | record.own_metrics
+        metrics = {name: value for name, value in values.items() if isinstance(value, int | float)}
         with self._guarded():
             self._tracker.log(record.step, metrics)
 

@@ -29,7 +29,7 @@ class Learned(NamedTuple):
     grad_norm: float
     entropy: float | None
     logprob_gap: float | None
-    metrics: Mapping[str, float] | None = None  # "kl", "update_kl", "clip_fraction", and an objective's own
+    metrics: Mapping[str, float] | None = None  # those that the table calls `tallied`, and an objective's own
 
 
 class StepWork(NamedTuple):

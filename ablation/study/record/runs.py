@@ -4,20 +4,16 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, median
 from typing import Any
 
 from ablation.config import Metric
 from ablation.errors import UsageError
-from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation, StepRecord
+from ablation.records import CHECKPOINT, METRICS, SAMPLES, STEPS, Evaluation, StepRecord
 from ablation.storage.files import read_lines, safetensors_header
 from ablation.storage.migrations import migrated
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.results import CURVE, HELD_OUT, Curve, RunResult, read_record
-
-_SUMMED = ("rollout_seconds", "verify_seconds", "update_seconds")
-_AVERAGED = ("completion_length", "truncation_rate", "contrast_rate", "all_fail_rate", "all_pass_rate")
 
 
 @dataclass(frozen=True)
@@ -68,15 +64,17 @@ def summarise_steps(folder: Path) -> dict[str, Any]:
     lines = _step_lines(folder)
     if not lines:
         return {"steps": 0}
-    sums = {key: sum(line[key] for line in lines) for key in _SUMMED}
-    means = {key: fmean(line[key] for line in lines) for key in _AVERAGED}
+    summary: dict[str, Any] = {"steps": len(lines)}
+    for name, row in METRICS.items():
+        if row.over_run and (values := _known(lines, name)):
+            summary[name] = row.over_run(values)
+    if watched := sum(_known(lines, "watched_seconds")):
+        summary["cpu_share"] = sum(_known(lines, "cpu_seconds")) / watched
+        summary["lost_share"] = min(1.0, sum(_known(lines, "lost_seconds")) / watched)
     scores = tuple(sorted({score for line in lines for score in line.get("graded_scores", ())}))
-    sums["checkpoint_seconds"] = sum(line.get("checkpoint_seconds", 0.0) for line in lines)
     first, *later = (line.get("constant_terms", {}).items() for line in lines)
     constant = dict(term for term in first if all(term in step for step in later))
-    return (
-        {"steps": len(lines), "graded_scores": scores, "constant_terms": constant} | sums | means | _device_use(lines)
-    )
+    return summary | {"graded_scores": scores, "constant_terms": constant}
 
 
 def checkpointed_seconds(folder: Path) -> float:
@@ -100,18 +98,10 @@ def _checkpoint_state(folder: Path) -> dict[str, Any]:
         return {}
 
 
-def _device_use(lines: list[dict[str, Any]]) -> dict[str, Any]:
-    def known(key: str) -> list[Any]:
-        return [line[key] for line in lines if line.get(key) is not None]
-
-    if not (watched := sum(known("watched_seconds"))):
-        return {}
-    return {
-        "cpu_share": sum(known("cpu_seconds")) / watched,
-        "lost_share": min(1.0, sum(known("lost_seconds")) / watched),
-        "probe_gflops": median(speeds) if (speeds := known("probe_gflops")) else None,
-        "other_gpu_processes": max(known("other_gpu_processes"), default=None),
-    }
+def _known(lines: list[dict[str, Any]], name: str) -> list[Any]:
+    """A step that was stored without the metric has its default."""
+    default = getattr(StepRecord, name, None)
+    return [value for line in lines if (value := line.get(name, default)) is not None]
 
 
 def _step_lines(folder: Path) -> list[dict[str, Any]]:
