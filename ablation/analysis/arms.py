@@ -63,18 +63,12 @@ def summarise_arm(study: Study, arm: Arm, foreign: Container[str]) -> ArmSummary
     summary = ArmSummary(
         stage=arm.stage,
         arm=arm.name,
-        interpreted=_is_interpreted(study, arm),
+        interpreted=study.is_interpreted(arm) or study.plan.trains_in_interpreter,
         peak_memory_mb=max(_values(completed, "peak_memory_mb"), default=None),
     )
     means: dict = {name: fmean(values) for name in _AVERAGED if (values := _values(completed, name))}
     summary = _with_success(replace(summary, **means), study, runs)
     return _with_times(summary, study, completed) if completed and not summary.interpreted else summary
-
-
-def _is_interpreted(study: Study, arm: Arm) -> bool:
-    if study.plan.single:  # it has no gate to say so
-        return not arm.config.can_be_timed(study.plan.device)
-    return study.is_interpreted(arm)
 
 
 def _values(runs: list[Run], name: str) -> list[float]:

@@ -1,6 +1,7 @@
-"""All that the report concludes from a study, and `verdict.json`, which holds it for programs."""
+"""All that the report concludes from a study or a sweep, and `verdict.json`, which holds it for programs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ablation.analysis.arms import ArmSummary, summarise_arm
@@ -12,6 +13,7 @@ from ablation.config import STAGE_GROUPS
 from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
+from ablation.study.store import Sweep
 
 ArmKey = tuple[int, str]  # its stage and its name
 
@@ -36,6 +38,50 @@ class Findings:
 
     def stage(self, number: int) -> list[ArmSummary]:
         return [arm for arm in self.arms.values() if arm.stage == number]
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One arm against its baseline, in every setting that has it."""
+
+    stage: int
+    arm: str
+    baseline: str
+    by_setting: dict[str, Comparison]
+
+    @property
+    def settings_by_verdict(self) -> dict[str, list[str]]:
+        grouped: dict[str, list[str]] = {}
+        for setting, found in self.by_setting.items():
+            grouped.setdefault(found.word or "no verdict", []).append(setting)
+        return grouped
+
+
+@dataclass(frozen=True)
+class JointFindings:
+    """Each arm's verdict in each setting."""
+
+    sweep: Sweep
+
+    @cached_property
+    def settings(self) -> dict[str, Findings]:
+        return {name: draw_findings(study) for name, study in self.sweep.studies.items()}
+
+    @cached_property
+    def effects(self) -> list[Effect]:
+        effects: dict[ArmKey, Effect] = {}
+        for setting, findings in self.settings.items():
+            for key, found in findings.comparisons.items():
+                effects.setdefault(key, Effect(*key, found.baseline, {})).by_setting[setting] = found
+        return sorted(effects.values(), key=lambda effect: effect.stage)
+
+    def follow_up_hours(self, stage: int) -> float:
+        """What the next look at a stage costs, in all the settings that have an undecided arm there."""
+        steps = (
+            [step.hours for (number, _), step in findings.follow_ups.items() if number == stage]
+            for findings in self.settings.values()
+        )
+        return sum(max(hours, default=0.0) for hours in steps)
 
 
 def draw_findings(study: Study) -> Findings:

@@ -13,6 +13,7 @@ from ablation.errors import UsageError, require
 from ablation.stats.intervals import Spread, items_to_see, size_to_detect
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
+from ablation.study.record.waves import trainable
 from ablation.study.store import read_study
 
 # The least and the most by which a run's success varied in studies of SmolLM2-135M.
@@ -56,7 +57,7 @@ def read_prior(settings: StudyConfig) -> Prior:
 def forecasts(plan: Plan, prior: Prior) -> Iterator[Forecast]:
     """For each planned look at each stage that compares arms."""
     for wave in plan.waves:
-        if wave.purpose != "look" or all(plan.arm(wave.stage, name).interpreted for name in wave.arms[1:]):
+        if wave.purpose != "look" or not trainable(plan.arm(wave.stage, name) for name in wave.arms[1:]):
             continue
         for look in range(plan.config.study.looks):
             design = Spread(prior.seed, prior.item, len(wave.seeds) * 2**look, plan.estimate.items)

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.driving import finish
 from ablation.cli.grid import is_study_sweeper
-from ablation.cli.joint import create_studies, finish_joint
+from ablation.cli.plan import plan_sweep
+from ablation.cli.terminal import Terminal
 from ablation.errors import require
 from ablation.report.loading import JointTables, load_study
 from ablation.report.tables import Tables
+from ablation.runner import finish
 
 
 def run_study(
@@ -34,9 +35,9 @@ def run_study(
         "run_study runs a study on this machine or on Slurm. For another sweeper or launcher, use `ablate -m`.",
     )
     home = Path(folder or composed.hydra.sweep.dir).expanduser().absolute()
-    studies = create_studies(words, own_options, home)
+    sweep = plan_sweep(words, own_options, home)
     try:
-        finish(studies[""]) if "" in studies else finish_joint(home)
+        finish(sweep, Terminal())
     except SystemExit:  # the command's way to end after Ctrl-C, which would close a notebook's kernel
         raise KeyboardInterrupt from None
     return load_study(home)

@@ -26,15 +26,17 @@ from ablation.cli.compose import (
     split_arguments,
     with_hydra_defaults,
 )
-from ablation.cli.driving import finish
 from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.plan import memory_line
 from ablation.cli.sweeper import register_sweeper
+from ablation.cli.terminal import Terminal
 from ablation.cli.views import say
 from ablation.config import RunConfig
 from ablation.config.support import check_supported
 from ablation.errors import UsageError, require
-from ablation.study.planning.draft import Request, create_study, require_unused
+from ablation.runner import finish
+from ablation.study.planning.draft import Request
+from ablation.study.planning.sweep import create_sweep, require_unused
 from ablation.study.record.waves import Arm
 
 _MULTIRUN = ("-m", "--multirun")
@@ -100,9 +102,9 @@ def _run(composed: DictConfig, own: HydraConf) -> float | None:
             seeds=(config.seed,),
             split="dev" if optimised else "held_out",
         )
-        study = create_study(request, Path(own.runtime.output_dir))
-    say(memory_line(study.plan))
-    status, result = finish(study), study.reread().runs[0].result
+        sweep = create_sweep({"": request}, Path(own.runtime.output_dir))
+    say(memory_line(sweep.first.plan))
+    status, result = finish(sweep, Terminal()), sweep.first.reread().runs[0].result
     if optimised and result.is_final:  # a setting that diverges scores 0, and the search goes on
         return result.dev_success
     if status:

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from ablation.cli.views import say
 from ablation.study.launch.control import cancel, mark_cancelled
-from ablation.study.store import read_studies
+from ablation.study.store import read_sweep
 
 
 def main(argv: list[str]) -> int:
     parser = ArgumentParser(prog="ablate cancel", description="Checkpoint and stop a study's jobs; `resume` goes on.")
     parser.add_argument("folder", metavar="DIR", type=Path)
-    studies = read_studies(parser.parse_args(argv).folder).values()
+    studies = read_sweep(parser.parse_args(argv).folder).studies.values()
     for study in studies:  # all first, or a driver would go on to the next setting
         mark_cancelled(study)
     stopping = [attempt.reservation.job for study in studies for attempt in cancel(study).open_attempts]

@@ -7,16 +7,16 @@ from pathlib import Path
 
 from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.driving import signals_as_interrupts
 from ablation.cli.settings import read_requests
 from ablation.cli.views import say, under_headings
 from ablation.errors import require
+from ablation.runner import signals_as_interrupts
 from ablation.study.doctor.examine import examine, follow_on_slurm, submit_to_slurm
 from ablation.study.doctor.probes import PLANNED
 from ablation.study.launch import slurm_options
-from ablation.study.planning.draft import Draft, Request, store_draft, unpriced_draft
-from ablation.study.planning.joint import naming
+from ablation.study.planning.draft import Draft, Request, unpriced_draft
 from ablation.study.planning.model_files import find_model
+from ablation.study.planning.sweep import naming, store_draft
 from ablation.study.record.doctor import DOCTOR, Finding, read_examination
 
 _USAGE = """\

@@ -12,20 +12,20 @@ from ablation.analysis.decisions import default_stage, further_looks
 from ablation.cli.added_arms import read_added_arms
 from ablation.cli.arms import last_of_each_key
 from ablation.cli.compose import split_arguments
-from ablation.cli.driving import finish
-from ablation.cli.joint import finish_joint
 from ablation.cli.resume import require_unchanged
+from ablation.cli.terminal import Terminal
 from ablation.cli.views import say, show_addition
 from ablation.config import STAGE_GROUPS
 from ablation.errors import UsageError, require
+from ablation.runner import finish
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
 from ablation.study.planning.effects import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
-from ablation.study.planning.joint import naming
+from ablation.study.planning.sweep import naming
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition
-from ablation.study.store import read_studies
+from ablation.study.store import read_sweep
 
 _DESCRIPTION = """\
 Add hours to a finished study, and spend them on its next look or on a new arm. No finished job is repeated.
@@ -51,8 +51,8 @@ def main(argv: list[str]) -> int:
     overrides, config_dir = split_arguments(words)
     hours, wait, arm_overrides = _read_overrides(overrides)
     require(not (arm_overrides and arguments.stage), "A new arm's keys say which stage it is in. Leave out --stage.")
-    studies = read_studies(arguments.folder)
-    queue = None if next(iter(studies.values())).plan.slurm is None else slurm.queue()
+    sweep = read_sweep(arguments.folder)
+    studies, queue = sweep.studies, None if sweep.first.plan.slurm is None else slurm.queue()
     flags = ["--stage", str(arguments.stage)] if arguments.stage else []
     command = shlex.join(["ablate", "extend", ".", *words, *flags])
     # A setting in which nothing could train is left as it is.
@@ -79,8 +79,8 @@ def main(argv: list[str]) -> int:
         for warning in warnings_of_added(study.plan.arms, since=earlier + 1):
             say(f"Warning: {warning}")
         show_addition(study.plan.additions[earlier], setting=name)
-        extended[name] = reopen(study, retry_failed=False)
-    return finish(extended[""], wait=wait) if "" in studies else finish_joint(arguments.folder, wait=wait)
+        reopen(study, retry_failed=False)
+    return finish(sweep.reread(), Terminal(), wait=wait)
 
 
 def _require_own_runs(study: Study) -> None:

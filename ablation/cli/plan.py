@@ -1,7 +1,8 @@
 """`ablate plan`: a study's arms, their price, and what it can detect. It launches nothing and writes nothing."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from ablation.analysis.forecast import Forecast, Prior, forecasts, items_for_equivalence, read_prior
 from ablation.cli.arms import first_values
@@ -14,9 +15,11 @@ from ablation.stats.intervals import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.budget.job_memory import needs
 from ablation.study.budget.memory import GIB
-from ablation.study.planning.draft import Draft, draft_plan
-from ablation.study.planning.joint import draft_settings
+from ablation.study.planning.draft import Draft, Request
+from ablation.study.planning.sweep import create_sweep, draft_sweep
 from ablation.study.record.plan import Plan
+from ablation.study.record.waves import trainable
+from ablation.study.store import Sweep
 from ablation.tasks.lengths import PromptRuler
 from ablation.text.columns import columns
 
@@ -42,18 +45,27 @@ def main(argv: list[str]) -> int:
     if not is_study_sweeper(compose_with_hydra(first_values(overrides, config_dir), config_dir)):
         say(grid_total(overrides, config_dir))
         return 0
-    requests = read_requests(overrides, config_dir)
-    prior = read_prior(next(iter(requests.values())).arms[0].config.study)
-    if "" in requests:
-        drafts = {"": draft_plan(requests[""], fetch_weights=False)}
-    else:
-        drafts = draft_settings(requests, fetch_weights=False)
-    show_plans({name: draft.plan for name, draft in drafts.items()}, prior)
+    requests, prior = _read(overrides, config_dir)
+    drafts = draft_sweep(requests, fetch_weights=False)
+    _show_plans({name: draft.plan for name, draft in drafts.items()}, prior)
     say("")
     for draft in under_headings(drafts):
         _show_prompt(draft)
         _show_rewards(draft)
     return 0
+
+
+def plan_sweep(overrides: Sequence[str], config_dir: str | None, folder: Path) -> Sweep:
+    """What `ablate -m` does first: it freezes the plans in `folder`, and shows them."""
+    requests, prior = _read(overrides, config_dir)
+    sweep = create_sweep(requests, folder)
+    _show_plans({name: study.plan for name, study in sweep.studies.items()}, prior)
+    return sweep
+
+
+def _read(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, Request], Prior]:
+    requests = read_requests(overrides, config_dir)
+    return requests, read_prior(next(iter(requests.values())).arms[0].config.study)
 
 
 def memory_line(plan: Plan) -> str:
@@ -63,16 +75,15 @@ def memory_line(plan: Plan) -> str:
     return f"Estimated memory: {gpu}{need.on_node / GIB:.1f} GiB on the host."
 
 
-def show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
-    """By setting. A study without settings has the name ""."""
+def _show_plans(plans: Mapping[str, Plan], prior: Prior) -> None:
     for plan in under_headings(plans):
-        show_plan(plan, prior)
-    if "" not in plans:
+        _show_plan(plan, prior)
+    if len(plans) > 1:
         hours = sum(plan.config.budget.hours for plan in plans.values())
         say(f"In all: {len(plans)} settings share {hours:.3f} device-hours, and their intervals hold together at 95%.")
 
 
-def show_plan(plan: Plan, prior: Prior) -> None:
+def _show_plan(plan: Plan, prior: Prior) -> None:
     config, price = plan.config, price_plan(plan)
     where = "Slurm" if plan.slurm is not None else f"{plan.workers} worker(s) here"
     seeds = ", ".join(map(str, plan.seeds))
@@ -121,13 +132,13 @@ def _reward_table(tried: TriedReward) -> str:
 
 
 def _show_arms(plan: Plan) -> None:
-    counts = Counter((job.arm.key, job.is_tuning) for job in plan.jobs_of("run") if not job.arm.interpreted)
+    counts = Counter((job.arm.key, job.is_tuning) for job in plan.paid_jobs if job.kind == "run")
     rows = [("stage", "arm", "runs", "options")]
     for arm in plan.arms:
         runs, tuning = counts[arm.key, False], counts[arm.key, True]
         note = "  (interpreted: gated only)" if arm.interpreted else "" if runs else "  (gated only)"
         options = " ".join(arm.gates or arm.overrides) or "the baseline"
-        note += f"  (against {plan.baseline_of(arm).name})" if arm.against and not arm.interpreted else ""
+        note += f"  (against {plan.baseline_of(arm).name})" if arm.against and runs else ""
         rows.append((str(arm.stage), arm.name, f"{runs} + {tuning} tuning" if tuning else str(runs), options + note))
     say(columns(rows))
     if candidates := next((arm.candidates for arm in plan.stage(2) if arm.candidates), ()):
@@ -201,7 +212,7 @@ def _cost(plan: Plan, price: Price, forecast: Forecast) -> str:
         return ""
     budget = plan.config.budget
     run = min(price.allowance, 3600 * price.run_hours_for_all_steps) if budget.steps else price.allowance
-    arms = sum(not arm.interpreted for arm in plan.stage(forecast.stage))
+    arms = len(trainable(plan.stage(forecast.stage)))
     each_run = (run + price.evaluation_reserve) / (1 - budget.contingency)
     through_it = price.checks + (price.runs + arms * (forecast.seeds - len(plan.seeds))) * each_run
     bought = forecast.stage == 2 and through_it <= budget.device_seconds

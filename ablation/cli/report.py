@@ -20,10 +20,8 @@ def main(argv: list[str]) -> int:
     folder = parser.parse_args(argv).folder
 
     from ablation.report.build import write_report  # here, so that --help answers at once
-    from ablation.report.joint import write_reports
-    from ablation.study.store import is_joint
 
-    report = write_reports(folder) if is_joint(folder) else write_report(folder)
+    report = write_report(folder)
     show_report(report)
     return int(report.refused)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, resolve
-from ablation.cli.driving import finish
-from ablation.cli.joint import finish_joint
+from ablation.cli.terminal import Terminal
 from ablation.cli.views import say
 from ablation.errors import UsageError, require
+from ablation.runner import finish
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
 from ablation.study.launch.launcher_keys import checked_keys, store_keys
@@ -17,7 +17,7 @@ from ablation.study.planning.frozen import check_unchanged
 from ablation.study.planning.own_code import freeze_code
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
-from ablation.study.store import read_studies
+from ablation.study.store import read_sweep
 
 _LAUNCHER, _STEP = "hydra.launcher.", "study.step_sbatch"
 _PLANNED_TIME = "hydra.launcher.timeout_min=null"  # the stock launcher has no such value
@@ -34,7 +34,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--retry-failed", action="store_true", help="try failed jobs again; earlier attempts are kept")
     arguments, words = parser.parse_known_args(argv)
     changes = _launcher_changes(words)
-    studies = read_studies(arguments.folder)
+    sweep = read_sweep(arguments.folder)
+    studies = sweep.studies
     launchers = {name: checked_keys(study, changes) for name, study in studies.items() if changes}
     for note in dict.fromkeys(note for study in studies.values() for note in require_unchanged(study)):
         say(f"Note: {note}")
@@ -43,8 +44,8 @@ def main(argv: list[str]) -> int:
         if changes:
             store_keys(study, launchers[name])
             slurm.withdraw_waiting(study)
-        studies[name] = reopen(study, retry_failed=arguments.retry_failed)
-    return finish(studies[""]) if "" in studies else finish_joint(arguments.folder)
+        reopen(study, retry_failed=arguments.retry_failed)
+    return finish(sweep.reread(), Terminal())
 
 
 def require_unchanged(study: Study) -> list[str]:
@@ -85,6 +86,6 @@ def _check_tolerances(plan: Plan) -> None:
         overrides = [override for override in plan.overrides if override.lstrip("+").startswith(("gate", "study="))]
         gate = compose_config(overrides, plan.config_dir if Path(plan.config_dir or "").is_dir() else None).gate
     require(
-        plan.single or gate == plan.config.gate,
+        not plan.jobs_of("gate") or gate == plan.config.gate,
         "The gate's tolerances in the config files have changed since planning. Put them back, or start a new study.",
     )

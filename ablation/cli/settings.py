@@ -18,7 +18,7 @@ from ablation.cli.arms import (
 from ablation.config import FROZEN_GROUPS
 from ablation.errors import require
 from ablation.study.planning.draft import Request
-from ablation.study.planning.joint import naming
+from ablation.study.planning.sweep import naming
 
 MAX_SETTINGS = 64
 

@@ -8,23 +8,24 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ablation.cli.driving import conclude, move_on_slurm
+from ablation.cli.terminal import Terminal
 from ablation.errors import UsageError
+from ablation.runner import conclude, move_on_slurm
 from ablation.study.launch import slurm
 from ablation.study.launch.slurm_cluster import will_pass
 from ablation.study.record.study import Study
-from ablation.study.store import home_of, read_studies, read_study
+from ablation.study.store import Sweep, home_of, read_study, read_sweep
 
 
 def main(folder: Path) -> int:
     """It also sees to the other settings of its sweep that Slurm had no room for."""
     own = read_study(folder)
-    settings = read_studies(home_of(own)).values()
+    settings = read_sweep(home_of(own)).studies.values()
     waiting = [each for each in settings if each.folder != own.folder and slurm.last_refusal(each)]
     status, must_retry = 0, False
     for study in own, *waiting:
         try:
-            status |= 0 if move_on_slurm(study, is_step=True) else conclude(study.reread())
+            status |= 0 if move_on_slurm(study, is_step=True) else conclude(Sweep.of(study.reread()), Terminal())
         except UsageError as error:
             print(error, file=sys.stderr, flush=True)
             status, must_retry = 1, must_retry or will_pass(error)

@@ -14,8 +14,9 @@ from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig
 
 from ablation.cli.compose import config_dir_of, own_overrides
-from ablation.cli.driving import finish
-from ablation.cli.joint import create_studies, finish_joint
+from ablation.cli.plan import plan_sweep
+from ablation.cli.terminal import Terminal
+from ablation.runner import finish
 from ablation.study.launch import local
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance, close_unstarted
@@ -39,11 +40,10 @@ class StudySweeper(Sweeper):
         own = self._config.hydra
         if not own.verbose:
             logging.getLogger().setLevel(logging.WARNING)  # Hydra lets every library's chatter through
-        folder = Path(own.sweep.dir)
-        studies = create_studies(own_overrides(own), config_dir_of(own), folder)
+        sweep = plan_sweep(own_overrides(own), config_dir_of(own), Path(own.sweep.dir))
         is_ours = own.launcher._target_.endswith((".SlurmLauncher", ".BasicLauncher"))
         drive = local.drive if is_ours else self._drive_with_launcher
-        if status := finish(studies[""], drive) if "" in studies else finish_joint(folder, drive):
+        if status := finish(sweep, Terminal(), drive):
             raise SystemExit(status)
 
     def _drive_with_launcher(self, study: Study) -> Iterator[Study]:

@@ -1,24 +1,29 @@
-"""Writes a study's report from its stored files alone."""
+"""Writes the report of a run, a study or a sweep, from its stored files alone."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from ablation.analysis.findings import ArmKey, Findings, draw_findings, verdict_record
+import pandas as pd
+
+from ablation.analysis.findings import ArmKey, Findings, JointFindings, draw_findings, verdict_record
 from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
-from ablation.report import answer_sections, headline, outcome_sections, record_sections
+from ablation.report import answer_sections, headline, joint, outcome_sections, record_sections
 from ablation.report.document import Block, Box, Document, Figure, Scoreboard, render_html, render_markdown
 from ablation.report.frames import to_csv
 from ablation.report.latex import render_latex
+from ablation.report.loading import JointTables
 from ablation.report.scoreboard import scoreboards
-from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, winner_sentence
+from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, spoken
 from ablation.report.tables import SUMMARIES, Tables
 from ablation.report.text import counted
 from ablation.storage.files import replacing, write_json, write_text
 from ablation.study.record.plan import PLAN
-from ablation.study.store import read_study
+from ablation.study.record.study import Study
+from ablation.study.store import Sweep, read_study, read_sweep
 from ablation.text.printable import printable
 
 
@@ -32,24 +37,51 @@ class Report:
     scoreboards: tuple[Scoreboard, ...] = ()
 
 
-def write_report(study_dir: Path) -> Report:
-    findings = draw_findings(read_study(study_dir))
-    folder, tables, sentences = findings.study.folder, Tables(findings), arm_sentences(findings)
-    write_text(folder / "runs.csv", to_csv(tables.runs))
-    write_json(folder / "verdict.json", verdict_record(findings, sentences))
-    for name in SUMMARIES:
-        write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
+def write_report(folder: Path) -> Report:
+    """Each setting's own, and then the joint one if there are several. Returns that of `folder` itself."""
+    sweep = read_sweep(folder)
+    reports = [_write_own_report(study) for study in sweep.studies.values()]
+    return write_joint_report(folder) if sweep.has_settings else reports[0]
+
+
+def _write_own_report(study: Study) -> Report:
+    findings = draw_findings(study)
+    folder, tables, sentences = study.folder, Tables(findings), arm_sentences(findings)
+    _write_tables(folder, tables, verdict_record(findings, sentences))
     boards = scoreboards(findings)
     for stage, board in boards.items():
         write_text(folder / "tables" / f"scoreboard-stage{stage}.tex", render_latex(board, stage, notices(findings)))
     document = _document(findings, tables, sentences, boards)
-    write_document(folder, document)
+    page = _write_pages(folder, document)
     said, advice = list(spoken(findings, sentences)), list(_advice(findings))
-    page = folder / "report.html"
     return Report(said, page, bool(findings.foreign), advice, document.conclusion, tuple(boards.values()))
 
 
-def write_document(folder: Path, document: Document) -> None:
+def write_joint_report(folder: Path) -> Report:
+    """On Slurm each setting's last job writes it. One that read before another's runs ended writes it again."""
+    while True:
+        findings = JointFindings(sweep := read_sweep(folder))
+        _write_tables(sweep.folder, JointTables(findings), joint.record(findings))
+        page = _write_pages(sweep.folder, document := joint.document(findings))
+        if _endings(sweep.reread()) == _endings(sweep):
+            break
+    refused = any(own.foreign for own in findings.settings.values())
+    advice = [printable(f"{said}\n  {command}", keep="\n") for said, command in joint.advice(findings, sweep.folder)]
+    return Report(joint.sentences(findings), page, refused, advice, document.conclusion, tuple(joint.boards(findings)))
+
+
+def _endings(sweep: Sweep) -> int:
+    return sum(bool(attempt.ending) for study in sweep.studies.values() for attempt in study.attempts)
+
+
+def _write_tables(folder: Path, tables: Mapping[str, pd.DataFrame], verdicts: dict[str, Any]) -> None:
+    write_text(folder / "runs.csv", to_csv(tables["runs"]))
+    write_json(folder / "verdict.json", verdicts)
+    for name in SUMMARIES:
+        write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
+
+
+def _write_pages(folder: Path, document: Document) -> Path:
     for figure in _figures(chain(document.lead, *document.sections.values())):
         write_text(folder / "figures" / f"{figure.name}.svg", figure.drawing.svg)
         with replacing(folder / "figures" / f"{figure.name}.pdf") as scratch:
@@ -57,6 +89,7 @@ def write_document(folder: Path, document: Document) -> None:
     write_text(folder / "appendix.md", render_markdown(document, appendix=True))
     write_text(folder / "report.md", render_markdown(document))
     write_text(folder / "report.html", render_html(document))
+    return folder / "report.html"
 
 
 def _document(
@@ -82,18 +115,19 @@ def _document(
     }
     items = f" on {counted(len(study.base.evaluation.items), 'item')}" if study.base else ""
     most_seeds = max(len(wave.seeds) for wave in plan.waves if wave.purpose != "tuning")
+    matched_on = counted(config.budget.steps, "step") if config.budget.steps else "device time"
     facts = {
         "Metric": f"{'dev' if plan.waves[-1].split == 'dev' else 'held-out'} {metric_words(study)}{items}",
         "Seeds": str(most_seeds) if most_seeds == len(plan.seeds) else f"{len(plan.seeds)} to {most_seeds}",
-        "Matched on": counted(config.budget.steps, "step") if config.budget.steps else "device time",
+        "Matched on": matched_on if plan.compares else "",
         "Device-hours": f"{study.spent_hours:,.3g} of {plan.budget_hours:g}",
         "Intervals": f"widened for {plan.settings} settings" if plan.settings > 1 else "",
         "Device": "a CPU worker" if plan.device == "cpu" else "a GPU",
     }
     return Document(
         title=f"{Path(config.model.name).name} on {config.task.name}",
-        subtitle=f"{'A GRPO run' if plan.single else 'A two-stage GRPO ablation'}, planned on {plan.created[:10]}",
-        facts={name: value for name, value in facts.items() if value and not (plan.single and name == "Matched on")},
+        subtitle=f"{'A two-stage GRPO ablation' if plan.compares else 'A GRPO run'}, planned on {plan.created[:10]}",
+        facts={name: value for name, value in facts.items() if value},
         conclusion=headline.conclusion(findings, boards, sentences),
         lead=list(headline.lead(findings, tables, boards)),
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
@@ -126,12 +160,3 @@ def _figures(blocks: Iterable[Block]) -> Iterator[Figure]:
             yield block.figure
         elif isinstance(block, Box):
             yield from _figures(block.blocks)
-
-
-def spoken(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[str]:
-    yield from notices(findings)
-    for stage in STAGE_GROUPS:
-        prefix = "" if findings.study.plan.single else f"Stage {stage}: "
-        yield from (prefix + sentences[stage, arm.arm] for arm in findings.stage(stage))
-        if stage == 1 and (winner := winner_sentence(findings.study)):
-            yield winner

@@ -32,7 +32,7 @@ def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
         return []
     study = findings.study
     runs = [run for run in study.runs_of(study.plan.arm(arm.stage, arm.arm)) if run.job.seed in arm.seeds]
-    name, rules = "the run" if study.plan.single else arm.arm, rules_of(runs)
+    name, rules = study.plan.called(arm.arm), rules_of(runs)
     if len(rules) > 1:
         return [f"The success of {name} averages runs of {len(rules)} scoring rules, so it is given no gain."]
     if study.base and not study.base_for(*rules):

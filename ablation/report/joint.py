@@ -1,86 +1,50 @@
-"""The report of a sweep over a frozen key: in which settings each arm's effect holds."""
+"""What the joint report of several settings says: in which of them each arm's effect holds."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ablation.analysis.findings import verdict_record
+from ablation.analysis.findings import Effect, JointFindings, verdict_record
 from ablation.analysis.follow_up import extend_command
-from ablation.analysis.joint import Effect, JointFindings, draw_joint_findings
 from ablation.config import STAGE_GROUPS
 from ablation.report import answer_sections, figures
-from ablation.report.build import Report, spoken, write_document, write_report
 from ablation.report.caveats import all_caveats
-from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Text, table
-from ablation.report.frames import to_csv
-from ablation.report.loading import JointTables
+from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Scoreboard, Text, table
 from ablation.report.scoreboard import scoreboards
-from ablation.report.sentences import VERDICT_PHRASES, arm_sentences, notices
-from ablation.report.tables import SUMMARIES
+from ablation.report.sentences import VERDICT_PHRASES, arm_sentences, notices, spoken
 from ablation.report.text import counted, difference, listed, number, percent, tokens
-from ablation.storage.files import write_json, write_text
 from ablation.study.budget.estimates import rounded_up
-from ablation.study.store import JointStudy, read_joint
+from ablation.study.store import Sweep
 from ablation.text.printable import printable
 
 _IN_CONCLUSION = 4  # arms
 
 
-def write_reports(folder: Path) -> Report:
-    """Each setting's own, and the joint one."""
-    for study in read_joint(folder).studies.values():
-        write_report(study.folder)
-    return write_joint_report(folder)
-
-
-def write_joint_report(folder: Path) -> Report:
-    """On Slurm each setting's last job writes it. One that read before another's runs ended writes it again."""
-    joint = read_joint(folder)
-    while True:
-        report, latest = _write(draw_joint_findings(joint)), read_joint(folder)
-        if _endings(latest) == _endings(joint):
-            return report
-        joint = latest
-
-
-def _endings(joint: JointStudy) -> int:
-    return sum(bool(attempt.ending) for study in joint.studies.values() for attempt in study.attempts)
-
-
-def _write(findings: JointFindings) -> Report:
-    joint = findings.joint
-    tables = JointTables(joint.folder, findings.settings)
-    write_text(joint.folder / "runs.csv", to_csv(tables["runs"]))
-    for name in SUMMARIES:
-        write_text(joint.folder / "tables" / f"{name}.csv", to_csv(tables[name]))
-    write_json(joint.folder / "verdict.json", _verdict_record(findings))
-    write_document(joint.folder, _document(findings))
-    sentences = [*_notices(findings), *(_sentence(findings, effect) for effect in findings.effects)]
+def sentences(findings: JointFindings) -> list[str]:
+    said = [*_notices(findings), *(_sentence(findings, effect) for effect in findings.effects)]
     if not findings.effects:  # each setting has a baseline alone
-        sentences += [
+        said += [
             printable(f"With {name}: {sentence}")
             for name, own in findings.settings.items()
             for sentence in spoken(own, arm_sentences(own))
             if sentence not in notices(own)
         ]
-    refused = any(own.foreign for own in findings.settings.values())
-    advice = [printable(f"{sentence}\n  {command}", keep="\n") for sentence, command in _advice(findings, joint.folder)]
-    boards = tuple(
-        replace(board, title=f"With {name}. {board.title}")
-        for name, own in findings.settings.items()
-        for board in scoreboards(own).values()
-    )
-    return Report(sentences, joint.folder / "report.html", refused, advice, _conclusion(findings), boards)
+    return said
 
 
-def _verdict_record(findings: JointFindings) -> dict[str, Any]:
+def boards(findings: JointFindings) -> Iterator[Scoreboard]:
+    for name, own in findings.settings.items():
+        yield from (replace(board, title=f"With {name}. {board.title}") for board in scoreboards(own).values())
+
+
+def record(findings: JointFindings) -> dict[str, Any]:
     settings = {name: verdict_record(own, arm_sentences(own)) for name, own in findings.settings.items()}
     return {
         "finished": all(record["finished"] for record in settings.values()),
-        "budget_hours": findings.joint.budget_hours,
-        "spent_hours": findings.joint.spent_hours,
-        "command": findings.joint.plan.command,
+        "budget_hours": findings.sweep.budget_hours,
+        "spent_hours": findings.sweep.spent_hours,
+        "command": findings.sweep.command,
         "effects": [
             {
                 "stage": effect.stage,
@@ -127,24 +91,23 @@ def _sentence(findings: JointFindings, effect: Effect) -> str:
     return printable(" ".join(parts))
 
 
-def _advice(findings: JointFindings, folder: Path) -> Iterator[tuple[str, str]]:
+def advice(findings: JointFindings, folder: Path) -> Iterator[tuple[str, str]]:
     for stage in STAGE_GROUPS:
         if hours := findings.follow_up_hours(stage):
             hours = rounded_up(hours, digits=3)
-            command = extend_command(findings.joint.studies.values(), str(folder), stage, hours)
+            command = extend_command(findings.sweep.studies.values(), str(folder), stage, hours)
             yield f"Stage {stage}: another look at the undecided arms takes {hours:,g} device-hours.", command
 
 
-def _document(findings: JointFindings) -> Document:
-    joint = findings.joint
-    first = next(iter(joint.studies.values())).plan
-    sections = {"Settings": _settings(findings), "Set-up": _setup(joint)}
+def document(findings: JointFindings) -> Document:
+    sweep, first = findings.sweep, findings.sweep.first.plan
+    sections = {"Settings": _settings(findings), "Set-up": _setup(sweep)}
     return Document(
-        title=f"One study in {counted(len(joint.studies), 'setting')}",
+        title=f"One study in {counted(len(sweep.studies), 'setting')}",
         subtitle=f"A two-stage GRPO ablation, planned on {first.created[:10]}",
         facts={
-            "Settings": listed(joint.studies),
-            "Device-hours": f"{joint.spent_hours:,.3g} of {joint.budget_hours:.4g}",
+            "Settings": listed(sweep.studies),
+            "Device-hours": f"{sweep.spent_hours:,.3g} of {sweep.budget_hours:.4g}",
             "Device": "a CPU worker" if first.device == "cpu" else "a GPU",
         },
         conclusion=_conclusion(findings),
@@ -188,7 +151,7 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
         rows = [replace(found, arm=setting) for setting, found in effect.by_setting.items()]
         blocks: list[Block] = [Text(_sentence(findings, effect)), table(rows, columns)]
         if drawn := [row for row in rows if row.seeds]:
-            margin = next(iter(findings.joint.studies.values())).plan.config.study.margin
+            margin = findings.sweep.first.plan.config.study.margin
             drawing = figures.differences(drawn, dict.fromkeys(effect.by_setting, figures.ARM_COLOUR), margin)
             blocks.append(Figure(f"effect-{index}", "Each dot is a seed, and the band is the margin.", drawing))
         yield Box("card", blocks, effect.arm, words[0] if len(words) == 1 else "differs")
@@ -198,7 +161,7 @@ def _verdicts(findings: JointFindings) -> Iterator[Block]:
             "hold together at 95%. An arm is only ever set against the baseline of its own setting.",
             "note",
         )
-    for sentence, command in _advice(findings, Path()):
+    for sentence, command in advice(findings, Path()):
         yield from (Text(sentence), Code(command, "In the study's folder"))
 
 
@@ -210,12 +173,12 @@ def _settings(findings: JointFindings) -> Iterator[Block]:
         yield from answer_sections.suites(own)
         yield Text(
             f"It spent {study.spent_hours:,.3g} of its {study.plan.budget_hours:.3g} device-hours. Its whole report is "
-            f"{(study.folder / 'report.html').relative_to(findings.joint.folder)}.",
+            f"{(study.folder / 'report.html').relative_to(findings.sweep.folder)}.",
             "note",
         )
 
 
-def _setup(joint: JointStudy) -> Iterator[Block]:
-    yield Code(joint.plan.command, "The command that repeats this study")
-    commands = (added.command for study in joint.studies.values() for added in study.plan.additions)
+def _setup(sweep: Sweep) -> Iterator[Block]:
+    yield Code(sweep.command, "The command that repeats this study")
+    commands = (added.command for study in sweep.studies.values() for added in study.plan.additions)
     yield from (Code(command, "It was extended with") for command in dict.fromkeys(commands) if command)

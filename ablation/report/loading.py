@@ -6,17 +6,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from ablation.analysis.findings import Findings, draw_findings
-from ablation.analysis.joint import draw_joint_findings
+from ablation.analysis.findings import JointFindings
 from ablation.report.tables import NAMES, Tables
-from ablation.study.store import is_joint, read_joint, read_study
+from ablation.study.store import read_sweep
 
 
 class JointTables(Mapping[str, pd.DataFrame]):
     """The tables of every setting, one under the other, with a first column that names the setting."""
 
-    def __init__(self, folder: Path, settings: Mapping[str, Findings]) -> None:
-        self.folder, self.settings = folder, {name: Tables(findings) for name, findings in settings.items()}
+    def __init__(self, findings: JointFindings) -> None:
+        self.folder = findings.sweep.folder
+        self.settings = {name: Tables(own) for name, own in findings.settings.items()}
 
     def __getitem__(self, name: str) -> pd.DataFrame:
         parts = {setting: tables[name] for setting, tables in self.settings.items()}
@@ -40,7 +40,5 @@ class JointTables(Mapping[str, pd.DataFrame]):
 
 def load_study(folder: str | PathLike[str]) -> Tables | JointTables:
     """The tables of the study in `folder`, finished or not. Nothing is written."""
-    path = Path(folder).expanduser()
-    if is_joint(path):
-        return JointTables(path.absolute(), draw_joint_findings(read_joint(path)).settings)
-    return Tables(draw_findings(read_study(path)))
+    findings = JointFindings(read_sweep(Path(folder).expanduser()))
+    return JointTables(findings) if findings.sweep.has_settings else Tables(findings.settings[""])

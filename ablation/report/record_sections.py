@@ -182,7 +182,7 @@ def completions(findings: Findings) -> Iterator[Block]:
     after: dict[tuple[int, str], tuple[str, Any]] = {}
     for run in findings.comparable_runs:
         if run.evaluation:
-            label = "After training" if study.plan.single else f"Stage {run.job.arm.stage}, {run.job.arm.name}"
+            label = study.plan.label(f"Stage {run.job.arm.stage}, {run.job.arm.name}") or "After training"
             shown = f"{label}, seed {run.job.seed}", run.evaluation
             after.setdefault((run.job.arm.stage, run.job.arm.name), shown)
     models = [("Before training", study.base.evaluation), *list(after.values())[-_EXAMPLE_ARMS:]]
@@ -206,7 +206,7 @@ def _judged(example: Example) -> str:
 
 def setup(study: Study) -> Iterator[Block]:
     plan = study.plan
-    yield Code(plan.command, "The command that repeats this " + ("run" if plan.single else "study"))
+    yield Code(plan.command, f"The command that repeats this {plan.noun}")
     yield from (Code(added.command, "It was extended with") for added in plan.additions if added.command)
     yield from (Code(warning, "The plan warned") for warning in (*plan.warnings, *warnings_of_added(plan.arms)))
     yield Heading("Arms")

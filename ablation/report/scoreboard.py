@@ -37,7 +37,7 @@ def _scoreboard(findings: Findings, stage: int) -> Scoreboard:
         _row(findings, arm, tuple(sorted({notes.index(caveat) + 1 for caveat in own})))
         for arm, own in zip(arms, caveats, strict=True)
     ]
-    return Scoreboard("" if findings.study.plan.single else TITLES[stage], rows, notes, _caption(findings, stage))
+    return Scoreboard(findings.study.plan.label(TITLES[stage]), rows, notes, _caption(findings, stage))
 
 
 def _caveats(findings: Findings, arm: ArmSummary) -> list[str]:
@@ -58,13 +58,11 @@ def _caveats(findings: Findings, arm: ArmSummary) -> list[str]:
 
 def _row(findings: Findings, arm: ArmSummary, marks: tuple[int, ...]) -> ScoreRow:
     plan, found = findings.study.plan, findings.comparisons.get((arm.stage, arm.arm))
-    name = "the run" if plan.single else arm.arm
+    name = plan.called(arm.arm)
     contrast, interval = Cell(number(arm.contrast_rate, ".2f")), arm.success_interval
     success = Cell(number(arm.success), f"{number(interval.low)} to {number(interval.high)}" if interval else "")
     diverged = f"{len(arm.diverged_seeds)} diverged" if arm.diverged_seeds else ""
-    collapses = Cell(
-        f"{len(arm.collapsed_seeds)} of {len(arm.seeds)}" if arm.seeds and not plan.single else "", diverged
-    )
+    collapses = Cell(f"{len(arm.collapsed_seeds)} of {len(arm.seeds)}" if arm.seeds and plan.compares else "", diverged)
     own = contrast, success, collapses
     if not found:
         chosen = [result.candidate for result in findings.tuning.get(arm.arm, ()) if result.chosen and arm.stage == 2]

@@ -57,7 +57,7 @@ def _constant_terms(study: Study) -> list[str]:
     for term, results in by_term.items():
         runs = f"{counted(len(results), 'run')} of {listed(dict.fromkeys(result.arm for result in results))}"
         values = [result.constant_terms[term] for result in results]
-        sentences.append(_never_varied(term, values, "the run" if study.plan.single else runs))
+        sentences.append(_never_varied(term, values, study.plan.called(runs)))
     return sentences
 
 
@@ -74,4 +74,4 @@ def _without_contrast(study: Study, arms: Sequence[Arm]) -> str | None:
     """Names those of `arms` that never had any."""
     if not (names := dict.fromkeys(arm.name for arm in arms if never_had_contrast(study.runs_of(arm)))):
         return None
-    return "the run" if study.plan.single else listed(names)
+    return study.plan.called(listed(names))

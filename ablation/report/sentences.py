@@ -43,12 +43,21 @@ def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
     return sentences
 
 
+def spoken(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[str]:
+    yield from notices(findings)
+    for stage in STAGE_GROUPS:
+        prefix = findings.study.plan.label(f"Stage {stage}: ")
+        yield from (prefix + sentences[stage, arm.arm] for arm in findings.stage(stage))
+        if stage == 1 and (winner := winner_sentence(findings.study)):
+            yield winner
+
+
 def notices(findings: Findings) -> list[str]:
     """What a reader must know before any verdict."""
     study, found = findings.study, []
     if study.refusal:
         found.append(f"Nothing could train. {study.refusal}")
-    elif (unfinished := findings.unfinished_runs) and not study.plan.single:
+    elif (unfinished := findings.unfinished_runs) and study.plan.compares:
         failed = sum(run.result.status == "failed" for run in unfinished)
         retry = f", of which {failed} failed and would be tried again with --retry-failed" if failed else ""
         found.append(
@@ -150,19 +159,14 @@ def metric_words(study: Study) -> str:
 def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     study = findings.study
     arm = study.plan.arm(summary.stage, summary.arm)
-    subject = "The run" if study.plan.single else arm.name
+    subject = study.plan.label(arm.name) or "The run"
     if arm.stage == 1 and (exclusion := study.exclusion(arm)):
         return [f"{subject} did not train.", exclusion]
     if not study.plan.trains(arm.stage):
         state = "passed the gate" if study.passed(arm) else "has not been through the gate yet"
         return [f"{listed(arm.gates)} {state}; with one implementation, stage 1 is the gate alone."]
-    if study.plan.single and (result := study.runs[0].result).status != "completed":
-        state = {"failed": "diverged, and scores 0" if result.diverged else "failed"}.get(
-            result.status, "is unfinished"
-        )
-        return [f"The run {state}.", result.cause or ""]
-    if study.plan.single and (dev_success := study.runs[0].result.dev_success) is not None:
-        return [f"The run reached a dev {metric_words(study)} of {number(dev_success)}, and read no held-out item."]
+    if not study.plan.compares and (ending := _without_held_out_success(study)):
+        return ending
     if summary.success is None:
         return [f"{subject} has no result that can be compared."]
     sentence = f"{subject} reached a held-out {metric_words(study)} of {number(summary.success)}"
@@ -181,6 +185,17 @@ def _baseline(findings: Findings, summary: ArmSummary) -> list[str]:
     if summary.collapsed_seeds:
         caveats.append(f"{counted(len(summary.collapsed_seeds), 'run')} collapsed.")
     return [f"{sentence}.", *caveats]
+
+
+def _without_held_out_success(study: Study) -> list[str]:
+    """How a single run ended, if not with that."""
+    result = study.runs[0].result
+    if result.status != "completed":
+        failure = "diverged, and scores 0" if result.diverged else "failed"
+        return [f"The run {failure if result.status == 'failed' else 'is unfinished'}.", result.cause or ""]
+    if (success := result.dev_success) is not None:
+        return [f"The run reached a dev {metric_words(study)} of {number(success)}, and read no held-out item."]
+    return []
 
 
 def _compared(findings: Findings, found: Comparison) -> list[str]:

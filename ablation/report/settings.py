@@ -19,7 +19,7 @@ _IDENTITY = ("name", "_target_", "import_path")
 def stage_settings(plan: Plan, arm: Arm) -> dict[str, dict[str, Any]]:
     """By group, as it trains: with what tuning chose, and with what TRL replaces."""
     config = plan.tuned_config(arm).as_run()
-    stages = STAGE_GROUPS if plan.single else [arm.stage]
+    stages = [arm.stage] if plan.stage(1) else STAGE_GROUPS  # without a stage 1, it has its own implementation
     return {group: to_plain(part) for stage in stages for group, part in config.stage_settings(stage).items()}
 
 

@@ -1,6 +1,6 @@
-"""Opens a folder: a study, or a sweep over a frozen key, which is a whole study for each setting under one budget."""
+"""Opens a folder. Commands see every folder as a sweep: a whole study for each setting, of which there may be one."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ablation.storage.files import read_json
@@ -8,11 +8,11 @@ from ablation.storage.schema import from_plain
 from ablation.study.record.plan import SETTINGS, read_plan
 from ablation.study.record.study import Study
 
-JOINT_PLAN = "settings.json"
+SWEEP_PLAN = "settings.json"
 
 
 @dataclass(frozen=True, kw_only=True)
-class JointPlan:
+class SweepPlan:
     """Hours are kept in the settings' own plans, and the budget is their sum."""
 
     command: str
@@ -20,10 +20,28 @@ class JointPlan:
 
 
 @dataclass(frozen=True)
-class JointStudy:
+class Sweep:
+    """Studies under one budget. If no frozen key is swept there is one, named "", in `folder` itself."""
+
     folder: Path
-    plan: JointPlan
-    studies: dict[str, Study]
+    command: str
+    studies: dict[str, Study]  # by setting
+
+    @classmethod
+    def of(cls, study: Study) -> "Sweep":
+        return cls(study.folder, study.plan.command, {"": study})
+
+    def reread(self) -> "Sweep":
+        return replace(self, studies={name: study.reread() for name, study in self.studies.items()})
+
+    @property
+    def has_settings(self) -> bool:
+        return "" not in self.studies
+
+    @property
+    def first(self) -> Study:
+        """It stands for all of them in what no setting changes, such as the launcher."""
+        return next(iter(self.studies.values()))
 
     @property
     def budget_hours(self) -> float:
@@ -39,22 +57,15 @@ def read_study(folder: Path) -> Study:
     return Study(folder.absolute(), read_plan(folder), []).reread()
 
 
-def is_joint(folder: Path) -> bool:
-    return (folder / JOINT_PLAN).is_file()
-
-
-def read_joint(folder: Path) -> JointStudy:
-    plan = from_plain(JointPlan, read_json(folder / JOINT_PLAN), str(folder / JOINT_PLAN))
+def read_sweep(folder: Path) -> Sweep:
+    if not (path := folder / SWEEP_PLAN).is_file():
+        return Sweep.of(read_study(folder))
+    plan = from_plain(SweepPlan, read_json(path), str(path))
     studies = {name: read_study(folder / SETTINGS / own) for name, own in plan.folders.items()}
-    return JointStudy(folder.absolute(), plan, studies)
-
-
-def read_studies(folder: Path) -> dict[str, Study]:
-    """Those of each setting, or the one study in `folder` under the name ""."""
-    return read_joint(folder).studies if is_joint(folder) else {"": read_study(folder)}
+    return Sweep(folder.absolute(), plan.command, studies)
 
 
 def home_of(study: Study) -> Path:
     """The folder that its user knows: that of its sweep, if it is one setting of several."""
     above = study.folder.parent.parent
-    return above if study.plan.settings > 1 and is_joint(above) else study.folder
+    return above if study.plan.settings > 1 and (above / SWEEP_PLAN).is_file() else study.folder

@@ -8,7 +8,7 @@ from ablation.cli.arms import read_request
 from ablation.cli.compose import compose_config
 from ablation.errors import UsageError
 from ablation.study.budget.estimates import price_plan
-from ablation.study.planning.draft import draft_plan
+from ablation.study.planning.sweep import draft_sweep
 
 
 def request(line):
@@ -100,13 +100,13 @@ def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
     monkeypatch.setattr("ablation.config.options.find_spec", lambda name: name == "vllm")
     monkeypatch.setattr("ablation.host.machine.gpu_count", lambda: 1)
     local = request(f"study={preset} model.name={tiny_model} task=minimum")
-    assert price_plan(draft_plan(replace(local, slurm=None), fetch_weights=False).plan).runs == runs
+    assert price_plan(draft_sweep({"": replace(local, slurm=None)}, fetch_weights=False)[""].plan).runs == runs
 
 
 def test_the_budget_must_do_for_the_slowest_arm(make_tiny_model):
     def plan(line):
         shared = f"model.name={make_tiny_model()} runtime.device=cpu sampling.prompts_per_step=4096"
-        return draft_plan(request(f"{shared} {line}"), fetch_weights=False).plan
+        return draft_sweep({"": request(f"{shared} {line}")}, fetch_weights=False)[""].plan
 
     steps = plan("trainer=trl,native update=dense,packed budget.hours=9").estimate.steps
     assert list(steps.values()) == sorted(set(steps.values()), reverse=True)
@@ -143,7 +143,9 @@ def test_the_papers_recipe_composes_and_is_priced(make_tiny_model, tmp_path, mon
         rows = "".join(f"{n} + {index},{n + index}\n" for n in range(20))
         (path := tmp_path / f"{index}.csv").write_text(f"problem,answer\n{rows}")
         local.append(f"task.{key}={path}")
-    draft = draft_plan(request(f"study=dr_grpo_paper model.name={model} {' '.join(local)}"), fetch_weights=False)
+    draft = draft_sweep(
+        {"": request(f"study=dr_grpo_paper model.name={model} {' '.join(local)}")}, fetch_weights=False
+    )[""]
     price = price_plan(draft.plan)
     assert (price.runs, len(draft.splits.suites)) == (6, 4)
     assert price.allowance > 100 * draft.plan.estimate.steps["baseline"]

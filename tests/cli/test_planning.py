@@ -116,7 +116,7 @@ def test_sweeper_params_are_the_sweep_as_if_typed(plan, experiment, tiny_model, 
     assert plan(*experiment) == plan("objective=grpo,dr_grpo", "seed=range(3)", "sampling.group_size=4")
     assert "seeds 7, 8" in plan("seed=7,8", *experiment)
     planned = []
-    monkeypatch.setattr("ablation.cli.sweeper.finish", lambda study, drive: planned.append(study.plan))
+    monkeypatch.setattr("ablation.cli.sweeper.finish", lambda sweep, *_: planned.append(sweep.first.plan))
     assert dispatch([f"model.name={tiny_model}", f"hydra.sweep.dir={tmp_path / 'study'}", *experiment]) == 0
     assert len(planned[0].jobs_of("run")) == 6 and planned[0].config.sampling.group_size == 4
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from ablation.cli.views import show_single_result
+from ablation.cli.terminal import show_single_result
 from ablation.report.build import write_report
 from ablation.storage.files import write_text
 

@@ -16,7 +16,7 @@ from ablation.storage.files import write_json
 from ablation.storage.schema import to_plain
 from ablation.study.launch.reserving import reserve_jobs
 from ablation.study.launch.schedule import advance
-from ablation.study.planning.draft import create_study
+from ablation.study.planning.sweep import create_sweep
 from ablation.study.record.ledger import Charge, Ending
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS, Process
@@ -116,7 +116,7 @@ class Rehearsal:
 def rehearse_in(tiny_model):
     def plan(folder, *overrides, config_dir=None):
         shared = [f"model.name={tiny_model}", "runtime.device=cpu", "budget.hours=1"]
-        return Rehearsal(create_study(read_request([*shared, *overrides], config_dir), folder))
+        return Rehearsal(create_sweep({"": read_request([*shared, *overrides], config_dir)}, folder).first)
 
     return plan
 
@@ -147,7 +147,7 @@ def play():
 @pytest.fixture
 def extend(monkeypatch):
     """The real command, up to where it would launch jobs: a rehearsal plays those."""
-    monkeypatch.setattr("ablation.cli.extend.finish", lambda study, wait: 0)
+    monkeypatch.setattr("ablation.cli.extend.finish", lambda sweep, display, wait: 0)
     return lambda play, *words: dispatch(["extend", str(play.study.folder), *words])
 
 

@@ -11,7 +11,7 @@ from ablation.cli.main import dispatch
 from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
 from ablation.report.build import write_report
-from ablation.study.planning.joint import create_joint
+from ablation.study.planning.sweep import create_sweep
 from ablation.study.record import scoring_rule
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -110,9 +110,9 @@ def test_automatic_looks_start_over_once_after_a_resume_in_mid_look(rehearse, up
 
 def test_every_setting_of_a_sweep_starts_over(tiny_model, tmp_path, play, upgrade, monkeypatch, capsys):
     words = [f"model.name={tiny_model}", "decoding.max_tokens=4,12", *ARMS, "runtime.device=cpu", "study.looks=2"]
-    joint = create_joint(read_requests([*words, "budget.hours=1"], None), tmp_path / "study")
+    joint = create_sweep(read_requests([*words, "budget.hours=1"], None), tmp_path / "study")
     plays = upgrade(*(first_look(play(each)) for each in joint.studies.values()))
-    monkeypatch.setattr("ablation.cli.extend.finish_joint", lambda folder, wait: 0)
+    monkeypatch.setattr("ablation.cli.extend.finish", lambda sweep, display, wait: 0)
     assert dispatch(["extend", str(joint.folder), "budget.hours=2"]) == 0
     assert capsys.readouterr().out.count(RUNS_AGAIN) == 2
     assert [each.study.plan.waves[-1].seeds for each in plays] == [tuple(range(3, 9))] * 2

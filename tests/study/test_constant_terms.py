@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from ablation.cli.progress import watch
+from ablation.cli.terminal import watch
 from ablation.records import STEPS, Completion, Group, Problem
 from ablation.report.build import write_report
 from ablation.storage.files import append_line

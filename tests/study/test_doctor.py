@@ -9,7 +9,8 @@ from ablation.cli.arms import read_request
 from ablation.study.doctor import examine
 from ablation.study.doctor.probes import PLANNED, probes_of
 from ablation.study.doctor.probing import held_out_over_dev
-from ablation.study.planning.draft import store_draft, unpriced_draft
+from ablation.study.planning.draft import unpriced_draft
+from ablation.study.planning.sweep import store_draft
 from ablation.study.record.doctor import read_examination
 
 STALE_ENGINE = """

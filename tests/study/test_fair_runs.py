@@ -11,8 +11,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from ablation.cli.driving import conclude
+from ablation.cli.terminal import Terminal
 from ablation.errors import UsageError
+from ablation.runner import conclude
 from ablation.storage.files import read_lines
 from ablation.study.jobs.device_watch import other_processes
 from ablation.study.launch import local
@@ -20,7 +21,7 @@ from ablation.study.launch.reserving import BUDGET_SPENT
 from ablation.study.launch.schedule import close
 from ablation.study.record.ledger import Ending
 from ablation.study.record.processes import Process
-from ablation.study.store import read_study
+from ablation.study.store import Sweep, read_study
 
 WATCHED = """
 import sys, time, types
@@ -100,7 +101,7 @@ def test_a_retry_that_the_budget_cannot_pay_is_not_suggested(rehearse, capsys):
     play = rehearse()
     play.pass_checks()
     play.end(*play.launch(*play.due()), 1.0, "failed", cause=BUDGET_SPENT)
-    assert conclude(play.study) == 1
+    assert conclude(Sweep.of(play.study), Terminal()) == 1
     assert "Go on with" not in capsys.readouterr().out
 
 

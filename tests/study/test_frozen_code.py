@@ -8,12 +8,13 @@ import sys
 
 import pytest
 
-from ablation.cli.driving import conclude
 from ablation.cli.main import dispatch
+from ablation.cli.terminal import Terminal
 from ablation.errors import UsageError
+from ablation.runner import conclude
 from ablation.study.record.code import frozen_sources
 from ablation.study.record.scoring_rule import scoring_rule
-from ablation.study.store import read_study
+from ablation.study.store import Sweep, read_study
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -54,7 +55,7 @@ def test_an_edit_stops_the_study_until_it_is_put_back(rehearse, mine, name, stor
     (mine / name).write_text(FILES[name] + "SIGN = -1\n")
     assert due and play.due() == []
     with pytest.raises(UsageError, match=f"{name} has changed"):
-        conclude(play.study)
+        conclude(Sweep.of(play.study), Terminal())
     before = stored(play.study.folder)
     with pytest.raises(UsageError, match=f"{name} has changed") as refusal:
         dispatch(["resume", str(play.study.folder)])

@@ -5,13 +5,15 @@ import sys
 
 import pytest
 
-from ablation.cli.driving import conclude
 from ablation.cli.main import dispatch
+from ablation.cli.terminal import Terminal
 from ablation.errors import UsageError
+from ablation.runner import conclude
 from ablation.study.jobs import worker
 from ablation.study.launch.control import reopen
 from ablation.study.launch.schedule import close
 from ablation.study.record.ledger import Ending
+from ablation.study.store import Sweep
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
@@ -61,7 +63,7 @@ def test_a_run_without_a_result_has_failed_and_the_others_go_on(rehearse, capsys
         assert play.study.attempts[-1].ending.status == "failed"
     assert len(play.train(lambda job: 0.5)) == 5
     assert {"failed", "result"} <= set(status_of(play.study, name, capsys).split())
-    assert conclude(play.study) == 1 and "--retry-failed" in capsys.readouterr().out
+    assert conclude(Sweep.of(play.study), Terminal()) == 1 and "--retry-failed" in capsys.readouterr().out
     reopen(play.study, retry_failed=True)
     assert play.due() == [name]
 
@@ -78,12 +80,12 @@ def test_a_damaged_run_fails_alone_and_can_be_run_again(finished, capsys, name):
     cut(run.folder / name)
     assert f"{name} is damaged" in status_of(finished.study, run.job.name, capsys)
     assert [each.result.status for each in finished.study.runs] == ["completed"] * 11 + ["failed"]
-    assert conclude(finished.study) == 1 and finished.study.spent_hours == spent
+    assert conclude(Sweep.of(finished.study), Terminal()) == 1 and finished.study.spent_hours == spent
     reopen(finished.study, retry_failed=False)
     assert finished.due() == [] and (run.folder / "result.json").exists()
     reopen(finished.study, retry_failed=True)
     assert not (run.folder / "result.json").exists()
-    assert finished.train(lambda job: 0.5) == [run.job] and conclude(finished.study) == 0
+    assert finished.train(lambda job: 0.5) == [run.job] and conclude(Sweep.of(finished.study), Terminal()) == 0
 
 
 @pytest.mark.parametrize("name", ["gate-kernel-fused", "timing"])
@@ -100,7 +102,7 @@ def test_a_whole_result_and_its_cost_outlast_damage_to_the_ledger(finished, caps
     run, spent = finished.study.runs[-1], finished.study.spent_hours
     cut(run.attempts[-1].folder / name)
     assert "completed" in status_of(finished.study, run.job.name, capsys)
-    assert conclude(finished.study) == 0 and finished.study.spent_hours == spent
+    assert conclude(Sweep.of(finished.study), Terminal()) == 0 and finished.study.spent_hours == spent
 
 
 def test_an_unfinished_run_whose_ending_is_damaged_can_be_run_again(rehearse, capsys):

@@ -18,8 +18,8 @@ from ablation.study.budget.memory import GIB
 from ablation.study.launch.slurm_cluster import Node
 from ablation.study.launch.slurm_options import job_options
 from ablation.study.launch.worker_command import on_ranks, worker_environment
-from ablation.study.planning.draft import draft_plan
 from ablation.study.planning.model_files import find_model, read_shape
+from ablation.study.planning.sweep import draft_sweep
 from ablation.study.record.doctor import Examination, Finding, Measured, implementation_key, setup_of
 from ablation.study.record.sizing import ModelShape, Sizing
 
@@ -48,7 +48,9 @@ def overrides(tiny_model, tmp_path, monkeypatch):
 @pytest.fixture
 def plan(overrides):
     def draft(line, size="1.5B"):
-        return draft_plan(replace(read_request(overrides(line, size), None), slurm=None), fetch_weights=False).plan
+        return draft_sweep({"": replace(read_request(overrides(line, size), None), slurm=None)}, fetch_weights=False)[
+            ""
+        ].plan
 
     return draft
 

@@ -14,8 +14,8 @@ from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
 from ablation.storage.files import read_json, write_json
 from ablation.study.budget.settlement import choose_winner
-from ablation.study.planning.joint import create_joint
-from ablation.study.store import read_joint, read_study
+from ablation.study.planning.sweep import create_sweep
+from ablation.study.store import read_study, read_sweep
 from ablation.training.run import save_model
 
 pytestmark = pytest.mark.usefixtures("blank_figures")
@@ -28,7 +28,7 @@ SWEEP = ("decoding.max_tokens=4,12", "objective=grpo,dr_grpo", "seed=0,1,2", "ru
 def joint(tiny_model, tmp_path):
     def plan(*overrides):
         words = [f"model.name={tiny_model}", *SWEEP, "budget.hours=1", *overrides]
-        return create_joint(read_requests(words, None), tmp_path / "study")
+        return create_sweep(read_requests(words, None), tmp_path / "study")
 
     return plan
 
@@ -53,18 +53,18 @@ def test_the_joint_report_says_where_the_effect_holds_and_extend_looks_at_the_re
     assert list(comparisons.setting) == [SHORT, LONG]
     assert list(comparisons.confidence) == pytest.approx([1 - 0.05 / 4] * 2)
 
-    monkeypatch.setattr("ablation.cli.extend.finish_joint", lambda folder, wait: 0)
+    monkeypatch.setattr("ablation.cli.extend.finish", lambda sweep, display, wait: 0)
     with pytest.raises(UsageError, match="buys no whole look"):
         dispatch(["extend", str(study.folder), "budget.hours=0.01"])
     advice = next(line for line in printed.splitlines() if line.startswith("  ablate extend")).split()
     assert dispatch(advice[1:]) == 0
-    grown = read_joint(study.folder)
+    grown = read_sweep(study.folder)
     assert [len(each.runs) for each in grown.studies.values()] == [6, 12]
     assert grown.budget_hours == pytest.approx(1 + float(advice[-1].partition("=")[2]))
 
     plays[LONG].train(succeeding(0.0, 0.1))
     assert dispatch(["extend", str(study.folder), "reward=format", "budget.hours=2"]) == 0
-    extended = read_joint(study.folder)
+    extended = read_sweep(study.folder)
     assert extended.budget_hours == pytest.approx(grown.budget_hours + 2)
     assert [each.plan.waves[-1].confidence for each in extended.studies.values()] == pytest.approx([1 - 0.05 / 8] * 2)
 
@@ -79,7 +79,7 @@ def test_extend_adds_to_every_setting_or_to_none(joint, play, monkeypatch, store
     for each in map(play, study.studies.values()):
         each.pass_checks()
         each.train(succeeding(0.3, 0.01))
-    monkeypatch.setattr("ablation.cli.extend.finish_joint", lambda folder, wait: 0)
+    monkeypatch.setattr("ablation.cli.extend.finish", lambda sweep, display, wait: 0)
     command, real = ["extend", str(study.folder), "reward=format", "budget.hours=2"], getattr(Path, call)
     before = stored(study.folder)
 
@@ -93,13 +93,13 @@ def test_extend_adds_to_every_setting_or_to_none(joint, play, monkeypatch, store
         dispatch(command)
     assert stored(study.folder) == before
     assert dispatch(command) == 0
-    assert [len(each.plan.additions) for each in read_joint(study.folder).studies.values()] == [1, 1]
+    assert [len(each.plan.additions) for each in read_sweep(study.folder).studies.values()] == [1, 1]
 
 
 def test_cancel_reaches_every_setting_and_one_study_is_not_read_in_their_place(joint):
     folder = joint().folder
     assert dispatch(["cancel", str(folder)]) == 0
-    assert all(each.control.cancelled for each in read_joint(folder).studies.values())
+    assert all(each.control.cancelled for each in read_sweep(folder).studies.values())
     with pytest.raises(UsageError, match="a study for each of several settings"):
         read_study(folder)
     with pytest.raises(UsageError, match="already holds results"):
@@ -158,9 +158,9 @@ def test_two_settings_run_from_python_and_a_saved_adapter_scores_as_its_run_did(
     runs = tables.runs
     assert list(runs.status) == ["completed"] * 4 and not runs.differs_in.any() and runs.setting.nunique() == 2
     assert len(tables.suites) == 4 and len(tables.samples) == 4 * 4 * 8 and tables.steps["reward_terms/random"].all()
-    joint = read_joint(tables.folder)
+    joint = read_sweep(tables.folder)
     assert read_json(tables.folder / "verdict.json")["spent_hours"] == joint.spent_hours < joint.budget_hours
-    assert dispatch(["resume", str(tables.folder)]) == 0 and read_joint(tables.folder).spent_hours == joint.spent_hours
+    assert dispatch(["resume", str(tables.folder)]) == 0 and read_sweep(tables.folder).spent_hours == joint.spent_hours
 
     run = joint.studies["decoding.max_tokens=5"].runs[1]
     assert dispatch(["eval", str(run.folder), f"hydra.run.dir={tmp_path / 'again'}"]) == 0

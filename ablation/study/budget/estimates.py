@@ -11,7 +11,7 @@ from ablation.config import DecodingConfig, RunConfig
 from ablation.records import CURVE_MARKS
 from ablation.storage.schema import digest
 from ablation.study.record.plan import Estimate, Job, Plan
-from ablation.study.record.waves import Arm
+from ablation.study.record.waves import Arm, implementations, trainable
 
 USEFUL_STEPS = 3
 
@@ -71,13 +71,13 @@ def estimate_costs(
     token = speed.train * parameters / (math.sqrt(config.runtime.threads or 1) if device == "cpu" else 1)
     shared = sampling.prompts_per_step * (prompt_tokens + sampling.group_size * length)
     plain = _PLAIN_COST * sampling.prompts_per_step * sampling.group_size * (prompt_tokens + length)
-    trainable = [arm for arm in arms if arm.stage == arms[0].stage and not arm.interpreted]
+    timed = trainable(implementations(arms))
     runtime = config.runtime
 
     def steps(ranks: int) -> dict[str, float]:
         """Every device is charged for the work of the busiest, and for the wait between tokens."""
         waiting = ranks * speed.decode * length
-        return {arm.name: token * _step_tokens(arm.config, device, shared, plain, ranks) + waiting for arm in trainable}
+        return {arm.name: token * _step_tokens(arm.config, device, shared, plain, ranks) + waiting for arm in timed}
 
     def evaluation(samples: int, items: int, sets: int = 1) -> float:
         """On the devices of the base model's evaluation. Only a single run's first arm is of stage 2."""
@@ -91,7 +91,7 @@ def estimate_costs(
         startup=startup,
         steps=steps(runtime.world_size),
         timed_steps=steps(1) if runtime.world_size > 1 and not runtime.is_sharded else {},
-        engine_start=max(_engine_start(arm.config) for arm in trainable),
+        engine_start=max(_engine_start(arm.config) for arm in timed),
         evaluation=evaluation(config.eval.samples + 1, items + suite_items, 1 + len(config.task.named_suites))
         + _VLLM_START * (config.eval.engine == "vllm"),
         gate=startup + 1 + (4000 if config.gate.run_sizes else 2000) * token,
@@ -160,9 +160,8 @@ def check_cost(plan: Plan, job: Job) -> float:
 
 def price_plan(plan: Plan) -> Price:
     checks = sum(check_cost(plan, job) for job in plan.jobs.values() if job.kind != "run")
-    if plan.single:
-        checks = (plan.estimate.evaluation + plan.estimate.mark) * plan.config.runtime.world_size
-    runs = sum(not job.arm.interpreted for job in plan.jobs_of("run"))
+    checks += plan.base_cost_in_run(plan.estimate.evaluation + plan.estimate.mark)
+    runs = sum(job.kind == "run" for job in plan.paid_jobs)
     return divide_budget(plan.config, plan.estimate, checks, runs)
 
 

@@ -8,7 +8,7 @@ from ablation.study.budget.memory import Footprint, Memory, on_one_device, run_m
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Job, Plan, with_implementation
 from ablation.study.record.sizing import Correction, Sizing
-from ablation.study.record.waves import Arm
+from ablation.study.record.waves import Arm, trainable
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,10 @@ class Need:
 
 def needs(plan: Plan, jobs: Sequence[Job] = (), *, longest: bool = True) -> list[Need]:
     """The checks and a run of each arm, among `jobs` or else in the whole plan."""
-    jobs = jobs or [job for job in plan.jobs.values() if not (job.kind == "run" and job.arm.interpreted)]
     names = {"base": "base evaluation", "timing": "timing"}
     found = []
-    for job in {(job.kind, job.option, job.arm.key): job for job in jobs}.values():
-        run = "the run" if plan.single else f"stage {job.arm.stage}, {job.arm.name}"
+    for job in {(job.kind, job.option, job.arm.key): job for job in jobs or plan.paid_jobs}.values():
+        run = plan.called(f"stage {job.arm.stage}, {job.arm.name}")
         name = run if job.kind == "run" else names.get(job.kind, f"gate of {job.option}")
         memory, ranks = job_memory(plan, job, longest=longest), min(plan.devices(job), plan.config.runtime.devices)
         found.append(Need(name, job, memory, ranks * memory.host))
@@ -58,7 +57,7 @@ def job_memory(plan: Plan, job: Job, *, longest: bool = True) -> Memory:
 
 def run_configs(arms: Sequence[Arm], arm: Arm) -> Iterator[RunConfig]:
     """All that an arm's runs may train with, whichever arm wins stage 1."""
-    winners = [each.config for each in arms if each.stage == 1 and not each.interpreted and arm.stage == 2]
+    winners = [each.config for each in trainable(arms) if each.stage == 1 and arm.stage == 2]
     for config in arm.configs:
         yield from [with_implementation(config, winner) for winner in winners] or [config]
 
@@ -70,7 +69,7 @@ def largest(memories: Iterable[Memory]) -> Memory:
 
 def _timing(plan: Plan, sizing: Sizing, longest: bool) -> Memory:
     """The arms take turns on one model. Unless that is sharded, they hold one device, and engines live apart."""
-    configs = [arm.config for arm in plan.stage(1) if not (arm.interpreted or arm.added)]
+    configs = [arm.config for arm in plan.trainable_implementations if not arm.added]
     if plan.config.runtime.is_sharded:
         return largest(_corrected(config, sizing, plan.device, longest) for config in configs)
     configs = list(map(on_one_device, configs))

@@ -17,11 +17,8 @@ from ablation.study.record.waves import Arm
 def settle(study: Study, base: BaseResult) -> Settlement:
     plan, devices = study.plan, study.plan.config.runtime.world_size
     checks = sum(attempt.device_seconds for attempt in study.attempts if attempt.ending)
-    if plan.single:
-        winner, reason = None, "A single run has no stage 1."
-        checks += (base.evaluation.seconds + base.mark_seconds) * devices
-    else:
-        winner, reason = choose_winner(study)
+    checks += plan.base_cost_in_run(base.evaluation.seconds + base.mark_seconds)
+    winner, reason = choose_winner(study)
     runs = sum(not study.reason_to_skip(job) for job in plan.jobs_of("run"))
     steps = {name: fmean(study.timed_steps(name) or [guess]) for name, guess in plan.estimate.steps.items()}
     costs = replace(
@@ -40,12 +37,14 @@ def settle(study: Study, base: BaseResult) -> Settlement:
         allowance=max(0.0, price.allowance),
         evaluation_reserve=price.evaluation_reserve,
         restart_reserve=devices * (base.startup_seconds + plan.estimate.engine_start),
-        refusal=reason if not (winner or plan.single) else shortfall(plan.config, price) if hopeless else None,
+        refusal=reason if plan.stage(1) and not winner else shortfall(plan.config, price) if hopeless else None,
     )
 
 
 def choose_winner(study: Study) -> tuple[str | None, str]:
     """The arm with the fewest seconds a step. The baseline stays unless the cost interval excludes "no change"."""
+    if not study.plan.stage(1):
+        return None, "A single run has no stage 1."
     later = [config for arm in study.plan.stage(2) for config in arm.configs]
     barred = {arm.name: cannot_train(study, arm, later) for arm in study.contenders}
     note = "".join(f" {name} does not compete: it cannot run all of stage 2." for name, why in barred.items() if why)

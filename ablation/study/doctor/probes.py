@@ -31,8 +31,7 @@ class ProbeReading:
 
 
 def probes_of(plan: Plan) -> list[Probe]:
-    first = plan.arms[0].stage
-    arms = {implementation_key(arm.config): arm for arm in plan.stage(first) if plan.single or not arm.interpreted}
+    arms = {implementation_key(arm.config): arm for arm in plan.trainable_implementations}
     configs = [config for arm in plan.arms for config in run_configs(plan.arms, arm)]
     probes = [Probe("device", "device", plan.config)]
     for index, (key, arm) in enumerate(arms.items()):

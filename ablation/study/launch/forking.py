@@ -32,7 +32,7 @@ class ForkServer:
         plan = study.plan
         self._study = study
         # A single run has nobody to share the imports with, and torchrun starts its ranks itself.
-        is_useful = not plan.single and plan.config.runtime.world_size == 1
+        is_useful = len(plan.jobs) > 1 and plan.config.runtime.world_size == 1
         self._is_usable = plan.config.study.fork_server and is_useful and sys.platform == "linux"
         self._process: subprocess.Popen[bytes] | None = None
         self._door: socket.socket | None = None

@@ -1,6 +1,5 @@
-"""Validates a study's arms, prices them, and freezes the plan in a new folder."""
+"""Drafts one study's plan: validates its arms, prepares its data, and estimates its costs."""
 
-import shutil
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,33 +10,24 @@ from ablation.config import RunConfig
 from ablation.config.support import check_supported
 from ablation.errors import UsageError, require
 from ablation.host import machine
-from ablation.records import STEPS, Split
-from ablation.storage.files import write_json
-from ablation.study.budget.estimates import estimate_costs, price_plan, shortfall, steps_warning
+from ablation.records import Split
+from ablation.study.budget.estimates import estimate_costs, price_plan, steps_warning
 from ablation.study.budget.settlement import unsupported
-from ablation.study.launch import slurm_options
 from ablation.study.planning import placement
 from ablation.study.planning.arms import check_arm, with_gates
 from ablation.study.planning.effects import with_effects
 from ablation.study.planning.fit import check_fit
-from ablation.study.planning.frozen import split_files_hash
 from ablation.study.planning.measured import with_measurements
-from ablation.study.planning.model_files import FoundModel, find_model, fingerprint, read_architecture, read_shape
-from ablation.study.planning.own_code import freeze_code
+from ablation.study.planning.model_files import FoundModel, find_model, read_architecture, read_shape
 from ablation.study.planning.placement import changed
 from ablation.study.planning.problems import refused_fast_paths, unknown_keys
 from ablation.study.planning.rewards import RewardTrials, try_rewards
 from ablation.study.planning.training_data import check_training_data
-from ablation.study.record.code import CODE
-from ablation.study.record.ledger import LEDGER
-from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan, group_hashes, hash_arms, with_implementation
-from ablation.study.record.results import MODEL, RESULT
+from ablation.study.record.plan import Plan, group_hashes, hash_arms, with_implementation
 from ablation.study.record.sizing import Sizing
-from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm, Wave, planned_waves, single_wave
-from ablation.study.store import read_study
+from ablation.study.record.waves import Arm, Wave, implementations, planned_waves, single_wave, trainable
 from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
-from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits, write_splits
+from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits
 
 _FEW_DEV_ITEMS = 32
 _CPU_PARAMETERS = 5e8  # few would train a larger model without a GPU
@@ -66,14 +56,6 @@ class Draft:
     splits: Splits
     model: FoundModel
     rewards: RewardTrials
-
-
-def draft_plan(request: Request, *, fetch_weights: bool) -> Draft:
-    """Raises UsageError for all that can be seen without torch. Writes nothing."""
-    draft = fitting_draft(request)
-    if refusal := shortfall(draft.plan.config, price_plan(draft.plan)):
-        raise too_large(draft.plan, refusal)
-    return with_hours(draft, draft.plan.config.budget.hours, fetch_weights=fetch_weights)
 
 
 def fitting_draft(request: Request) -> Draft:
@@ -180,47 +162,11 @@ def unpriced_draft(request: Request) -> Draft:
     return Draft(plan, splits, model, rewards)
 
 
-def require_unused(folder: Path) -> None:
-    require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Name a folder for the output.")
-    require(
-        not any(
-            (folder / name).exists() for name in (PLAN, SETTINGS, LEDGER, SPLITS, RESULT, STEPS, MODEL, "runs.csv")
-        ),
-        f"{folder} already holds results, and nothing is ever overwritten. "
-        f"Name another folder, or finish that one with `ablate resume {folder}`.",
-    )
-
-
-def create_study(request: Request, folder: Path) -> Study:
-    require_unused(folder)
-    draft = draft_plan(request, fetch_weights=True)
-    if draft.plan.slurm is not None:
-        slurm_options.check_accepted(draft.plan)
-    return store_draft(draft, folder)
-
-
-def store_draft(draft: Draft, folder: Path) -> Study:
-    hashes = draft.plan.hashes | {"model_files": fingerprint(draft.model)}
-    try:
-        (folder / LEDGER).mkdir(parents=True)  # of two commands that name one folder, only one gets past this
-    except FileExistsError as error:
-        raise UsageError(f"Another study has just taken {folder}. Name another folder.") from error
-    try:
-        hashes |= write_splits(draft.splits, folder / SPLITS) | {"split_files": split_files_hash(folder)}
-        freeze_code(folder, draft.plan.arms)
-        write_json(folder / PLAN, replace(draft.plan, hashes=hashes))
-    except BaseException:
-        for name in (SPLITS, LEDGER, CODE):  # so that the same command works once the disk has room
-            shutil.rmtree(folder / name, ignore_errors=True)
-        raise
-    return read_study(folder)
-
-
 def _check_arms(request: Request) -> None:
     first = request.arms[0].config
     for arm in request.arms:
         check_arm(arm, first)
-        for config in arm.configs if arm.stage == 1 or request.single else ():
+        for config in arm.configs if arm.stage == request.arms[0].stage else ():
             check_supported(config)
     require(
         first.runtime.nodes == 1 or request.slurm is not None,
@@ -229,14 +175,14 @@ def _check_arms(request: Request) -> None:
 
 
 def _require_trainable(arms: list[Arm]) -> None:
-    trainable = [arm for arm in arms if arm.stage == 1 and not arm.interpreted]
+    able = trainable(implementations(arms))
     require(
-        trainable,
+        able,
         "Without a GPU, kernel=triton runs in Triton's interpreter, and a study spends no training budget on that. "
         "Sweep it beside another kernel (kernel=fused,triton), or train it in a single run, without -m.",
     )
     later = [config for arm in arms if arm.stage == 2 for config in arm.configs]
-    reasons = [unsupported([with_implementation(own, arm.config) for own in later]) for arm in trainable]
+    reasons = [unsupported([with_implementation(own, arm.config) for own in later]) for arm in able]
     require(not all(reasons), str(reasons[0]))
 
 

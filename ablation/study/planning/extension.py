@@ -28,6 +28,7 @@ from ablation.study.record.waves import (
     confidence_level,
     family_size,
     new_seeds,
+    trainable,
     tuning_waves,
 )
 from ablation.tasks.store import read_train
@@ -37,7 +38,7 @@ def require_finished(study: Study, slurm_queue: set[str] | None) -> RunTerms:
     """Returns the terms on which further runs would launch."""
     folder = study.folder
     require(
-        not study.plan.single, f"{folder} holds a single run, which has no comparison to extend. Start a study with -m."
+        study.plan.compares, f"{folder} holds a single run, which has no comparison to extend. Start a study with -m."
     )
     require(
         not any(is_alive(attempt, slurm_queue) for attempt in study.open_attempts),
@@ -120,7 +121,7 @@ def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
         )
     require(not arm.no_effect, f"'{arm.name}' would train as its baseline does, since {arm.no_effect}")
     require(
-        not arm.interpreted,
+        trainable([arm]),
         f"Without a GPU, '{arm.name}' runs in Triton's interpreter, and a study spends no training budget on that. "
         "`ablate check` gates it.",
     )

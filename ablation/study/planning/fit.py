@@ -16,6 +16,7 @@ from ablation.study.planning.placement import changed
 from ablation.study.record.doctor import implementation_key
 from ablation.study.record.plan import Plan
 from ablation.study.record.sizing import Sizing
+from ablation.study.record.waves import implementations
 
 _CUDA_CONTEXT = 0.75 * GIB  # of a GPU, beside its tensors
 _CLOSE = 0.9  # of the room; the allocator wastes some of the rest
@@ -66,8 +67,7 @@ def _loads(plan: Plan, host_bytes: float | None, longest: bool) -> Iterator[_Loa
     card, where = sizing.device_bytes, "this machine" if plan.slurm is None else "the largest node"
     for need in needs(plan, longest=longest):
         job = need.job
-        name = need.name if job.kind != "run" or plan.single else f"a run of '{job.arm.name}'"
-        name = name if job.kind == "run" else f"the {name}"
+        name = plan.called(f"a run of '{job.arm.name}'") if job.kind == "run" else f"the {need.name}"
         # A gate that runs out of a GPU's memory goes on with fewer layers.
         if card and job.kind != "gate":
             yield _Load(need.memory.device + _CUDA_CONTEXT, card, name, "a GPU has")
@@ -146,7 +146,7 @@ def _engine_key(key: str, value: object) -> _Remedy:
 
 
 def _with_vllm(plan: Plan) -> list[RunConfig]:
-    return [arm.config for arm in plan.arms if arm.config.vllm and (arm.stage == 1 or plan.single)]
+    return [arm.config for arm in implementations(plan.arms) if arm.config.vllm]
 
 
 def _least_for_vllm(config: RunConfig, sizing: Sizing) -> float:

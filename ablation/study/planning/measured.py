@@ -20,8 +20,7 @@ def with_measurements(plan: Plan) -> Plan:
         return plan
     found = read_examination(Path(name).expanduser())
     _require_same_setup(plan, found, name)
-    arms = [arm for arm in plan.stage(plan.arms[0].stage) if arm.name in plan.estimate.steps]
-    keys = {arm.name: implementation_key(arm.config) for arm in arms}
+    keys = {arm.name: implementation_key(arm.config) for arm in plan.trainable_implementations}
     measured = {arm: found.implementations[key] for arm, key in keys.items() if key in found.implementations}
     require(
         measured,
@@ -63,8 +62,8 @@ def _priced(plan: Plan, found: Examination, measured: dict[str, Measured]) -> Es
     steps = {name: steps.get(name, scale * seconds) for name, seconds in guess.steps.items()}
     starts = [each.startup_seconds for each in measured.values()]
     startup = min(guess.startup, *starts) if guess.engine_start else max(starts)
-    # The reserve for evaluating comes from the base model's evaluation, which holds one device unless it is sharded.
-    alone = 1 if plan.single or runtime.is_sharded else runtime.world_size
+    # The reserve for evaluating comes from the base model's evaluation, which may hold fewer devices than a run.
+    alone = runtime.world_size // plan.devices(plan.base_job)
     evaluation = alone * found.evaluation_seconds if found.evaluation_seconds else guess.evaluation
     return replace(
         guess,

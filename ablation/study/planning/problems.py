@@ -9,7 +9,7 @@ from ablation.config import RunConfig
 from ablation.errors import suggest
 from ablation.host.source import keywords_of
 from ablation.storage.schema import to_plain
-from ablation.study.record.waves import Arm
+from ablation.study.record.waves import Arm, implementations
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
@@ -62,8 +62,7 @@ def refused_fast_paths(arms: Sequence[Arm], architecture: dict[str, Any]) -> lis
     """By the model's config. The first job probes the model itself, for what a config does not show."""
     if not (reason := _own_mixing(architecture)):
         return []
-    implementations = [arm.config for arm in arms if arm.stage == arms[0].stage]
-    needed = [list(_plain_options(config)) for config in implementations]
+    needed = [list(_plain_options(arm.config)) for arm in implementations(arms)]
     if not any(needed):
         return []
     overrides = " ".join(dict.fromkeys(option for options in needed for option in options))

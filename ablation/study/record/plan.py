@@ -15,7 +15,7 @@ from ablation.records import Split
 from ablation.storage.files import claim, read_json
 from ablation.storage.schema import digest, from_plain, to_plain
 from ablation.study.record.sizing import Sizing
-from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of
+from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of, implementations, trainable
 
 PLAN = "plan.json"
 ADDITIONS = "additions"
@@ -64,7 +64,7 @@ class Job:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    single: bool  # one run, without a gate, whose files lie in the top folder
+    single: bool  # one arm on one seed, without a gate. What follows from that is said once, in the members below
     command: str  # repeats the study, quoted for a shell
     overrides: tuple[str, ...]  # those of the command that every arm shares
     config_dir: str | None
@@ -145,8 +145,15 @@ class Plan:
     def jobs_of(self, kind: str) -> list[Job]:
         return [job for job in self.jobs.values() if job.kind == kind]
 
-    def job_folder(self, study: Path, job: Job) -> Path:
-        return study if self.single else study / ("runs" if job.kind == "run" else "checks") / job.name
+    @property
+    def paid_jobs(self) -> list[Job]:
+        """All but the runs of arms that are gated only."""
+        training = {arm.key for arm in trainable(self.arms)}
+        return [job for job in self.jobs.values() if job.kind != "run" or job.arm.key in training]
+
+    @property
+    def trainable_implementations(self) -> list[Arm]:
+        return trainable(implementations(self.arms))
 
     def devices(self, job: Job) -> int:
         """A check holds one device, unless it needs the whole of a model that is sharded."""
@@ -162,6 +169,42 @@ class Plan:
             arm_hashes=self.arm_hashes | addition.arm_hashes,
             additions=(*self.additions, addition),
         )
+
+    # How a single run differs: its folder, its one job, and its wording.
+
+    @property
+    def compares(self) -> bool:
+        """Whether it has looks, and so ends in a report and can be extended."""
+        return any(wave.purpose == "look" for wave in self.waves)
+
+    def job_folder(self, study: Path, job: Job) -> Path:
+        return study if self.single else study / ("runs" if job.kind == "run" else "checks") / job.name
+
+    @property
+    def base_job(self) -> Job:
+        """The one that evaluates the base model. A single run does that itself, which saves a start-up."""
+        return self.jobs["run" if self.single else "base"]
+
+    def base_cost_in_run(self, seconds: float) -> float:
+        """The device-seconds of a run's job that go to the base model, if evaluating that takes `seconds`."""
+        return seconds * self.devices(self.base_job) if self.base_job.kind == "run" else 0.0
+
+    @property
+    def trains_in_interpreter(self) -> bool:
+        """A study only gates such a kernel."""
+        return self.single and not self.config.can_be_timed(self.device)
+
+    @property
+    def noun(self) -> Literal["run", "study"]:
+        return "run" if self.single else "study"
+
+    def label(self, text: str) -> str:
+        """`text` tells runs, arms or stages apart, so a single run goes without."""
+        return "" if self.single else text
+
+    def called(self, name: str) -> str:
+        """What a sentence calls the runs or arms that have this `name`."""
+        return "the run" if self.single else name
 
     @cached_property
     def _arms_by_key(self) -> dict[str, Arm]:

@@ -299,7 +299,7 @@ class Study:
             left = sum(attempt.device_seconds for attempt in attempts)
             claims = {}
             if job.kind == "run" and (result := self._stored_result(job)) and result.status == "completed":
-                base = self.base.evaluation.seconds * self.plan.devices(job) if self.plan.single and self.base else 0.0
+                base = self.plan.base_cost_in_run(self.base.evaluation.seconds) if self.base else 0.0
                 claims = {"base": base, "evaluation": result.evaluation_seconds, "training": result.allowance_used}
             elif attempts and (attempts[-1].ending is None or attempts[-1].ending.status == "completed"):
                 claims = {kind: attempts[-1].device_seconds + attempts[-1].reservation.kept}

@@ -87,6 +87,16 @@ class Addition:
     command: str | None = None  # None if the study decided on it by itself
 
 
+def implementations(arms: Sequence[Arm]) -> list[Arm]:
+    """Those that choose a kernel, an update, an engine and a trainer: the arms of stage 1, or a single run's."""
+    return [arm for arm in arms if arm.stage == arms[0].stage]
+
+
+def trainable(arms: Iterable[Arm]) -> list[Arm]:
+    """Without those that planning expects to be gated only. `Study.exclusion` knows what the gate then found."""
+    return [arm for arm in arms if not arm.interpreted]
+
+
 def baseline_of(arm: Arm, arms: Sequence[Arm]) -> Arm:
     """The one of `arms` that `arm` is compared with. A rung of a ladder that is only gated is stepped over."""
     own = [other for other in arms if other.stage == arm.stage]
@@ -101,7 +111,7 @@ def confidence_level(comparisons: int, looks: int = 1) -> float:
 
 def family_size(arms: Sequence[Arm]) -> int:
     """The comparisons among a stage's arms. One that drops out later still counts, and so narrows no interval."""
-    return max(1, sum(not arm.interpreted for arm in arms[1:]))
+    return max(1, len(trainable(arms[1:])))
 
 
 def planned_waves(arms: Sequence[Arm], seeds: tuple[int, ...], studies: int = 1) -> tuple[Wave, ...]:

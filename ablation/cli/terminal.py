@@ -1,25 +1,53 @@
-"""Live progress: a line when a job ends, and under those what is running and the budget that is left."""
+"""What the terminal shows of a study as it runs, and when it ends."""
 
 import time
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
 from rich.live import Live
 from rich.text import Text
 
-from ablation.cli.views import console, say, show_addition, success_words
-from ablation.records import STEPS
-from ablation.report.scoring_warnings import FIRST_STEPS, constant_terms, early_warning
+from ablation.cli.report import show_report
+from ablation.cli.views import console, say, show_addition, success_words, under_headings
+from ablation.records import STEPS, Evaluation
+from ablation.report.scoring_warnings import FIRST_STEPS, constant_terms, early_warning, scoring_warnings
 from ablation.report.text import counted
 from ablation.storage.files import read_lines
+from ablation.study.budget.terms import OVERDRAFT
 from ablation.study.record.ledger import Attempt
+from ablation.study.record.results import MODEL
 from ablation.study.record.study import Study
+from ablation.study.store import Sweep
+
+if TYPE_CHECKING:
+    from ablation.report.build import Report
 
 _TERMINAL_SECONDS = 1.0
 _LOG_SECONDS = 30.0  # between progress lines when the output is a file or a pipe
 _SHOWN_JOBS = 12
 
 
+class Terminal:
+    """The runner's `Display`."""
+
+    def say(self, text: str) -> None:
+        say(text)
+
+    def watch(self, pictures: Iterator[Study], setting: str = "") -> None:
+        for each in under_headings({setting: pictures}):
+            watch(each)
+
+    def show_report(self, sweep: Sweep, report: "Report") -> None:
+        for study in sweep.studies.values():
+            _show_problems(study)
+        show_report(report)
+
+    def show_single_result(self, study: Study) -> None:
+        show_single_result(study)
+
+
 def watch(pictures: Iterator[Study]) -> None:
+    """A line when a job ends, and under those what is running and the budget that is left."""
     screen = console()
     seen: set[str] | None = None
     shown_at, settled = time.monotonic(), False
@@ -62,11 +90,11 @@ class _TermWatch:
                 continue
             if (result := study.result_of(job)).steps >= FIRST_STEPS:
                 self._past_first_steps.add(job.name)
-            if study.plan.single and result.status == "completed":  # it is about to end with its warnings
+            if result.status == "completed" and not study.plan.compares:  # it is about to end with its warnings
                 continue
             for term in sorted(constant_terms(result).keys() - self._named):
                 self._named.add(term)
-                yield early_warning(term, "the run" if study.plan.single else job.name, result)
+                yield early_warning(term, study.plan.called(job.name), result)
 
 
 def _ending_line(study: Study, attempt: Attempt) -> str:
@@ -106,3 +134,42 @@ def _running_line(study: Study, attempt: Attempt) -> str:
 def _budget_left(study: Study) -> str:
     hours = study.plan.budget_hours
     return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:.4g} h"
+
+
+def _show_problems(study: Study) -> None:
+    for job in study.plan.jobs.values():
+        if (ending := study.last_ending(job)) and ending.status != "completed":
+            say(f"{job.name} {ending.status}: {ending.cause}\n  See {study.attempts_of(job)[-1].log}")
+
+
+def show_single_result(study: Study) -> None:
+    result = study.runs[0].result
+    _show_problems(study)
+    for warning in filter(None, (*study.plan.warnings, study.runs[0].mismatch)):
+        say(f"Warning: {warning}")
+    if study.spent_hours > (1 + OVERDRAFT) * study.plan.budget_hours:
+        say(f"Warning: it spent {study.spent_hours:.4g} device-hours, over its budget of {study.plan.budget_hours:g}.")
+    for warning in scoring_warnings(study):
+        say(warning)
+    if result.status != "completed":
+        return
+    spent = f"{result.steps} steps in {result.device_seconds:.0f} device-seconds."
+    if result.split == "dev":
+        say(f"{spent} The sweeper gets its {success_words(result)}; no held-out item was read.")
+    else:
+        base = study.base_for(result.scoring_rule)
+        before, after = base and base.evaluation, study.runs[0].evaluation
+        curve = "" if result.held_out_curve is None else f" Over the curve: {result.held_out_curve:.3f}."
+        if before and after:
+            say(f"{spent} Held-out success, base -> trained: {_change(before, after)}.{curve}")
+            for name, suite in after.suites.items():
+                say(f"The suite {name}: {_change(before.suites[name], suite)}.")
+        elif after:
+            say(f"{spent} It reached {success_words(result)}.")
+    say(f"Model: {study.folder / MODEL}" if (study.folder / MODEL).is_dir() else f"Results: {study.folder}")
+
+
+def _change(before: Evaluation, after: Evaluation) -> str:
+    return ", ".join(
+        f"{metric} {before.success(metric):.3f} -> {after.success(metric):.3f}" for metric in after.metrics
+    )
