@@ -5,10 +5,12 @@ from dataclasses import dataclass, replace
 from itertools import compress
 from statistics import fmean
 
-from ablation.analysis.comparisons import collapsed
+import numpy as np
+
 from ablation.analysis.scoring import rules_of
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric
+from ablation.stats.collapses import COLLAPSED, runs_under
 from ablation.stats.intervals import Interval, compare
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
@@ -110,10 +112,11 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
 
 def _collapsed_seeds(runs: list[Run], metric: Metric) -> tuple[int, ...]:
     """Rule by rule, since a stricter one lowers the scores of healthy runs."""
-    seeds: set[int] = set()
+    seeds = {run.job.seed for run in runs if run.result.diverged}
     for rule in {run.result.scoring_rule for run in runs}:
         alike = [run for run in runs if run.result.scoring_rule == rule]
-        seeds.update(run.job.seed for run in compress(alike, collapsed(alike, metric)))
+        fallen = runs_under(COLLAPSED, np.array([run.scores(metric) for run in alike]))
+        seeds.update(run.job.seed for run in compress(alike, fallen))
     return tuple(run.job.seed for run in runs if run.job.seed in seeds)
 
 

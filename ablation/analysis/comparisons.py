@@ -1,24 +1,21 @@
 """Each arm against its baseline: what changed, what it cost, and what it did to held-out success."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from math import isclose
 from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
-from ablation.analysis.doubts import rule_with_doubts
 from ablation.analysis.lengths import length_difference
 from ablation.analysis.looks import last_complete_look
 from ablation.analysis.scoring import graded_scores
-from ablation.analysis.verdicts import MIN_SEEDS, Ruling, is_decided, judged_rows
+from ablation.analysis.verdicts import MIN_SEEDS, PairedScores, Ruling, Scores, is_decided, rule_with_doubts
 from ablation.bench.head_claim import claim_of
-from ablation.config import FROZEN_GROUPS, STAGE_GROUPS, Metric
-from ablation.stats.collapses import COLLAPSED, rate_bound, runs_under
-from ablation.stats.intervals import Interval, Spread, compare, mean_interval, spread
+from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
+from ablation.stats.collapses import rate_bound
+from ablation.stats.intervals import Interval, Spread, compare, mean_interval
 from ablation.stats.ratios import cost_ratio
 from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
@@ -97,17 +94,18 @@ def compare_arms(study: Study, foreign: dict[str, list[str]]) -> list[Comparison
     return [_compare_arm(study, arm, foreign) for stage in STAGE_GROUPS for arm in study.plan.stage(stage)[1:]]
 
 
-def collapsed(runs: Sequence[Run], metric: Metric) -> np.ndarray:
-    """For each of an arm's runs, which must all have scores, whether it diverged or fell far below the others."""
-    return runs_under(COLLAPSED, np.array([run.scores(metric) for run in runs])) | [run.result.diverged for run in runs]
+def pairs_of(study: Study, arm: Arm, seeds: Sequence[int]) -> list[Pair]:
+    usual, own = ({run.job.seed: run for run in study.runs_of(side)} for side in (study.baseline_of(arm), arm))
+    return [(usual[seed], own[seed]) for seed in seeds]
 
 
-def judged_spread(pairs: Sequence[Pair], metric: Metric) -> Spread:
-    """Of the pairs that a verdict would judge."""
-    sides = list(zip(*pairs, strict=True))
-    rows = judged_rows(np.array([collapsed(runs, metric) for runs in sides]))
-    before, after = (np.array([run.scores(metric) for run in runs])[rows] for runs in sides)
-    return spread(before, after)
+def paired_scores(pairs: Sequence[Pair], scores: Callable[[Run], Scores | None]) -> PairedScores:
+    """Of the pairs in which both runs have `scores`."""
+    return PairedScores.of([(scores(base), scores(run)) for base, run in pairs], _diverged(pairs))
+
+
+def _diverged(pairs: Sequence[Pair]) -> list[tuple[bool, bool]]:
+    return [(base.result.diverged, run.result.diverged) for base, run in pairs]
 
 
 def foreign_runs(study: Study) -> dict[str, list[str]]:
@@ -164,8 +162,7 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
     # A study of one look has no later verdict that an early one could pre-empt.
     if not complete and study.plan.config.study.looks > 1:
         return replace(comparison, reason="Its first look is not complete, and there is no verdict between looks.")
-    usual, own = ({run.job.seed: run for run in study.runs_of(side)} for side in (baseline, arm))
-    pairs = [(usual[seed], own[seed]) for seed in look.seeds]
+    pairs = pairs_of(study, arm, look.seeds)
     if strangers := [run.job.name for pair in pairs for run in pair if run.job.name in foreign]:
         differing = ", ".join(dict.fromkeys(key for name in strangers for key in foreign[name]))
         which = strangers[0] + (f" and {len(strangers) - 1} more differ" if strangers[1:] else " differs")
@@ -205,34 +202,31 @@ def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         seed_differences=tuple(fmean(second) - fmean(first) for first, second in whole.values()),
     )
     unfair = {run.job.seed: _unfairness(study, base, run) for base, run in pairs}
-    diverged = [(base.result.diverged, run.result.diverged) for base, run in pairs]
+    scores = PairedScores.of(list(scored.values()), _diverged(pairs))
     scored_pairs = [pair for pair in pairs if pair[0].job.seed in whole]
     repeated = bool(comparison.gate_passed) and before == after and all(_repeats(*pair) for pair in scored_pairs)
     ruling = rule_with_doubts(
-        list(scored.values()), list(unfair.values()), comparison.confidence, settings.margin, diverged, repeated
+        scores, list(scored.values()), list(unfair.values()), comparison.confidence, settings.margin, repeated
     )
     identical = comparison.stage == 2 and all(_same_steps(*pair) for pair in scored_pairs)
     if no_effect := pairs[0][1].job.arm.no_effect:
         ruling = ruling.withheld(f"There is no verdict, since {no_effect}")
     elif identical and ruling.verdict not in ("better", "worse"):  # which the number of steps can still make it
         ruling = ruling.withheld(_IDENTICAL)
-    counts = [int(collapsed(runs, settings.metric).sum()) for runs in zip(*scored_pairs, strict=True)]
     comparison = replace(
         comparison,
-        **vars(replace(ruling, baseline_collapses=counts[0], arm_collapses=counts[1])),  # also with too few seeds
-        baseline_collapse_bound=rate_bound(counts[0], len(whole)),
-        arm_collapse_bound=rate_bound(counts[1], len(whole)),
+        **vars(ruling),
+        baseline_collapse_bound=rate_bound(ruling.baseline_collapses, len(whole)),
+        arm_collapse_bound=rate_bound(ruling.arm_collapses, len(whole)),
         identical_steps=identical,
         repeated=repeated,
         empty=bool(no_effect) or ruling.reason == _IDENTICAL,
         unfair_seeds=tuple(seed for seed, cause in unfair.items() if cause),
         decided=is_decided(ruling.verdict, ruling.gain_ruled_out),
-        spread=judged_spread(scored_pairs, settings.metric) if ruling.difference else None,
+        spread=scores.judged_spread if ruling.difference else None,
     )
     if settings.metric == "curve":
-        ends = [
-            (base.scores("sampled") or [], run.scores("sampled") or []) for base, run in pairs if run.job.seed in whole
-        ]
+        ends = [(base.scores("sampled") or [], run.scores("sampled") or []) for base, run in scored_pairs]
         before, after = zip(*ends, strict=True)
     return replace(
         comparison,

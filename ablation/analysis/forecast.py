@@ -6,7 +6,7 @@ from math import sqrt
 from pathlib import Path
 from statistics import fmean
 
-from ablation.analysis.comparisons import foreign_runs, judged_spread
+from ablation.analysis.comparisons import foreign_runs, paired_scores
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
@@ -97,4 +97,5 @@ def _spreads(study: Study, stage: int, metric: Metric) -> list[Spread]:
         for arm in study.plan.stage(stage)
     ] or [{}]
     paired = ([(baseline[seed], run) for seed, run in runs.items() if seed in baseline] for runs in others)
-    return [judged_spread(pairs, metric) for pairs in paired if len(pairs) >= MIN_SEEDS]
+    enough = (pairs for pairs in paired if len(pairs) >= MIN_SEEDS)
+    return [paired_scores(pairs, lambda run: run.scores(metric)).judged_spread for pairs in enough]

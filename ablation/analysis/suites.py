@@ -2,13 +2,15 @@
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
-from ablation.analysis.comparisons import Comparison
-from ablation.analysis.verdicts import rule
+from ablation.analysis.comparisons import Comparison, paired_scores, pairs_of
+from ablation.analysis.verdicts import rule_on
+from ablation.config import Metric
 from ablation.stats.intervals import Interval
+from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,26 +35,24 @@ def suite_results(
     suites, settings = study.base.evaluation.suites if study.base else {}, study.plan.config.study
     for name, base in suites.items():
         items = len(base.problem_scores())
-        tables = {arm.key: _by_seed(study, arm, name, items, foreign) for arm in study.plan.arms}
-        for arm in (arm for arm in study.plan.arms if tables[arm.key]):
-            own, usual = tables[arm.key], tables[study.baseline_of(arm).key]
+        scores = partial(_scores, suite=name, items=items, metric=settings.metric, foreign=foreign)
+        for arm in study.plan.arms:
+            if not (own := list(filter(None, map(scores, study.runs_of(arm))))):
+                continue
             result = SuiteResult(
                 suite=name,
                 stage=arm.stage,
                 arm=arm.name,
                 items=items,
                 seeds=len(own),
-                success=fmean(map(fmean, own.values())),
+                success=fmean(map(fmean, own)),
                 base_success=base.success(settings.metric),
             )
             found = comparisons.get((arm.stage, arm.name))
-            if found and found.difference and all(seed in own and seed in usual for seed in found.seeds):
+            pairs = pairs_of(study, arm, found.seeds) if found and found.difference else []
+            if found and pairs and all(scores(run) for pair in pairs for run in pair):
                 confidence = 1 - (1 - found.confidence) / len(suites)
-                sides = ([table[seed] for seed in found.seeds] for table in (usual, own))
-                lost = [study.runs_of(side) for side in (study.baseline_of(arm), arm)]
-                first, second = ({run.job.seed for run in runs if run.result.diverged} for runs in lost)
-                diverged = [(seed in first, seed in second) for seed in found.seeds]
-                ruling = rule(next(sides), next(sides), confidence, settings.margin, diverged, found.repeated)
+                ruling = rule_on(paired_scores(pairs, scores), confidence, settings.margin, found.repeated)
                 # Whatever casts doubt on the runs holds for every set that they were scored on.
                 is_sound = found.verdict and not (found.missing_seeds or found.unfair_seeds)
                 word = ruling.word if is_sound else None
@@ -60,11 +60,10 @@ def suite_results(
             yield result
 
 
-def _by_seed(study: Study, arm: Arm, suite: str, items: int, foreign: Container[str]) -> dict[int, list[float]]:
-    table = {}
-    for run in (run for run in study.runs_of(arm) if run.job.name not in foreign):
-        if run.result.diverged:
-            table[run.job.seed] = [0.0] * items
-        elif run.evaluation and suite in run.evaluation.suites:
-            table[run.job.seed] = run.evaluation.suites[suite].problem_scores(study.plan.config.study.metric)
-    return table
+def _scores(run: Run, suite: str, items: int, metric: Metric, foreign: Container[str]) -> list[float] | None:
+    if run.job.name in foreign:
+        return None
+    if run.result.diverged:
+        return [0.0] * items
+    evaluation = run.evaluation and run.evaluation.suites.get(suite)
+    return evaluation.problem_scores(metric) if evaluation else None

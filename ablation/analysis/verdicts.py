@@ -1,22 +1,28 @@
 """The rule that turns two tables of success into a verdict.
 
 A few seeds cannot bound the mean over all runs, since a collapse that was never seen leaves no trace. So the rule
-judges the runs that did not collapse, and counts the collapses apart.
+judges the runs that did not collapse, and counts the collapses apart. A verdict is withheld if missing runs could
+overturn it, or if it rests on unfair pairs.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ablation.stats.collapses import COLLAPSED, FAILED, runs_under
-from ablation.stats.intervals import Interval, compare, paired_tables
+from ablation.stats.collapses import COLLAPSED, FAILED, Line, runs_under
+from ablation.stats.intervals import Interval, Spread, compare, paired_tables, spread
 
 ArmVerdict = Literal["better", "worse", "equivalent", "inconclusive", "mixed"]
 
 MIN_SEEDS = 3
+
+Scores = Sequence[float]  # one run's success on each problem
+ScoredPair = tuple[Scores | None, Scores | None]  # the baseline's and the arm's, on one seed; None if it is missing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,36 +45,65 @@ class Ruling:
         return replace(self, verdict=None, gain_ruled_out=False, reason=reason)
 
 
-def rule(
-    baseline: ArrayLike,
-    arm: ArrayLike,
-    confidence: float,
-    margin: float,
-    diverged: Sequence[tuple[bool, bool]] = (),
-    repeated: bool = False,
-) -> Ruling:
-    """From two seeds x items tables. `repeated` says that a gated arm took its baseline's very steps."""
-    if (seeds := len(np.asarray(baseline))) < MIN_SEEDS:
-        return Ruling(reason=f"A verdict needs {MIN_SEEDS} paired seeds, and it has {seeds}.")
+@dataclass(frozen=True)
+class PairedScores:
+    """A baseline's and an arm's seeds x items tables of success, and which of their runs collapsed."""
+
+    before: np.ndarray
+    after: np.ndarray
+    diverged: np.ndarray  # 2 x seeds, as are the collapses: the baseline's runs, then the arm's
+
+    @classmethod
+    def of(cls, pairs: Sequence[ScoredPair], diverged: Sequence[tuple[bool, bool]] = ()) -> "PairedScores":
+        """Of the pairs that are whole. There must be one."""
+        whole = [all(pair) for pair in pairs]
+        before, after = (np.array(side, float) for side in zip(*compress(pairs, whole), strict=True))
+        return cls(before, after, np.array(diverged or [(False, False)] * len(pairs))[whole].T)
+
+    def only(self, rows: Sequence[bool]) -> "PairedScores":
+        return PairedScores(self.before[rows], self.after[rows], self.diverged[:, rows])
+
+    def under(self, line: Line) -> np.ndarray:
+        return self.diverged | [runs_under(line, self.before), runs_under(line, self.after)]
+
+    @cached_property
+    def collapsed(self) -> np.ndarray:
+        return self.under(COLLAPSED)
+
+    @property
+    def judged_spread(self) -> Spread:
+        """Of the pairs that a verdict judges."""
+        rows = _judged_rows(self.collapsed)
+        return spread(self.before[rows], self.after[rows])
+
+
+def rule(baseline: ArrayLike, arm: ArrayLike, confidence: float, margin: float) -> Ruling:
+    """From two seeds x items tables, of runs that did not diverge."""
     before, after = paired_tables(baseline, arm)
+    return rule_on(PairedScores(before, after, np.zeros((2, len(before)), bool)), confidence, margin)
+
+
+def rule_on(scores: PairedScores, confidence: float, margin: float, repeated: bool = False) -> Ruling:
+    """`repeated` says that a gated arm took its baseline's very steps."""
+    before, after, collapsed = scores.before, scores.after, scores.collapsed
+    counts = Ruling(baseline_collapses=int(collapsed[0].sum()), arm_collapses=int(collapsed[1].sum()))
+    if len(before) < MIN_SEEDS:
+        return replace(counts, reason=f"A verdict needs {MIN_SEEDS} paired seeds, and it has {len(before)}.")
     all_runs = compare(before, after, confidence=confidence)
-    lost = np.array(diverged or [(False, False)] * seeds).T
-    collapsed, failed = (lost | [runs_under(cut, before), runs_under(cut, after)] for cut in (COLLAPSED, FAILED))
-    kept = judged_rows(collapsed)
+    kept, failed = _judged_rows(collapsed), scores.under(FAILED)
     # A run near the line of a collapse may be an ordinary one, so the interval must hold with and without it.
     strict, lenient = (
         all_runs if rows.all() else compare(before[rows], after[rows], confidence=confidence)
-        for rows in (kept, judged_rows(failed))
+        for rows in (kept, _judged_rows(failed))
     )
     difference = Interval(strict.mean, min(strict.low, lenient.low), max(strict.high, lenient.high))
-    ruling = Ruling(
+    ruling = replace(
+        counts,
         verdict=judge(difference, margin),
         difference=difference,
         gain_ruled_out=difference.high < margin,
         all_runs_difference=all_runs,
         judged_pairs=int(kept.sum()),
-        baseline_collapses=int(collapsed[0].sum()),
-        arm_collapses=int(collapsed[1].sum()),
     )
     if not (before.any() or after.any()):
         reason = "No run of either arm solved an item, so the metric cannot tell them apart."
@@ -79,12 +114,53 @@ def rule(
     excess = [int(each[1].sum() - each[0].sum()) for each in (collapsed, failed)]
     more, fewer = max(excess) > 0, min(excess) < 0
     against = {"better": more, "worse": fewer, "no gain": fewer, "equivalent": more or fewer}.get(str(ruling.word))
-    if against and not bears_out(all_runs, ruling, margin):
+    if against and not _bears_out(all_runs, ruling, margin):
         return replace(ruling, verdict="mixed", gain_ruled_out=False)
     return replace(ruling, gain_ruled_out=ruling.gain_ruled_out and (not fewer or all_runs.high < margin))
 
 
-def judged_rows(collapsed: np.ndarray) -> np.ndarray:
+def rule_with_doubts(
+    scores: PairedScores,
+    pairs: Sequence[ScoredPair],
+    unfair: Sequence[str | None],
+    confidence: float,
+    margin: float,
+    repeated: bool = False,
+) -> Ruling:
+    """`scores` are the whole ones among `pairs`. `unfair` says, for each pair, why its runs do not compare, if so.
+
+    Neither doubt changes the interval, which is always that of the whole pairs.
+    """
+    ruling = rule_on(scores, confidence, margin, repeated)
+    if not is_decided(ruling.verdict, ruling.gain_ruled_out):
+        return ruling
+    if missing := sum(side is None for pair in pairs for side in pair):
+        # A gain is most in danger if the arm's lost runs solved nothing and the baseline's all; and the other way.
+        extremes = {"better": (0.0,), "equivalent": (0.0, 1.0)}.get(str(ruling.verdict), (1.0,))
+        worst = [compare(*_filled(pairs, success), confidence=confidence) for success in extremes]
+        if not all(_bears_out(interval, ruling, margin) for interval in worst):
+            return ruling.withheld(
+                f"There is no verdict while {missing} of {2 * len(pairs)} runs are missing, "
+                "since they could overturn it."
+            )
+    if causes := [cause for cause in unfair if cause]:
+        is_fair = [not cause for cause, pair in zip(unfair, pairs, strict=True) if all(pair)]
+        fair = rule_on(scores.only(is_fair), confidence, margin, repeated) if any(is_fair) else Ruling()
+        if not (fair.gain_ruled_out if ruling.word == "no gain" else fair.verdict == ruling.verdict):
+            return ruling.withheld(
+                f"There is no verdict, because on {len(causes)} of {len(pairs)} seeds "
+                f"{' or '.join(dict.fromkeys(causes))}, and the other seeds do not decide it by themselves."
+            )
+    return ruling
+
+
+def _filled(pairs: Sequence[ScoredPair], arm_success: float) -> tuple[list[Scores], list[Scores]]:
+    items = max(len(side) for pair in pairs for side in pair if side)
+    baseline, arm = np.full(items, 1 - arm_success).tolist(), np.full(items, arm_success).tolist()
+    return [before or baseline for before, _ in pairs], [after or arm for _, after in pairs]
+
+
+def _judged_rows(collapsed: np.ndarray) -> np.ndarray:
     """From a row of collapses for each arm. An interval takes two pairs, so with fewer left, all are judged."""
     kept = ~(collapsed[0] | collapsed[1])
     return kept if kept.sum() >= 2 else np.ones_like(kept)
@@ -98,7 +174,7 @@ def judge(difference: Interval, margin: float) -> ArmVerdict:
     return "worse" if difference.high < 0 else "inconclusive"
 
 
-def bears_out(difference: Interval, ruling: Ruling, margin: float) -> bool:
+def _bears_out(difference: Interval, ruling: Ruling, margin: float) -> bool:
     """Whether another interval makes the claim of a decided ruling too."""
     return difference.high < margin if ruling.word == "no gain" else judge(difference, margin) == ruling.verdict
 

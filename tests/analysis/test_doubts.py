@@ -1,6 +1,6 @@
 import pytest
 
-from ablation.analysis.doubts import rule_with_doubts
+from ablation.analysis.verdicts import PairedScores, rule_with_doubts
 
 
 def pairs(gain, count):
@@ -8,7 +8,8 @@ def pairs(gain, count):
 
 
 def ruled(scored, unfair=0):
-    return rule_with_doubts(scored, ["it starved"] * unfair + [None] * (len(scored) - unfair), 0.95, 0.02)
+    causes = ["it starved"] * unfair + [None] * (len(scored) - unfair)
+    return rule_with_doubts(PairedScores.of(scored), scored, causes, 0.95, 0.02)
 
 
 @pytest.mark.parametrize(("gain", "verdict"), [(0.1, "better"), (-0.1, "worse"), (0.0, "equivalent")])
