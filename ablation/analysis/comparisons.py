@@ -8,19 +8,20 @@ from operator import attrgetter
 from statistics import fmean
 from typing import Any
 
-from ablation.analysis.lengths import length_difference
-from ablation.analysis.looks import last_complete_look
+import numpy as np
+
 from ablation.analysis.scoring import graded_scores
 from ablation.analysis.verdicts import MIN_SEEDS, PairedScores, Ruling, Scores, is_decided, rule_with_doubts
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
+from ablation.records import Evaluation, ItemOutcome
 from ablation.stats.collapses import rate_bound
 from ablation.stats.intervals import Interval, Spread, compare, mean_interval
 from ablation.stats.ratios import cost_ratio
 from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm
+from ablation.study.record.waves import Arm, Wave
 
 Pair = tuple[Run, Run]  # the baseline's run and the arm's, on one seed
 
@@ -140,7 +141,7 @@ def _agrees(planned: Any, recorded: Any) -> bool:
 
 
 def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Comparison:
-    baseline, complete = study.baseline_of(arm), last_complete_look(study, arm)
+    baseline, complete = study.baseline_of(arm), _last_complete_look(study, arm)
     look = complete or study.plan.looks_at(arm)[0]
     comparison = Comparison(
         stage=arm.stage,
@@ -173,6 +174,13 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
     return _with_success(_with_lengths(_with_training_costs(comparison, pairs), study, pairs), study, pairs)
 
 
+def _last_complete_look(study: Study, arm: Arm) -> Wave | None:
+    """The last in which every run of the arm and of its baseline has ended, well or not."""
+    sides = (study.baseline_of(arm), arm)
+    unfinished = {run.job.seed for side in sides for run in study.runs_of(side) if run.result.status == "interrupted"}
+    return next((look for look in reversed(study.plan.looks_at(arm)) if unfinished.isdisjoint(look.seeds)), None)
+
+
 def _with_lengths(comparison: Comparison, study: Study, pairs: list[Pair]) -> Comparison:
     evaluated = [(base.evaluation, run.evaluation) for base, run in pairs if base.evaluation and run.evaluation]
     both, right, wrong = (
@@ -180,6 +188,37 @@ def _with_lengths(comparison: Comparison, study: Study, pairs: list[Pair]) -> Co
         for outcomes in ((True, False), (True,), (False,))
     )
     return replace(comparison, length_difference=both, right_length_difference=right, wrong_length_difference=wrong)
+
+
+def length_difference(
+    pairs: Sequence[tuple[Evaluation, Evaluation]], metric: str, outcomes: Sequence[bool], confidence: float
+) -> Interval | None:
+    """Arm minus baseline, in tokens, over answers that are right (True) or not. None if too few seeds have any.
+
+    Right and wrong answers differ in length, and so do items. An answer is therefore only set against the baseline's
+    answers to the same item, on the same seed, that the verifier judged the same way.
+    """
+    rows = []
+    for before, after in pairs:
+        matched = [_matched_lengths(*items, metric, outcomes) for items in zip(before.items, after.items, strict=True)]
+        totals, counts = (np.array(before.by_problem(column)) for column in zip(*matched, strict=True))
+        if counts.any():
+            # Each item's pull on a ratio of sums. The row's mean is that ratio, and its spread is the items' part.
+            mean = totals.sum() / counts.sum()
+            rows.append(mean + (totals - mean * counts) / counts.mean())
+    return mean_interval(rows, confidence=confidence) if len(rows) >= MIN_SEEDS else None
+
+
+def _matched_lengths(
+    before: ItemOutcome, after: ItemOutcome, metric: str, outcomes: Sequence[bool]
+) -> tuple[float, float]:
+    """The summed difference in length, and the number of answers that both sides can match."""
+    total = count = 0.0
+    for outcome in outcomes:
+        usual, own = ([n for right, n in item.answers(metric) if right == outcome] for item in (before, after))
+        if matches := min(len(usual), len(own)):
+            total, count = total + matches * (fmean(own) - fmean(usual)), count + matches
+    return total, count
 
 
 def _with_success(comparison: Comparison, study: Study, pairs: list[Pair]) -> Comparison:

@@ -1,13 +1,20 @@
-"""What a study should run next: by itself, or when it is asked to."""
+"""What a study should run next: the looks that it takes by itself, and those that `ablate extend` would take."""
 
-from collections.abc import Iterable
+import shlex
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
-from ablation.analysis.looks import next_looks
 from ablation.analysis.tuning import due_choices
+from ablation.stats.intervals import Spread
+from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.terms import RunTerms
 from ablation.study.record.study import Study
-from ablation.study.record.waves import MAX_RUNS, Addition, Wave
+from ablation.study.record.waves import MAX_RUNS, Addition, Wave, new_seeds
+
+# A look past the planned ones may err this many times less often than the one before it, so that any number of them
+# together risk a ninth of what one planned look does.
+_UNPLANNED_STRICTNESS = 10
 
 
 def due_addition(study: Study) -> Addition | None:
@@ -40,6 +47,86 @@ def further_looks(study: Study, comparisons: Iterable[Comparison]) -> tuple[Wave
     return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines, outdated))
 
 
+def next_looks(
+    undecided: Mapping[str, Wave],
+    waves: Sequence[Wave],
+    planned_looks: int,
+    baselines: Mapping[str, str] | None = None,
+    outdated: Container[tuple[str, int]] = (),
+) -> list[Wave]:
+    """The waves that double the seeds of undecided arms. Each arm comes with its last look; `waves` are the study's.
+
+    An arm that `baselines` does not name is compared with the first of its look. `outdated` has the arm and seed
+    of each run that an earlier scoring rule scored.
+    """
+    added: list[Wave] = []
+    for last in (wave for wave in waves if wave in undecided.values()):
+        judged = [name for name, look in undecided.items() if look == last]
+        needed = {*judged, *((baselines or {}).get(name, last.arms[0]) for name in judged)}
+        arms = tuple(name for name in last.arms if name in needed)
+        supporting = tuple(name for name in arms[1:] if name not in judged)
+        changed = any((name, seed) in outdated for name in arms for seed in last.seeds)
+        wave = replace(last, arms=arms, look=last.look + 1, prices={}, supporting=supporting, rule_changed=changed)
+        # A planned look has its own share of the error rate, whichever seeds it is judged on.
+        kept = () if changed else last.seeds
+        if wave.look > planned_looks:  # the earlier seeds led to this look, so they cannot also be its evidence
+            kept, confidence = (), 1 - (1 - last.confidence) / _UNPLANNED_STRICTNESS
+            wave = replace(wave, confidence=confidence, after_results=True)
+        seeds = kept + new_seeds([*waves, *added], last.stage, 2 * len(last.seeds) - len(kept))
+        added.append(replace(wave, seeds=seeds))
+    return added
+
+
 def default_stage(study: Study) -> int:
     """The stage that `ablate extend` looks at again, unless it is told another."""
     return 2 if study.plan.stage(2)[1:] or not study.plan.trains(1) else 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class FollowUp:
+    look: int
+    seeds: int  # that this arm would be judged on
+    items: int
+    after_results: bool  # those seeds would all be new
+    detectable: float | None  # the difference that it would probably detect, by the spread seen so far
+    runs: int  # these three cover all of the stage's undecided arms
+    hours: float
+    command: str | None  # to be run in the study's folder; None if one study cannot hold so many runs
+    rule_changed: bool = False  # the scoring rule has changed, so that look could use none of the runs so far
+
+
+def plan_follow_ups(study: Study, comparisons: Sequence[Comparison]) -> dict[str, FollowUp]:
+    """By arm, for the comparisons of one stage. A study that has not finished has none."""
+    waves = further_looks(study, comparisons)
+    if not (waves and study.settlement and study.base) or study.open_attempts or study.waiting_runs:
+        return {}
+    terms = RunTerms(study, study.settlement)
+    addition = Addition(waves=terms.priced(waves))
+    runs = len(study.plan.grown(addition).jobs_of("run"))
+    # What the study has overspent must be made good first.
+    hours = rounded_up(terms.hours_for(addition) + max(0.0, -study.uncommitted) / 3600, digits=3)
+    spreads = {found.arm: found.spread for found in comparisons}
+    return {
+        arm: FollowUp(
+            look=wave.look,
+            seeds=len(wave.seeds),
+            items=len(study.base.evaluation.items),
+            after_results=wave.look > study.plan.config.study.looks,
+            rule_changed=wave.rule_changed,
+            detectable=_detectable(spreads[arm], wave),
+            runs=runs - len(study.runs),
+            hours=hours,
+            command=extend_command([study], ".", wave.stage, hours) if runs <= MAX_RUNS else None,
+        )
+        for wave in waves
+        for arm in wave.judged
+    }
+
+
+def extend_command(studies: Iterable[Study], folder: str, stage: int, hours: float) -> str:
+    flags = [] if all(default_stage(study) == stage for study in studies) else ["--stage", str(stage)]
+    return shlex.join(["ablate", "extend", folder, f"budget.hours={hours:g}", *flags])
+
+
+def _detectable(seen: Spread | None, look: Wave) -> float | None:
+    return replace(seen, seeds=len(look.seeds)).detectable(look.confidence) if seen else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ablation.analysis.arms import ArmSummary, summarise_arm
 from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
-from ablation.analysis.follow_up import FollowUp, plan_follow_ups
+from ablation.analysis.decisions import FollowUp, plan_follow_ups
 from ablation.analysis.suites import SuiteResult, suite_results
 from ablation.analysis.tuning import CandidateResult, candidate_results
 from ablation.config import STAGE_GROUPS

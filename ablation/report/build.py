@@ -8,13 +8,21 @@ from typing import Any
 
 import pandas as pd
 
+from ablation.analysis.decisions import extend_command
 from ablation.analysis.findings import ArmKey, Findings, JointFindings, draw_findings, verdict_record
-from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
 from ablation.report import answer_sections, headline, joint, outcome_sections, record_sections
-from ablation.report.document import Block, Box, Document, Figure, Scoreboard, render_html, render_markdown
+from ablation.report.document import (
+    Block,
+    Box,
+    Document,
+    Figure,
+    Scoreboard,
+    render_html,
+    render_latex,
+    render_markdown,
+)
 from ablation.report.frames import to_csv
-from ablation.report.latex import render_latex
 from ablation.report.loading import JointTables
 from ablation.report.scoreboard import scoreboards
 from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, spoken

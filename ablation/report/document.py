@@ -1,11 +1,11 @@
-"""The report as blocks of plain text, which become both the page and its Markdown twin.
+"""The report as blocks of plain text, which become the page, its Markdown twin, and LaTeX tables.
 
 Blocks hold no markup. Each template escapes all that it is given, so no block has to know whose text it holds.
 """
 
 import re
 from base64 import b64encode
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,6 +15,15 @@ from ablation.report.text import ABSENT, markdown_text
 from ablation.text.printable import printable
 
 MAX_TEXT = 6000  # characters shown of a completion or a traceback; the stored files keep the rest
+
+_LATEX_ESCAPES = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "]": "{]}", "*": "{*}", '"': "{''}"}
+    | {"\N{MINUS SIGN}": "$-$", "\N{MULTIPLICATION SIGN}": r"$\times$", "\N{PLUS-MINUS SIGN}": r"$\pm$"}
+    | {"\N{EN DASH}": "--"}
+)
+_ROWS_A_PAGE = 12
 
 
 @dataclass(frozen=True)
@@ -183,3 +192,52 @@ def _environment(*, autoescape: bool) -> Environment:
         "anchor": lambda title: title.lower().replace(" ", "-"),
     }
     return environment
+
+
+def render_latex(board: Scoreboard, stage: int, notices: Sequence[str]) -> str:
+    """It needs the packages booktabs and graphicx. The study's `notices` go wherever its verdicts do."""
+    lines = [r"% Needs \usepackage{booktabs,graphicx}."]
+    for start in range(0, len(board.rows), _ROWS_A_PAGE):
+        rows = board.rows[start : start + _ROWS_A_PAGE]
+        marks = sorted({mark for row in rows for mark in row.marks})
+        caption = ". ".join(filter(None, (board.title, "Continued." if start else board.caption)))
+        lines += [
+            r"\begin{table*}[tp]",
+            rf"\caption{{{_latex_text(caption)}}}",
+            *([] if start else [rf"\label{{tab:scoreboard-stage{stage}}}"]),
+            r"\medskip\centering\scriptsize\setlength{\tabcolsep}{3pt}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{'r' * len(board.filled)}l}}",
+            r"\toprule",
+            _latex_line(["Arm", *board.filled, "Verdict"]),
+            r"\midrule",
+            *(line for row in rows for line in _latex_lines(row, board.filled)),
+            r"\bottomrule",
+            r"\end{tabular}}\par\smallskip\raggedright",
+            *(rf"{_latex_text(note)}\par" for note in (*notices, *(board.numbered_notes[mark - 1] for mark in marks))),
+            r"\end{table*}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _latex_lines(row: ScoreRow, headings: list[str]) -> Iterator[str]:
+    """Intervals and keys go under their row, so that the table fits a page."""
+    cells = [row.figures[heading] for heading in headings]
+    yield _latex_line([row.arm, *(cell.text for cell in cells), f"{row.verdict.text} {row.marked}".strip()])
+    if any(details := [cell.detail for cell in (*cells, row.verdict)]):
+        yield _latex_line(["", *details])
+    if row.keys:
+        keys = _latex_text(row.keys)
+        yield rf"\multicolumn{{{len(cells) + 2}}}{{p{{0.9\linewidth}}}}{{\raggedright\itshape {keys}}} \\"
+    yield r"\addlinespace"
+
+
+def _latex_line(cells: list[str]) -> str:
+    return " & ".join(map(_latex_text, cells)) + r" \\"
+
+
+def _latex_text(text: str) -> str:
+    """pdfLaTeX stops at most characters beyond the accented Latin letters, so those are given by number."""
+    return re.sub(
+        "[^ -~À-ÏÑ-ÖØ-Ýß-ïñ-öø-ýÿ]", lambda found: f"(U+{ord(found[0]):04X})", printable(text).translate(_LATEX_ESCAPES)
+    )

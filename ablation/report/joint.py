@@ -5,14 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from ablation.analysis.decisions import extend_command
 from ablation.analysis.findings import Effect, JointFindings, verdict_record
-from ablation.analysis.follow_up import extend_command
 from ablation.config import STAGE_GROUPS
 from ablation.report import answer_sections, figures
-from ablation.report.caveats import all_caveats
 from ablation.report.document import Block, Box, Code, Document, Figure, Heading, Scoreboard, Text, table
 from ablation.report.scoreboard import scoreboards
-from ablation.report.sentences import VERDICT_PHRASES, arm_sentences, notices, spoken
+from ablation.report.sentences import VERDICT_PHRASES, all_caveats, arm_sentences, notices, spoken
 from ablation.report.text import counted, difference, listed, number, percent, tokens
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.store import Sweep

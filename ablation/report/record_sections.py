@@ -10,7 +10,7 @@ from ablation.gate.results import Check, GateResult
 from ablation.records import Example
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, TableBlock, Text, clipped, folded_if_long, table
-from ablation.report.settings import flat, stage_settings, written
+from ablation.report.scoreboard import flat, stage_settings, written
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.storage.schema import to_plain

@@ -1,21 +1,23 @@
-"""The verdicts in words: for each arm, what changed, what stayed fixed, and whether the final model improved."""
+"""The verdicts in words: for each arm, what changed, what stayed fixed, what it did, and what weakens that."""
 
 from collections.abc import Iterator
+from statistics import fmean
 
-from ablation.analysis.arms import ArmSummary
+from ablation.analysis.arms import ArmSummary, against_the_base_model, against_the_baseline
 from ablation.analysis.comparisons import Comparison
+from ablation.analysis.decisions import FollowUp
 from ablation.analysis.findings import ArmKey, Findings
-from ablation.analysis.follow_up import FollowUp
+from ablation.analysis.scoring import rules_of
 from ablation.analysis.tuning import edge_keys
 from ablation.bench.head_claim import PRECISION, is_known
 from ablation.config import LORA, STAGE_GROUPS
-from ablation.report.caveats import arm_caveats, run_caveats
 from ablation.report.claim import claim, collapses
-from ablation.report.scoring_warnings import scoring_warnings
+from ablation.report.scoring_warnings import contrast_caveats, scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
 from ablation.stats.intervals import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
+from ablation.study.record.waves import Arm
 from ablation.text.printable import printable
 
 VERDICT_PHRASES = {
@@ -29,6 +31,8 @@ VERDICT_PHRASES = {
 
 _MOSTLY_TRUNCATED = 0.5
 _REPEATED = "The evidence is that it passed the gate, and repeated its baseline's steps and outcomes on every seed."
+
+_MOSTLY_USED = 0.9  # of the allowance
 
 
 def arm_sentences(findings: Findings) -> dict[ArmKey, str]:
@@ -302,3 +306,78 @@ def _success(study: Study, found: Comparison) -> str:
     look = f", look {found.look}" if max(found.look, settings.looks) > 1 else ""
     said = claim(found, len(found.seeds), _means(found), found.confidence, settings.margin, look)
     return f"held-out {metric_words(study)} {'at unmatched budgets' if found.unmatched_seeds else budget} {said}"
+
+
+def all_caveats(findings: Findings, found: Comparison) -> list[str]:
+    """Also why there is no verdict, if so."""
+    study = findings.study
+    doubts = [] if found.refused or not found.seeds else run_caveats(study, found)
+    suites = (row for row in findings.suites if (row.stage, row.arm) == (found.stage, found.arm))
+    opposite = {"better": "worse", "worse": "better"}.get(str(found.word))
+    if contrary := [row.suite for row in suites if opposite and row.verdict == opposite]:
+        doubts.append(f"On {listed(contrary)}, {found.arm} was {opposite} instead.")
+    return [*filter(None, [found.reason]), *doubts]
+
+
+def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
+    """What weakens an arm's own success, and its gain over the base model."""
+    if arm.success is None:
+        return []
+    study = findings.study
+    runs = [run for run in study.runs_of(study.plan.arm(arm.stage, arm.arm)) if run.job.seed in arm.seeds]
+    name, rules = study.plan.called(arm.arm), rules_of(runs)
+    if len(rules) > 1:
+        return [f"The success of {name} averages runs of {len(rules)} scoring rules, so it is given no gain."]
+    if study.base and not study.base_for(*rules):
+        return [f"Another rule scored the base model, so {name} is given no gain over it."]
+    return [
+        f"Against the base model, the final {move.metric} success of {name} moved the other way: "
+        f"it {'rose' if move.after > move.before else 'fell'} from {number(move.before)} to {number(move.after)}."
+        for move in against_the_base_model(study, runs)
+    ]
+
+
+def run_caveats(study: Study, found: Comparison) -> list[str]:
+    arm, baseline = study.plan.arm(found.stage, found.arm), study.plan.arm(found.stage, found.baseline)
+    caveats = [
+        f"The final {move.metric} success of {arm.name} moved the other way: {number(move.after)} against "
+        f"{number(move.before)} for {baseline.name}."
+        for move in (against_the_baseline(study, found) if found.difference else ())
+    ]
+    caveats += contrast_caveats(study, arm, baseline)
+    if found.after_results:
+        what = "look" if found.look > study.plan.config.study.looks else "arm"
+        caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
+    if found.rule_changed:
+        caveats.append(
+            f"The scoring rule changed during the study, so {baseline.name} was run again, and no run from before the "
+            "change counts in this comparison."
+        )
+    if found.identical_steps and not found.empty:
+        caveats.append(
+            "Every step that both arms took was identical, so only the number of steps made this difference."
+        )
+    if found.missing_seeds and found.seeds:
+        caveats.append(f"The pair is missing for {_seeds(found.missing_seeds)}.")
+    if found.unmatched_seeds:
+        runs = study.runs_of(baseline) + study.runs_of(arm)
+        first = next(run for run in runs if run.mismatch and run.job.seed in found.unmatched_seeds)
+        caveats.append(
+            f"Runs are not matched in budget or hardware on {_seeds(found.unmatched_seeds)}, "
+            f"such as {first.job.name}: {first.mismatch}"
+        )
+    if found.difference and not study.plan.config.budget.steps:
+        caveats += filter(None, (_unused_time(study, side) for side in (arm, baseline)))
+    return caveats
+
+
+def _unused_time(study: Study, arm: Arm) -> str | None:
+    runs = [run for run in study.runs_of(arm) if run.result.status == "completed" and run.matched]
+    if not runs or (share := fmean(run.share or 0.0 for run in runs)) >= _MOSTLY_USED:
+        return None
+    steps = fmean(run.result.steps for run in runs)
+    return f"Only whole steps count, so {arm.name} used {share:.0%} of its allowance, for {steps:.1f} steps on average."
+
+
+def _seeds(seeds: tuple[int, ...]) -> str:
+    return counted(len(seeds), "seed") if len(seeds) > 8 else f"seed{'s' if seeds[1:] else ''} {listed(seeds)}"

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pytest
 
-from ablation.analysis.looks import next_looks
+from ablation.analysis.decisions import next_looks
 from ablation.analysis.verdicts import is_decided, rule
 from ablation.study.record.waves import Wave, confidence_level
 

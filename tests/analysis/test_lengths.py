@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ablation.analysis.lengths import length_difference
+from ablation.analysis.comparisons import length_difference
 from ablation.records import Evaluation, ItemOutcome
 
 BOTH = (True, False)
