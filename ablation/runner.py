@@ -16,7 +16,7 @@ from ablation.errors import UsageError
 from ablation.study.launch import local, slurm
 from ablation.study.launch.control import reconcile
 from ablation.study.launch.forking import fork_server
-from ablation.study.launch.reserving import BUDGET_SPENT
+from ablation.study.launch.schedule import BUDGET_SPENT
 from ablation.study.record.code import changed_code
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS

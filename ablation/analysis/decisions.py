@@ -8,7 +8,7 @@ from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
 from ablation.analysis.tuning import due_choices
 from ablation.stats.intervals import Spread
 from ablation.study.budget.estimates import rounded_up
-from ablation.study.budget.terms import RunTerms
+from ablation.study.budget.settlement import RunTerms
 from ablation.study.record.study import Study
 from ablation.study.record.waves import MAX_RUNS, Addition, Wave, new_seeds
 

@@ -20,7 +20,7 @@ from ablation.errors import UsageError, require
 from ablation.runner import finish
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
-from ablation.study.planning.effects import warnings_of_added
+from ablation.study.planning.arms import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
 from ablation.study.planning.sweep import naming
 from ablation.study.record.study import Study

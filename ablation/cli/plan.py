@@ -13,8 +13,7 @@ from ablation.cli.views import in_hours, say, under_headings
 from ablation.rewards.trial import TriedReward
 from ablation.stats.intervals import POWER
 from ablation.study.budget.estimates import Price, price_plan
-from ablation.study.budget.job_memory import needs
-from ablation.study.budget.memory import GIB
+from ablation.study.budget.memory import GIB, needs
 from ablation.study.planning.draft import Draft, Request
 from ablation.study.planning.sweep import create_sweep, draft_sweep
 from ablation.study.record.plan import Plan

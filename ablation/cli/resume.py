@@ -12,9 +12,8 @@ from ablation.errors import UsageError, require
 from ablation.runner import finish
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
-from ablation.study.launch.launcher_keys import checked_keys, store_keys
-from ablation.study.planning.frozen import check_unchanged
-from ablation.study.planning.own_code import freeze_code
+from ablation.study.launch.slurm_options import checked_keys, store_keys
+from ablation.study.planning.frozen import check_unchanged, freeze_code
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.store import read_sweep

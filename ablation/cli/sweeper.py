@@ -18,8 +18,7 @@ from ablation.cli.plan import plan_sweep
 from ablation.cli.terminal import Terminal
 from ablation.runner import finish
 from ablation.study.launch import local
-from ablation.study.launch.reserving import reserve_jobs
-from ablation.study.launch.schedule import advance, close_unstarted
+from ablation.study.launch.schedule import advance, close_unstarted, reserve_jobs
 from ablation.study.record.processes import python_command
 from ablation.study.record.study import Study
 

@@ -13,7 +13,7 @@ from ablation.records import STEPS, Evaluation
 from ablation.report.scoring_warnings import FIRST_STEPS, constant_terms, early_warning, scoring_warnings
 from ablation.report.text import counted
 from ablation.storage.files import read_lines
-from ablation.study.budget.terms import OVERDRAFT
+from ablation.study.budget.settlement import OVERDRAFT
 from ablation.study.record.ledger import Attempt
 from ablation.study.record.results import MODEL
 from ablation.study.record.study import Study

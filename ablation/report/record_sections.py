@@ -14,7 +14,7 @@ from ablation.report.scoreboard import flat, stage_settings, written
 from ablation.report.tables import Tables
 from ablation.report.text import ABSENT, counted, number
 from ablation.storage.schema import to_plain
-from ablation.study.planning.effects import warnings_of_added
+from ablation.study.planning.arms import warnings_of_added
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm

@@ -10,7 +10,7 @@ from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
 from ablation.host.source import keywords_of
-from ablation.study.planning.effects import with_effects
+from ablation.study.planning.arms import with_effects
 from ablation.study.planning.problems import unknown_keys
 
 

@@ -14,8 +14,7 @@ from ablation.gate.results import Check, GateResult
 from ablation.records import Evaluation, ItemOutcome
 from ablation.storage.files import write_json
 from ablation.storage.schema import to_plain
-from ablation.study.launch.reserving import reserve_jobs
-from ablation.study.launch.schedule import advance
+from ablation.study.launch.schedule import advance, reserve_jobs
 from ablation.study.planning.sweep import create_sweep
 from ablation.study.record.ledger import Charge, Ending
 from ablation.study.record.plan import append, with_additions

@@ -17,8 +17,7 @@ from ablation.runner import conclude
 from ablation.storage.files import read_lines
 from ablation.study.jobs.device_watch import other_processes
 from ablation.study.launch import local
-from ablation.study.launch.reserving import BUDGET_SPENT
-from ablation.study.launch.schedule import close
+from ablation.study.launch.schedule import BUDGET_SPENT, close
 from ablation.study.record.ledger import Ending
 from ablation.study.record.processes import Process
 from ablation.study.store import Sweep, read_study

@@ -122,7 +122,7 @@ def test_a_worker_checks_each_module_as_it_loads_it(rehearse, mine):
     folder = rehearse("kernel=mine", config_dir=str(mine)).study.folder
 
     def worker(program):
-        start = "import sys, pathlib; from ablation.study.jobs.import_guard import guard_imports; "
+        start = "import sys, pathlib; from ablation.study.jobs.worker import guard_imports; "
         start += "from ablation.study.store import read_study; "
         start += f"guard_imports(read_study(pathlib.Path({str(folder)!r}))); "
         start += f"sys.path.append({str(mine)!r}); import frozen_kernel; "

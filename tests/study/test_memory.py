@@ -13,15 +13,14 @@ from ablation.errors import UsageError
 from ablation.storage.files import write_json
 from ablation.study.budget import memory
 from ablation.study.budget.estimates import price_plan
-from ablation.study.budget.job_memory import job_memory, needs
-from ablation.study.budget.memory import GIB
+from ablation.study.budget.memory import GIB, job_memory, needs
 from ablation.study.launch.slurm_cluster import Node
 from ablation.study.launch.slurm_options import job_options
 from ablation.study.launch.worker_command import on_ranks, worker_environment
 from ablation.study.planning.model_files import find_model, read_shape
 from ablation.study.planning.sweep import draft_sweep
 from ablation.study.record.doctor import Examination, Finding, Measured, implementation_key, setup_of
-from ablation.study.record.sizing import ModelShape, Sizing
+from ablation.study.record.plan import ModelShape, Sizing
 
 KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 QWEN = {"1.5B": ((1536, 8960, 28, 12, 2), 151_936, True), "7B": ((3584, 18944, 28, 28, 4), 152_064, False)}

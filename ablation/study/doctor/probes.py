@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from ablation.config import RunConfig
-from ablation.study.budget.job_memory import run_configs
-from ablation.study.budget.memory import run_memory
+from ablation.study.budget.memory import run_configs, run_memory
 from ablation.study.record.doctor import Finding, implementation_key
 from ablation.study.record.plan import Plan
 

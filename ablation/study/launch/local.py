@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from ablation.host import machine
 from ablation.study.launch.forking import DOOR, ForkServer, fork_server
-from ablation.study.launch.reserving import reserve_jobs
-from ablation.study.launch.schedule import advance, close, is_alive
+from ablation.study.launch.schedule import advance, close, is_alive, reserve_jobs
 from ablation.study.record.ledger import Attempt, Ending
 from ablation.study.record.processes import python_command
 from ablation.study.record.study import Study

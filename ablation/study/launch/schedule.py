@@ -1,22 +1,26 @@
-"""A study is a state machine over its stored files. This says what is due, to whoever drives it."""
+"""A study is a state machine over its stored files. This says what is due, and reserves its budget."""
 
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from ablation.records import CHECKPOINT
 from ablation.storage.files import remove_partial, write_json
 from ablation.storage.schema import to_plain
-from ablation.study.budget.settlement import settle
+from ablation.study.budget.settlement import OVERDRAFT, RunTerms, check_amounts, settle
 from ablation.study.record.code import changed_code
-from ablation.study.record.ledger import Attempt, Ending, read_attempt
+from ablation.study.record.ledger import Attempt, Ending, Reservation, read_attempt, reserve
 from ablation.study.record.plan import Job
+from ablation.study.record.processes import Process
 from ablation.study.record.results import RESULT, SETTLEMENT
+from ablation.study.record.runs import holds_trained_weights
 from ablation.study.record.study import Study
 
 _SILENCE_SECONDS = 120.0  # after which an attempt on another machine counts as dead
 _SPAWN_SECONDS = 5.0  # for a supervisor to give its first sign of life, if its launcher has died
+
+BUDGET_SPENT = "The budget ran out before it could start."
 
 
 def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[Study, list[Job]]:
@@ -47,6 +51,46 @@ def still_due(study: Study, jobs: Iterable[Job]) -> list[Job]:
     """Of jobs that an earlier picture listed, those that no other process has claimed since."""
     due = {job.name for job in due_jobs(study)}
     return [job for job in jobs if job.name in due]
+
+
+def amounts_of(study: Study, jobs: Sequence[Job]) -> list[dict[str, float]]:
+    """What each job would be granted, if it were the next to launch."""
+    terms = RunTerms(study, study.settlement) if study.settlement else None
+    pool = study.uncommitted
+    return [_amounts(study, terms, job, pool) for job in jobs]
+
+
+def reserve_jobs(study: Study, jobs: Sequence[Job], gpus: Sequence[str] = ()) -> list[Attempt]:
+    """Claim an attempt at each job. One that another process claimed first, or that cannot be paid, is left out."""
+    pool = study.uncommitted
+    terms = RunTerms(study, study.settlement) if study.settlement else None
+    attempts = []
+    for job in jobs:
+        devices = study.plan.devices(job)
+        amounts = _amounts(study, terms, job, pool)
+        affordable = 0 < amounts["reserved"] <= pool + OVERDRAFT * study.plan.budget_seconds / 2
+        # A start-up and an evaluation past the budget, which the report states, cost less than a whole run lost.
+        affordable |= job.kind == "run" and holds_trained_weights(study.job_folder(job))
+        reservation = Reservation(
+            job=job.name,
+            number=len(study.attempts_of(job)) + 1,
+            devices=devices,
+            gpus=tuple(gpus),
+            launcher=Process.current(),
+            at=time.time(),
+            **amounts,
+        )
+        attempt = reserve(study.folder, reservation)
+        if attempt and affordable:
+            attempts.append(attempt)
+        elif attempt:
+            close(study, attempt, Ending(status="failed", cause=BUDGET_SPENT))
+        pool -= reservation.reserved if affordable else 0.0
+    return attempts
+
+
+def _amounts(study: Study, terms: RunTerms | None, job: Job, pool: float) -> dict[str, float]:
+    return terms.amounts(job) if terms and job.kind == "run" else check_amounts(study, job, pool)
 
 
 def is_alive(attempt: Attempt, slurm_queue: Collection[str] | None = None) -> bool:

@@ -13,11 +13,18 @@ from itertools import groupby
 
 from ablation.errors import UsageError
 from ablation.storage.files import write_text
-from ablation.study.launch.launcher_keys import launching_plan
-from ablation.study.launch.reserving import amounts_of, reserve_jobs
-from ablation.study.launch.schedule import advance, close, close_unstarted, due_jobs, is_alive, still_due
+from ablation.study.launch.schedule import (
+    advance,
+    amounts_of,
+    close,
+    close_unstarted,
+    due_jobs,
+    is_alive,
+    reserve_jobs,
+    still_due,
+)
 from ablation.study.launch.slurm_cluster import call, limit_refusal, most_accepted, will_pass
-from ablation.study.launch.slurm_options import job_options, step_options
+from ablation.study.launch.slurm_options import job_options, launching_plan, step_options
 from ablation.study.record.ledger import Attempt, Ending
 from ablation.study.record.plan import Job, Plan
 from ablation.study.record.processes import python_command

@@ -3,13 +3,15 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ablation.errors import UsageError, require
-from ablation.study.budget.job_memory import needs
-from ablation.study.budget.memory import GIB
+from ablation.storage.files import read_json, write_json
+from ablation.study.budget.memory import GIB, needs
 from ablation.study.launch import slurm_cluster
 from ablation.study.record.plan import Job, Plan
+from ablation.study.record.study import Study
 
 _PLACEMENT = ("partition", "account", "qos", "comment")
 _RESOURCES = ("constraint", "exclude", "gres", "gpus_per_node", "gpus_per_task", "cpus_per_gpu", "cpus_per_task")
@@ -26,6 +28,12 @@ _NO_ROOM = (
     "A study needs room in the queue for two jobs. Try again later. If you have no jobs there, this account or QOS "
     "takes none: check hydra.launcher.account and hydra.launcher.qos."
 )
+
+LAUNCHER = "launcher.json"  # the keys that `ablate resume` has changed; the plan stays as it was frozen
+
+_MAPPINGS = ("additional_parameters", "step_sbatch")  # which are changed key by key
+# Slurm takes only one key of each kind, so a new one puts the others aside.
+_ALTERNATIVES = ("mem_gb", "mem_per_gpu", "mem_per_cpu"), ("gres", "gpus_per_node", "gpus_per_task")
 
 
 def offers_gpus(launcher: dict[str, Any], devices: int) -> bool:
@@ -154,3 +162,31 @@ def _flags(options: dict[str, Any]) -> list[str]:
     named = {f"--{key.replace('_', '-')}": value for key, value in options.items()}
     given = {flag: value for flag, value in named.items() if value is not None and value is not False}
     return [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+
+
+def launching_plan(study: Study) -> Plan:
+    """The plan, with the keys that its jobs are submitted with now."""
+    path = study.folder / LAUNCHER
+    return replace(study.plan, slurm=read_json(path)) if path.is_file() else study.plan
+
+
+def checked_keys(study: Study, changes: dict[str, Any]) -> dict[str, Any]:
+    """All of the launcher's keys after `changes`, if Slurm accepts them."""
+    plan = launching_plan(study)
+    require(
+        plan.slurm is not None, f"The study in {study.folder} runs on this machine, so it has no launcher to change."
+    )
+    require(
+        plan.device == "cuda" or "cpus_per_task" not in changes,
+        "Without GPUs, hydra.launcher.cpus_per_task is the threads of a run, which all runs must have alike.",
+    )
+    before = plan.slurm or {}
+    cleared = {key: None for kind in _ALTERNATIVES if changes.keys() & kind for key in kind}
+    keys = before | cleared | changes | {key: before.get(key, {}) | changes[key] for key in _MAPPINGS if key in changes}
+    offers_gpus(keys, plan.config.runtime.devices)
+    check_accepted(replace(plan, slurm=keys), may_wait=True)
+    return keys
+
+
+def store_keys(study: Study, keys: dict[str, Any]) -> None:
+    write_json(study.folder / LAUNCHER, keys)

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from ablation.records import STEPS
-from ablation.study.budget.terms import OVERDRAFT
+from ablation.study.budget.settlement import OVERDRAFT
 from ablation.study.launch import slurm
 from ablation.study.launch.forking import DOOR, ForkedWorker
 from ablation.study.launch.schedule import close

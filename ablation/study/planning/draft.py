@@ -14,17 +14,12 @@ from ablation.records import Split
 from ablation.study.budget.estimates import estimate_costs, price_plan, steps_warning
 from ablation.study.budget.settlement import unsupported
 from ablation.study.planning import placement
-from ablation.study.planning.arms import check_arm, with_gates
-from ablation.study.planning.effects import with_effects
-from ablation.study.planning.fit import check_fit
+from ablation.study.planning.arms import changed, with_effects, with_gates
 from ablation.study.planning.measured import with_measurements
 from ablation.study.planning.model_files import FoundModel, find_model, read_architecture, read_shape
-from ablation.study.planning.placement import changed
-from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.planning.problems import check_arm, check_training_data, refused_fast_paths, unknown_keys
 from ablation.study.planning.rewards import RewardTrials, try_rewards
-from ablation.study.planning.training_data import check_training_data
-from ablation.study.record.plan import Plan, group_hashes, hash_arms, with_implementation
-from ablation.study.record.sizing import Sizing
+from ablation.study.record.plan import Plan, Sizing, group_hashes, hash_arms, with_implementation
 from ablation.study.record.waves import Arm, Wave, implementations, planned_waves, single_wave, trainable
 from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
 from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits
@@ -63,7 +58,7 @@ def fitting_draft(request: Request) -> Draft:
     draft = unpriced_draft(request)
     plan = with_measurements(draft.plan)
     try:
-        warnings = check_fit(plan, placement.host_bytes(plan))
+        warnings = placement.check_fit(plan)
     except UsageError as error:
         raise too_large(plan, str(error)) from error
     if plan.slurm is not None and (lack := placement.missing_gpus(plan)):

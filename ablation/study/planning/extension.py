@@ -5,19 +5,15 @@ from dataclasses import replace
 
 from ablation.errors import UsageError, require
 from ablation.study.budget.estimates import rounded_up
-from ablation.study.budget.settlement import cannot_train
-from ablation.study.budget.terms import RunTerms
-from ablation.study.launch.launcher_keys import launching_plan
+from ablation.study.budget.settlement import RunTerms, cannot_train
 from ablation.study.launch.schedule import is_alive
-from ablation.study.planning.arms import check_arm, identity, with_gates, with_own_gate
-from ablation.study.planning.effects import with_effects
-from ablation.study.planning.fit import check_fit
+from ablation.study.launch.slurm_options import launching_plan
+from ablation.study.planning.arms import identity, with_effects, with_gates, with_own_gate
+from ablation.study.planning.frozen import freeze_code
 from ablation.study.planning.model_files import find_model, read_architecture
-from ablation.study.planning.own_code import freeze_code
-from ablation.study.planning.placement import host_bytes
-from ablation.study.planning.problems import refused_fast_paths, unknown_keys
+from ablation.study.planning.placement import check_fit
+from ablation.study.planning.problems import check_arm, check_training_data, refused_fast_paths, unknown_keys
 from ablation.study.planning.rewards import try_rewards
-from ablation.study.planning.training_data import check_training_data
 from ablation.study.record.plan import SPLITS, append_all, hash_arms
 from ablation.study.record.study import Study
 from ablation.study.record.waves import (
@@ -81,7 +77,7 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     tuning_seeds = next((wave.seeds for wave in plan.waves if wave.purpose == "tuning"), ())
     waves = *tuning_waves(added, tuning_seeds), look
     addition = Addition(waves=waves, arms=tuple(added), arm_hashes=hash_arms(added))
-    check_fit(grown := launching_plan(study).grown(addition), host_bytes(grown))
+    check_fit(launching_plan(study).grown(addition))
     return addition
 
 

@@ -5,11 +5,9 @@ from pathlib import Path
 
 from ablation.errors import require
 from ablation.host import machine
-from ablation.study.budget.job_memory import largest, run_configs
-from ablation.study.budget.memory import run_memory
+from ablation.study.budget.memory import largest, run_configs, run_memory
 from ablation.study.record.doctor import Examination, Measured, implementation_key, read_examination, setup_of
-from ablation.study.record.plan import Estimate, Plan
-from ablation.study.record.sizing import Correction, Sizing
+from ablation.study.record.plan import Correction, Estimate, Plan, Sizing
 
 _MIB = 2**20
 

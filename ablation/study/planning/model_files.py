@@ -11,7 +11,7 @@ from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.storage.files import digest_file, safetensors_header
 from ablation.storage.schema import digest
-from ablation.study.record.sizing import ModelShape
+from ablation.study.record.plan import ModelShape
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _ADAPTER_WEIGHTS = "adapter_model.*"

@@ -1,25 +1,31 @@
-"""Where a plan's jobs run: on which kind of device, how many at once, and with how many threads."""
+"""Where a plan's jobs run: on which kind of device, how many at once, and whether they fit in its memory."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, Literal
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import combinations
+from typing import Any, Literal, NamedTuple
 
 from ablation.config import RunConfig
-from ablation.errors import require
+from ablation.config.options import VllmOption
+from ablation.errors import UsageError, require
 from ablation.host import machine
-from ablation.study.budget.job_memory import run_configs
-from ablation.study.budget.memory import GIB, run_memory
+from ablation.study.budget.memory import GIB, Footprint, needs, run_configs, run_memory
 from ablation.study.launch import slurm_cluster, slurm_options
-from ablation.study.record.plan import Plan
-from ablation.study.record.sizing import Sizing
-from ablation.study.record.waves import Arm
+from ablation.study.planning.arms import changed
+from ablation.study.record.doctor import implementation_key
+from ablation.study.record.plan import Plan, Sizing
+from ablation.study.record.waves import Arm, implementations
 
 _USABLE_MEMORY = 0.85  # of this machine's, for all workers together
 
-
-def changed(arm: Arm, change: Callable[[RunConfig], RunConfig]) -> Arm:
-    candidates = tuple(replace(each, config=change(each.config)) for each in arm.candidates)
-    return replace(arm, config=change(arm.config), candidates=candidates)
+_CUDA_CONTEXT = 0.75 * GIB  # of a GPU, beside its tensors
+_CLOSE = 0.9  # of the room; the allocator wastes some of the rest
+_DOUBT = 1.25  # an estimate of host memory may be this much too high
+_SHARD_COUNTS = (2, 4, 8)
+_SMALL_BUDGETS = {"cpu": 256, "cuda": 1024}
+_LORA_RANK = 16
 
 
 def choose_device(config: RunConfig, slurm: dict[str, Any] | None) -> Literal["cpu", "cuda"]:
@@ -47,7 +53,8 @@ def device_bytes(config: RunConfig, device: str, slurm: dict[str, Any] | None) -
     return machine.gpu_memory_bytes() if slurm is None else None
 
 
-def host_bytes(plan: Plan) -> float | None:
+def _host_bytes(plan: Plan) -> float | None:
+    """The memory of this machine or of a node, if known."""
     return machine.memory_bytes() if plan.slurm is None else slurm_cluster.largest_node(plan.slurm).memory_bytes
 
 
@@ -94,3 +101,131 @@ def idle_ranks(arms: Sequence[Arm]) -> list[str]:
                 f"Use sampling.prompts_per_step={enough * minibatches}, or fewer devices."
             )
     return list(warnings.values())
+
+
+@dataclass(frozen=True)
+class _Load:
+    """One job against one limit."""
+
+    needed: float
+    room: float
+    who: str
+    limit: str  # says what `room` is
+    doubt: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.who} needs about {self.needed / GIB:,.1f} GiB, and {self.limit} {self.room / GIB:,.1f} GiB"
+
+
+class _Remedy(NamedTuple):
+    keys: str
+    change: Callable[[RunConfig], RunConfig]
+
+
+def check_fit(plan: Plan) -> list[str]:
+    """Refuses jobs that cannot fit, and names keys with which they would. Returns warnings."""
+    host_bytes = _host_bytes(plan)
+    over = [load for load in _loads(plan, host_bytes, False) if load.needed > load.doubt * load.room]
+    if over:
+        doubt = " If you doubt the estimate, measure with `ablate doctor` and give its result as study.measured."
+        raise UsageError(f"This cannot fit in memory: {_fullest(over)}. {_advice(plan, host_bytes)}{doubt}")
+    if close := [load for load in _loads(plan, host_bytes, True) if load.needed > _CLOSE * load.room]:
+        return [f"Memory is tight: at the longest lengths {_fullest(close)}. {_advice(plan, host_bytes)}"]
+    return []
+
+
+def _fullest(loads: Sequence[_Load]) -> _Load:
+    """A run goes before a check that needs as much."""
+    return max(reversed(loads), key=lambda load: load.needed / load.room)
+
+
+def _loads(plan: Plan, host_bytes: float | None, longest: bool) -> Iterator[_Load]:
+    if not (sizing := plan.sizing):
+        return
+    card, where = sizing.device_bytes, "this machine" if plan.slurm is None else "the largest node"
+    for need in needs(plan, longest=longest):
+        job = need.job
+        name = plan.called(f"a run of '{job.arm.name}'") if job.kind == "run" else f"the {need.name}"
+        # A gate that runs out of a GPU's memory goes on with fewer layers.
+        if card and job.kind != "gate":
+            yield _Load(need.memory.device + _CUDA_CONTEXT, card, name, "a GPU has")
+        if host_bytes:
+            yield _Load(need.on_node, host_bytes, name, f"the host memory of {where} is", _DOUBT)
+    for config in _with_vllm(plan) if card else ():
+        share = VllmOption.of(config.rollout.options).memory_fraction
+        limit = f"rollout.memory_fraction={share:g} gives it"
+        if implementation_key(config) not in sizing.corrections:  # or it is known to start
+            yield _Load(_least_for_vllm(config, sizing), share * (card or 0), "vLLM", limit)
+
+
+def _advice(plan: Plan, host_bytes: float | None) -> str:
+    """The fewest keys that leave the training as it is: by themselves, or else with more devices or with LoRA."""
+
+    def fits(remedies: Sequence[_Remedy]) -> bool:
+        arms = [changed(arm, lambda c: reduce(lambda c, each: each.change(c), remedies, c)) for arm in plan.arms]
+        loads = _loads(replace(plan, arms=tuple(arms)), host_bytes, True)
+        return all(load.needed <= _CLOSE * load.room for load in loads)
+
+    def fewest(*starts: list[_Remedy]) -> list[str]:
+        """With the first of `starts` that can be made to fit."""
+        for start in (each for each in starts if fits([*each, *neutral])):
+            sets = ([*start, *more] for count in range(len(neutral) + 1) for more in combinations(neutral, count))
+            return [" ".join(remedy.keys for remedy in next(filter(fits, sets)))]
+        return []
+
+    neutral = _neutral_remedies(plan)
+    found = fewest([]) or fewest(*([each] for each in _sharding_remedies(plan))) + fewest([_lora_remedy()])
+    if not found:
+        return "No usual key makes enough room: it needs a smaller model, shorter rows or more memory."
+    return f"It would fit with {', or with '.join(found)}."
+
+
+def _neutral_remedies(plan: Plan) -> list[_Remedy]:
+    """Those that change no gradient."""
+    configs, small = [config for arm in plan.arms for config in arm.configs], _SMALL_BUDGETS[plan.device]
+    remedies = [_setting("update", checkpointing=True)]
+    if all((config.update.token_budget or math.inf) > small for config in configs):
+        remedies.append(_setting("update", token_budget=small))
+    if (engines := _with_vllm(plan)) and plan.sizing and plan.sizing.device_bytes:
+        least = max(_least_for_vllm(config, plan.sizing) for config in engines)
+        # Some room over the least, for a cache of more than one row.
+        share = math.ceil(20 * least / _CLOSE**2 / plan.sizing.device_bytes) / 20
+        remedies += [_engine_key("sleep", True), *([_engine_key("memory_fraction", share)] if share < 1 else [])]
+    return remedies
+
+
+def _sharding_remedies(plan: Plan) -> list[_Remedy]:
+    """On a CPU the ranks share one memory, and TRL's trainer is not sharded."""
+    runtime = plan.config.runtime
+    if plan.device == "cpu" or any(arm.config.trainer.option.has_own_parts for arm in plan.arms):
+        return []
+    counts = sorted(count for count in {runtime.devices, *_SHARD_COUNTS} if count >= runtime.devices)
+    return [_setting("runtime", devices=count, sharding="fsdp") for count in counts if count * runtime.nodes > 1]
+
+
+def _lora_remedy() -> _Remedy:
+    def change(config: RunConfig) -> RunConfig:
+        return replace(config, model=replace(config.model, lora=replace(config.model.lora, rank=_LORA_RANK)))
+
+    return _Remedy(f"model.lora.rank={_LORA_RANK}", change)
+
+
+def _setting(group: str, **values: Any) -> _Remedy:
+    keys = " ".join(f"{group}.{key}={str(value).lower()}" for key, value in values.items())
+    return _Remedy(keys, lambda config: replace(config, **{group: replace(getattr(config, group), **values)}))
+
+
+def _engine_key(key: str, value: object) -> _Remedy:
+    def change(config: RunConfig) -> RunConfig:
+        rollout = replace(config.rollout, options=config.rollout.options | {key: value})
+        return replace(config, rollout=rollout) if config.vllm else config
+
+    return _Remedy(f"rollout.{key}={str(value).lower()}", change)
+
+
+def _with_vllm(plan: Plan) -> list[RunConfig]:
+    return [arm.config for arm in implementations(plan.arms) if arm.config.vllm]
+
+
+def _least_for_vllm(config: RunConfig, sizing: Sizing) -> float:
+    return Footprint(config, sizing, "cuda", True).least_for_vllm()

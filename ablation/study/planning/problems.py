@@ -1,15 +1,20 @@
-"""What a job would refuse, found at planning from source files and the model's config, and said all at once."""
+"""What a job would refuse in an arm, found at planning from source files, the model's config and the data."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
-from ablation.config import RunConfig
-from ablation.errors import suggest
+from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.errors import require, suggest
 from ablation.host.source import keywords_of
+from ablation.records import Problem
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm, implementations
+from ablation.tasks.items import listing
+from ablation.tasks.lengths import PromptRuler
+from ablation.tasks.levels import of_levels
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")
@@ -32,6 +37,22 @@ _OWN_ATTENTION = {
 }
 # The arguments that a group's target is given by place, before its own keys.
 _GIVEN = {"update": 5, "rollout": 3, "trainer": 3, "objective": 1, "sampling": 3, "optimizer": 1}
+
+
+def check_arm(arm: Arm, first: RunConfig) -> None:
+    """`first` is the config of the study's first arm."""
+    if arm.stage == 2:
+        first = replace(first, model=replace(first.model, lora=arm.config.model.lora))
+    for group in (field.name for field in fields(RunConfig) if field.name not in STAGE_GROUPS[arm.stage]):
+        require(
+            getattr(arm.config, group) == getattr(first, group),
+            f"The arm '{arm.name}' changes {group}, and stage {arm.stage} may vary only "
+            f"{', '.join(first.stage_settings(arm.stage))}. Sweep a frozen key on the command line, as in model=a,b.",
+        )
+    for part in (part for config in arm.configs for _, part in config.components()):
+        module = part.target.partition(":")[0].partition(".")[0]
+        if not (part.import_path or (module.isidentifier() and find_spec(module))):
+            part.resolve()  # explains; what is missing inside a module that exists is found by the first job
 
 
 def unknown_keys(arms: Sequence[Arm]) -> list[str]:
@@ -70,6 +91,19 @@ def refused_fast_paths(arms: Sequence[Arm], architecture: dict[str, Any]) -> lis
         f"This {architecture.get('model_type')} model {reason}, which the options that share prefixes "
         f"(update=packed, rollout=forked) cannot reproduce. Use {overrides}."
     ]
+
+
+def check_training_data(arms: Sequence[Arm], train: Sequence[Problem]) -> None:
+    """Each arm's own length and levels, against the frozen training problems."""
+    distinct = {(each.sampling.levels, each.sampling.max_tokens): each for arm in arms for each in arm.configs}
+    for (levels, length), config in distinct.items():
+        problems = of_levels(train, levels)
+        if length and length > config.decoding.max_tokens:
+            ruler = PromptRuler(config.model, config.for_training().decoding, "sampling.max_tokens")
+            faults = list(ruler.too_long(problems).values())
+            require(
+                not faults, f"sampling.max_tokens={length} leaves no room for some prompts. Lower it:{listing(faults)}"
+            )
 
 
 def _plain_options(config: RunConfig) -> Iterator[str]:

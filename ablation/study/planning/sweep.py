@@ -14,9 +14,8 @@ from ablation.storage.schema import digest
 from ablation.study.budget.estimates import Price, price_plan, rounded_up, shortfall
 from ablation.study.launch import slurm_options
 from ablation.study.planning.draft import Draft, Request, fitting_draft, too_large, with_hours
-from ablation.study.planning.frozen import split_files_hash
+from ablation.study.planning.frozen import freeze_code, split_files_hash
 from ablation.study.planning.model_files import fingerprint
-from ablation.study.planning.own_code import freeze_code
 from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
 from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan

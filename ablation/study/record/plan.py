@@ -14,7 +14,6 @@ from ablation.gate.results import SHARDING
 from ablation.records import Split
 from ablation.storage.files import claim, read_json
 from ablation.storage.schema import digest, from_plain, to_plain
-from ablation.study.record.sizing import Sizing
 from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of, implementations, trainable
 
 PLAN = "plan.json"
@@ -39,6 +38,48 @@ class Estimate:
     engine_start: float = 0.0  # of vLLM, after `startup`, if any arm trains with it
     timed_steps: dict[str, float] = field(default_factory=dict)  # `steps` on one device, if a run has several
     measured_on: str | None = None  # the device's name, under `study.measured`
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelShape:
+    parameters: int
+    layers: int
+    width: int
+    inner: int  # of the feed-forward block
+    query_width: int  # of all heads together
+    key_width: int
+    vocabulary: int
+    is_tied: bool  # the head is the embedding
+    stored_bytes: int  # of a weight in the model's files
+
+    @property
+    def head(self) -> int:
+        return self.vocabulary * self.width
+
+    @property
+    def in_layers(self) -> int:
+        """The parameters outside the embedding and the head."""
+        return max(0, self.parameters - self.head * (1 if self.is_tied else 2))
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What `ablate doctor` measured, over the estimate."""
+
+    device: float = 1.0
+    host: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizing:
+    """What a job's memory is estimated from. The plan keeps it, so that later waves are sized alike."""
+
+    shape: ModelShape
+    usual_prompt: int  # in tokens
+    longest_prompt: int
+    shared_prompt: int = 0  # the tokens that every prompt starts with
+    device_bytes: float | None = None  # of a GPU, if planning could tell
+    corrections: dict[str, Correction] = field(default_factory=dict)  # by `implementation_key`
 
 
 @dataclass(frozen=True)
