@@ -7,8 +7,7 @@ from pathlib import Path
 
 from ablation.cli.arms import first_values
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.grid import is_study_sweeper
-from ablation.cli.plan import plan_sweep
+from ablation.cli.plan import is_study_sweeper, plan_sweep
 from ablation.cli.terminal import Terminal
 from ablation.errors import require
 from ablation.report.loading import JointTables, load_study

@@ -26,8 +26,7 @@ from ablation.cli.compose import (
     split_arguments,
     with_hydra_defaults,
 )
-from ablation.cli.grid import grid_total, is_study_sweeper
-from ablation.cli.plan import memory_line
+from ablation.cli.plan import grid_total, is_study_sweeper, memory_line
 from ablation.cli.sweeper import register_sweeper
 from ablation.cli.terminal import Terminal
 from ablation.cli.views import say

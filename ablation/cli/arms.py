@@ -15,10 +15,10 @@ from typing import Any
 from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
-from ablation.cli.compose import compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
+from ablation.cli.compose import compose_config, compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
 from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import UsageError, require, suggest
-from ablation.storage.schema import unknown_key
+from ablation.storage.schema import from_plain, to_plain, unknown_key
 from ablation.study.planning.arms import identity, with_baselines
 from ablation.study.planning.draft import Request
 from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
@@ -122,6 +122,38 @@ def command_line(words: Sequence[str], config_dir: str | None) -> str:
     """Without the output folder, which a repeat may not reuse."""
     kept = [word for word in words if word.partition("=")[0] not in _OUTPUT_KEYS]
     return shlex.join(["ablate", *kept, *(["--config-dir", config_dir] if config_dir else [])])
+
+
+def changer(frozen: RunConfig, shared: Sequence[str], config_dir: str | None) -> Callable[[Sequence[str]], RunConfig]:
+    """Applies further overrides to `frozen`, which the overrides `shared` once made.
+
+    Config files may have changed since, so only what the further overrides do is taken from them.
+    """
+    usual = _composed(shared, config_dir)
+
+    def change(own: Sequence[str]) -> RunConfig:
+        keys = {override.key_or_group for override in parse_overrides(own)}
+        return from_plain(RunConfig, _carried(to_plain(frozen), usual, _composed([*shared, *own], config_dir), keys))
+
+    return change
+
+
+def _composed(overrides: Sequence[str], config_dir: str | None) -> dict[str, Any]:
+    return to_plain(compose_config([str(override.input_line) for override in last_of_each_key(overrides)], config_dir))
+
+
+def _carried(frozen: Any, before: Any, after: Any, named: set[str], key: str = "") -> Any:
+    """`frozen` with what changed from `before` to `after`, and with the `named` values of `after`."""
+    if not all(isinstance(node, dict) for node in (frozen, before, after)):
+        return after if before != after or key in named else frozen
+    carried = {name: value for name, value in frozen.items() if name in after or name not in before}
+    for name, value in after.items():
+        inner = f"{key}.{name}" if key else name
+        if name in frozen and name in before:
+            carried[name] = _carried(frozen[name], before[name], value, named, inner)
+        elif name not in before or before[name] != value or inner in named:
+            carried[name] = value
+    return carried
 
 
 class _Composer:

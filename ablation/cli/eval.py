@@ -4,8 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ablation.cli.added_arms import changer
-from ablation.cli.arms import is_under
+from ablation.cli.arms import changer, is_under
 from ablation.cli.compose import compose_config, compose_with_hydra, parse_overrides, split_arguments
 from ablation.cli.views import say
 from ablation.config import ModelConfig, RunConfig

@@ -3,19 +3,20 @@
 import math
 import shlex
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ablation.analysis.comparisons import compare_arms, foreign_runs
 from ablation.analysis.decisions import default_stage, further_looks
-from ablation.cli.added_arms import read_added_arms
-from ablation.cli.arms import last_of_each_key
+from ablation.cli.arms import changer, choices_of, crossed, last_of_each_key, stage_of, tuned_arm
 from ablation.cli.compose import split_arguments
 from ablation.cli.resume import require_unchanged
 from ablation.cli.terminal import Terminal
 from ablation.cli.views import say, show_addition
-from ablation.config import STAGE_GROUPS
+from ablation.config import LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import UsageError, require
 from ablation.runner import finish
 from ablation.study.launch import slurm
@@ -23,8 +24,9 @@ from ablation.study.launch.control import reopen
 from ablation.study.planning.arms import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
 from ablation.study.planning.sweep import naming
+from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Addition
+from ablation.study.record.waves import Addition, Arm
 from ablation.study.store import read_sweep
 
 _DESCRIPTION = """\
@@ -64,7 +66,7 @@ def main(argv: list[str]) -> int:
             notes += require_unchanged(study)
             _require_own_runs(study)
             if arm_overrides:
-                addition = with_arms(study, read_added_arms(study.plan, arm_overrides, config_dir))
+                addition = with_arms(study, _read_added_arms(study.plan, arm_overrides, config_dir))
             else:
                 addition = _next_look(study, arguments.stage or default_stage(study))
         if addition.waves:
@@ -104,6 +106,44 @@ def _read_overrides(overrides: list[str]) -> tuple[float, bool | None, list[str]
     )
     require(wait is None or type(wait) is bool, f"study.wait must be true or false, not {wait}.")
     return float(hours), wait, [str(override.input_line) for override in parsed if override.key_or_group not in own]
+
+
+def _read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | None) -> list[Arm]:
+    """Keys cross as in a sweep, and each arm is its stage's baseline with those keys changed."""
+    if not config_dir and plan.config_dir and Path(plan.config_dir).is_dir():
+        config_dir = plan.config_dir
+    parsed = last_of_each_key(overrides)
+    stages = {override.key_or_group: stage_of(override.key_or_group) for override in parsed}
+    for key, stage in stages.items():
+        require(
+            stage,
+            f"extend cannot change {key}: runs from before and after would not compare. It takes budget.hours, and "
+            f"for a new arm the keys of {', '.join([*STAGE_GROUPS[1], *STAGE_GROUPS[2], LORA])}.",
+        )
+    require(
+        len(set(stages.values())) == 1, f"{' and '.join(stages)} are not of one stage. Add one stage's arms at a time."
+    )
+    stage = int(next(iter(stages.values())) or 0)
+    lists = [choices_of(each, config_dir) if each.is_sweep_override() else [str(each.input_line)] for each in parsed]
+    # A study that varied stage 1 alone has no baseline for stage 2 yet.
+    missing = [] if plan.stage(stage) else [Arm(stage=stage, name="baseline", overrides=(), config=plan.config)]
+    baseline = (plan.stage(stage) or missing)[0]
+    shared = [
+        *plan.overrides,
+        *(line for number in STAGE_GROUPS for arm in plan.stage(number)[:1] for line in arm.overrides),
+    ]
+    settings = [candidate.overrides for candidate in baseline.candidates]
+    shared += settings[0] if settings else ()
+    change = changer(baseline.config, shared, config_dir)
+
+    def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
+        return change([*own, *setting])
+
+    arms = [
+        tuned_arm(Arm(stage=stage, name=name, overrides=own, config=compose(own)), settings, partial(compose, own))
+        for name, own in crossed(lists, len(plan.seeds)).items()
+    ]
+    return missing + arms
 
 
 def _next_look(study: Study, stage: int) -> Addition:

@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import prod
 from pathlib import Path
 
+from omegaconf import DictConfig
+
 from ablation.analysis.forecast import Forecast, Prior, forecasts, items_for_equivalence, read_prior
-from ablation.cli.arms import first_values
+from ablation.cli.arms import choices_of, first_values, last_of_each_key, with_sweeper_params
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.grid import grid_total, is_study_sweeper
 from ablation.cli.settings import read_requests
 from ablation.cli.views import in_hours, say, under_headings
 from ablation.rewards.trial import TriedReward
@@ -65,6 +67,32 @@ def plan_sweep(overrides: Sequence[str], config_dir: str | None, folder: Path) -
 def _read(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, Request], Prior]:
     requests = read_requests(overrides, config_dir)
     return requests, read_prior(next(iter(requests.values())).arms[0].config.study)
+
+
+def is_study_sweeper(composed: DictConfig) -> bool:
+    return composed.hydra.sweeper._target_.endswith(".StudySweeper")
+
+
+def grid_total(overrides: Sequence[str], config_dir: str | None) -> str:
+    """What a sweep costs under any other sweeper, each of whose jobs is a run with a budget of its own."""
+    overrides = with_sweeper_params(overrides, config_dir)
+    composed = compose_with_hydra(shared := first_values(overrides, config_dir), config_dir)
+    sweeper = composed.hydra.sweeper
+    sweeps = [override for override in last_of_each_key(overrides) if override.is_sweep_override()]
+    hours = [composed.budget.hours]
+    for sweep in (
+        sweep for sweep in sweeps if sweep.key_or_group in ("budget", "budget.hours") and sweep.is_discrete_sweep()
+    ):
+        hours = [compose_with_hydra([*shared, one], config_dir).budget.hours for one in choices_of(sweep, config_dir)]
+    each = f"budget.hours={','.join(f'{value:g}' for value in hours)} of its own"
+    if sweeper._target_.endswith(".BasicSweeper"):
+        runs = prod(len(choices_of(sweep, config_dir)) for sweep in sweeps)
+        total = runs * sum(hours) / len(hours)
+    elif runs := sweeper.get("n_trials"):
+        total = runs * max(hours)
+    else:
+        return f"This sweeper gives every run {each}, however many it launches."
+    return f"This sweeper launches {runs:,} separate run(s), each with {each}: up to {total:,g} device-hours in all."
 
 
 def memory_line(plan: Plan) -> str:
