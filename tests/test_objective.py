@@ -8,8 +8,7 @@ import ablation
 from ablation.config import ObjectiveConfig
 from ablation.config.objective import shipped_objectives
 from ablation.errors import UsageError
-from ablation.loss.objective import Objective
-from ablation.loss.terms import TokenLoss
+from ablation.loss.objective import Objective, TokenLoss
 
 MASK = torch.tensor([[1, 0, 0], [1, 1, 1]])
 REWARDS = torch.tensor([1.0, 0.0])

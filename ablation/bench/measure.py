@@ -19,8 +19,9 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from ablation.config import RunConfig
+from ablation.metrics import StepRecord
 from ablation.model.device import now
-from ablation.records import Problem, StepRecord
+from ablation.records import Problem
 
 if TYPE_CHECKING:
     from ablation.model.policy import Policy

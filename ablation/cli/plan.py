@@ -12,7 +12,7 @@ from ablation.cli.arms import choices_of, first_values, last_of_each_key, with_s
 from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.settings import read_requests
 from ablation.cli.views import in_hours, say, under_headings
-from ablation.rewards.trial import TriedReward
+from ablation.rewards.reward import TriedReward
 from ablation.stats.intervals import POWER
 from ablation.study.budget.estimates import Price, price_plan
 from ablation.study.budget.memory import GIB, needs

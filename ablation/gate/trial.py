@@ -9,8 +9,7 @@ from torch import Tensor
 from ablation.gate.case import Case
 from ablation.loss.batch import LossBatch
 from ablation.loss.head import unprobed_loss
-from ablation.loss.objective import Objective
-from ablation.loss.terms import TokenLoss
+from ablation.loss.objective import Objective, TokenLoss
 from ablation_kernels import HeadOutput, Kernel
 from ablation_kernels.chunked import ChunkedKernel
 

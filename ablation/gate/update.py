@@ -18,8 +18,7 @@ from ablation.gate.case import precision_name
 from ablation.gate.measures import largest_error, norm
 from ablation.gate.results import Check
 from ablation.gate.stock import restored_weights, stock_distributions
-from ablation.loss.objective import Objective
-from ablation.loss.terms import TokenLoss
+from ablation.loss.objective import Objective, TokenLoss
 from ablation.model.policy import Policy
 from ablation.records import Group
 from ablation.training.batch import Batch, make_batch

@@ -10,9 +10,8 @@ from torch import Tensor
 from ablation.config import Component
 from ablation.errors import UsageError, require
 from ablation.loss.batch import LossBatch
-from ablation.loss.objective import Objective
+from ablation.loss.objective import Objective, TokenLoss
 from ablation.loss.own_kernel import WholeLossKernel, adapt
-from ablation.loss.terms import TokenLoss
 from ablation_kernels import Head, HeadOutput, Kernel
 
 _PROBE_TOKENS, _PROBE_VOCABULARY = 8, 256

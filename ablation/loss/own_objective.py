@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ablation.config import ObjectiveConfig
 from ablation.errors import require
-from ablation.loss.objective import Objective
-from ablation.loss.terms import asked_for, loss_and_metrics
+from ablation.loss.objective import Objective, asked_for, loss_and_metrics
 
 _TOKENS, _ROWS, _SPLIT = 24, 12, 7
 _TOLERANCE: dict[str, Any] = {"rtol": 1e-4, "atol": 1e-6, "equal_nan": True}

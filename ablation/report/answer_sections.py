@@ -7,7 +7,7 @@ import pandas as pd
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import Findings
-from ablation.records import METRICS
+from ablation.metrics import METRICS
 from ablation.report.document import Block, Box, Code, Heading, Text, clipped, folded_if_long, table
 from ablation.report.scoreboard import baseline_column
 from ablation.report.tables import Tables

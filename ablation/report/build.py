@@ -22,11 +22,10 @@ from ablation.report.document import (
     render_latex,
     render_markdown,
 )
-from ablation.report.frames import to_csv
 from ablation.report.loading import JointTables
 from ablation.report.scoreboard import scoreboards
 from ablation.report.sentences import arm_sentences, metric_words, next_step, notices, spoken
-from ablation.report.tables import SUMMARIES, Tables
+from ablation.report.tables import SUMMARIES, Tables, to_csv
 from ablation.report.text import counted
 from ablation.storage.files import replacing, write_json, write_text
 from ablation.study.record.plan import PLAN

@@ -8,7 +8,7 @@ import pandas as pd
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.findings import ArmKey, Findings
 from ablation.config import STAGE_GROUPS
-from ablation.records import METRICS
+from ablation.metrics import METRICS
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, Text, folded_if_long, table
 from ablation.report.scoreboard import TITLES, baseline_column, verdict_word
@@ -29,7 +29,7 @@ def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block
     study = findings.study
     for stage in STAGE_GROUPS:
         arms = findings.stage(stage)
-        if arms and not study.plan.single:
+        if arms and study.plan.compares:
             yield Heading(TITLES[stage])
         for arm in arms:
             blocks: list[Block] = [Text(sentences[stage, arm.arm])]
@@ -38,7 +38,7 @@ def verdicts(findings: Findings, sentences: dict[ArmKey, str]) -> Iterator[Block
                 badge = verdict_word(found)
                 if advice := follow_up_sentence(findings, found):
                     blocks.append(Text(advice, "note"))
-            yield Box("card", blocks, "" if study.plan.single else arm.arm, badge)
+            yield Box("card", blocks, study.plan.label(arm.arm), badge)
         if stage == 1 and (winner := winner_sentence(study)):
             yield Text(winner)
         if step := next_step(findings, stage):
@@ -70,7 +70,7 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
         figure = seeds_figure(findings, stage) if is_compared else None
         yield from _headed(findings, stage, Box("grid", [figure] if figure else []))
         yield _success_table(findings, arms)
-    if collapsible := [arm for arm in findings.arms.values() if arm.seeds and not study.plan.single]:
+    if collapsible := [arm for arm in findings.arms.values() if arm.seeds and study.plan.compares]:
         collapses, runs = sum(len(arm.collapsed_seeds) for arm in collapsible), sum(len(a.seeds) for a in collapsible)
         yield Text(
             "Intervals are paired by seed and item. Within a stage they are widened for the number of arms and looks "
@@ -239,7 +239,7 @@ def time(findings: Findings) -> Iterator[Block]:
     panels = [
         Figure(
             f"stage{stage}-time",
-            f"{'' if findings.study.plan.single else f'Stage {stage}. '}"
+            f"{findings.study.plan.label(f'Stage {stage}. ')}"
             "\u201cOther\u201d is start-up, checkpoints and dev evaluations.",
             figures.phases(arms),
         )

@@ -18,8 +18,7 @@ from typing import Any, SupportsFloat
 from ablation.config import Component, RunConfig
 from ablation.errors import UsageError, require
 from ablation.records import Problem
-from ablation.rewards.made_up import WAYS, Encode, made_up, references
-from ablation.rewards.terms import Answer, Round, Values
+from ablation.rewards.terms import WAYS, Answer, Encode, Round, Values, made_up, references
 from ablation.tasks.prompts import as_dicts
 
 _OF_TRL = {"prompts", "completions", "completion_ids"}

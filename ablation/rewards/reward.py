@@ -1,17 +1,22 @@
-"""A run's reward: its terms, their values for a round, and their weighted sum."""
+"""A run's reward: its terms, their values for a round, their weighted sum, and a trial of it before training."""
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from statistics import fmean
 
 from ablation.config import RunConfig
 from ablation.config.reward import BUILT_IN_TERMS
-from ablation.errors import UsageError
+from ablation.errors import UsageError, require
 from ablation.records import Problem
-from ablation.rewards.made_up import Encode
 from ablation.rewards.own_terms import Dialect, OwnTerm, Result, choose_solution, choose_text_or_messages
-from ablation.rewards.terms import Round, Values, built_in_terms
+from ablation.rewards.terms import WAYS, Answer, Encode, Round, Values, built_in_terms, made_up, references
+from ablation.tasks.levels import of_levels
+from ablation.tasks.scoring import Scorer
+
+_OTHER_ROWS = 10
 
 
 class Reward:
@@ -89,3 +94,54 @@ async def _together(waiting: Iterable[Awaitable[Values]]) -> list[Result]:
             return error
 
     return await asyncio.gather(*map(result, waiting))
+
+
+@dataclass(frozen=True)
+class TriedReward:
+    """There is no right completion if the verifier accepts no statement of the reference, as with Countdown's."""
+
+    problem: Problem
+    answers: tuple[Answer, ...]  # the right one, if any, and then the wrong one
+    weights: dict[str, float]
+    values: dict[str, tuple[float | None, ...]]  # of each term that is no coin flip
+
+
+def try_reward(config: RunConfig, train: Sequence[Problem], encode: Encode) -> TriedReward:
+    """On a right and a wrong completion, without a model. Raises UsageError if a term cannot be trained on."""
+    problems, limit = of_levels(train, config.sampling.levels), config.for_training().decoding.max_tokens
+    problem = problems[0]
+    with (
+        closing(Reward(config, problems, encode)) as reward,
+        closing(Scorer(config.verifier, config.seed, training=False)) as scorer,
+    ):
+
+        def judged(text: str) -> Answer:
+            (score,), (outcome,) = scorer.score(problem, [text])
+            return made_up(problem, text, lambda text: encode(text)[:limit], score, outcome)
+
+        if config.reward.format and config.reward.format_pattern is None:
+            require(
+                judged("").outcome not in ("right", "wrong"),
+                f"The verifier {config.verifier.target} does not report that an empty completion has no answer, so "
+                "reward.format would pay every completion. Give reward.format_pattern, or return a Verdict.",
+            )
+        reward.values(Round(references(problems, encode), 0))
+        flipped = {"random"} if config.verifier.random_reward is None else {"random", "correct"}
+        tried = []
+        for answers in _pairs(problems, judged):
+            values = reward.values(Round(answers, 0))
+            shown = {name: tuple(own) for name, own in values.items() if name not in flipped}
+            tried.append(TriedReward(problem, answers, reward.weights, shown))
+    # The terms may ask for another way than the verifier's first, such as a think block.
+    return max(tried, key=lambda each: sum(each.weights[name] * (own[0] or 0) for name, own in each.values.items()))
+
+
+def _pairs(problems: Sequence[Problem], judged: Callable[[str], Answer]) -> list[tuple[Answer, ...]]:
+    """A right and a wrong completion for each way in which the verifier accepts the reference."""
+    reference = problems[0].answer
+    stated = {way: judged(reference.join(way)) for way in WAYS if reference}
+    right = {way: answer for way, answer in stated.items() if answer.outcome == "right"}
+    way = next(iter(right), WAYS[0])
+    others = [each.answer for each in problems[:_OTHER_ROWS] if right and each.answer not in ("", reference)]
+    other = next((each for each in (*others, "0") if judged(each.join(way)).outcome != "right"), "1")
+    return [(answer, judged(other.join(way))) for way, answer in right.items()] or [(judged(other.join(way)),)]

@@ -1,16 +1,23 @@
-"""What a term of the reward sees, and the built-in terms."""
+"""What a term of the reward sees, the built-in terms, and made-up completions to try a term on."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import cycle
 from random import Random
 
 from ablation.config import RunConfig
 from ablation.records import Completion, Problem
 from ablation.stats.seeds import stream_seed
 from ablation.tasks.scoring import TRUNCATED
+from ablation.tasks.stating import FORMS
 
 _HAS_AN_ANSWER = ("right", "wrong", "timeout")
+
+Encode = Callable[[str], Sequence[int]]
+
+# To state an answer. Rewards for reasoning models want a box after a think block, which no verifier insists on.
+WAYS = (*FORMS, ("<think>\nLet me see.\n</think>\n<answer>\n\\boxed{", "}\n</answer>"))
 
 
 @dataclass(frozen=True)
@@ -62,3 +69,14 @@ def built_in_terms(config: RunConfig) -> dict[str, Term]:
         "overlong": lambda round_: list(map(overlong, round_.answers)),
         "random": coin_flips,
     }
+
+
+def made_up(problem: Problem, text: str, encode: Encode, score: float = 1.0, outcome: str = "right") -> Answer:
+    """A completion that no model wrote, on which a reward is tried."""
+    return Answer(problem, Completion(tuple(encode(text)), truncated=False), text, score, outcome)
+
+
+def references(problems: Sequence[Problem], encode: Encode) -> list[Answer]:
+    """Each way once, on rows from all over the data, since a function may apply to some rows alone."""
+    rows = cycle(problems[:: max(1, len(problems) // len(WAYS) - 1) | 1])  # an odd stride, for rows that alternate
+    return [made_up(row, (row.answer or "0").join(way), encode) for way, row in zip(WAYS, rows, strict=False)]

@@ -11,9 +11,8 @@ from ablation.records import CHECKPOINT, STEPS, Clock, DeviceUse, Problem
 from ablation.rollout.evaluating import prepare_evaluation
 from ablation.storage.files import read_lines, write_text
 from ablation.training.checkpoint import load_checkpoint, save_checkpoint
-from ablation.training.progress import Expected, Observer, Progress, Schedule
+from ablation.training.progress import Expected, Observer, Progress, Schedule, thin_samples
 from ablation.training.ranks import Ranks
-from ablation.training.step_record import thin_samples
 from ablation.training.trackers import Mirror
 from ablation.training.trainer import build_trainer
 

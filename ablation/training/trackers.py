@@ -9,7 +9,7 @@ from typing import Any
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError
-from ablation.records import METRICS, StepRecord
+from ablation.metrics import METRICS, StepRecord
 from ablation.storage.schema import digest, to_plain
 
 _log = logging.getLogger(__name__)

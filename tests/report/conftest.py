@@ -10,7 +10,8 @@ import pytest
 from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
 from ablation.gate.results import Check, GateResult
-from ablation.records import STEPS, Evaluation, Example, ItemOutcome, StepRecord
+from ablation.metrics import StepRecord
+from ablation.records import STEPS, Evaluation, Example, ItemOutcome
 from ablation.storage.files import append_line, write_json
 from ablation.storage.schema import to_plain
 from ablation.study.record.ledger import Charge, Ending, Reservation, reserve

@@ -8,9 +8,8 @@ from trl.rewards import accuracy_rewards
 from ablation.cli.compose import compose_config
 from ablation.errors import UsageError
 from ablation.records import Message, Problem
-from ablation.rewards.made_up import made_up
 from ablation.rewards.reward import Reward
-from ablation.rewards.terms import Round
+from ablation.rewards.terms import Round, made_up
 
 OWN = r"""
 import asyncio, json, re

@@ -11,7 +11,7 @@ from ablation.storage.files import append_line
 from ablation.study.record.ledger import Charge
 from ablation.study.record.processes import Process
 from ablation.study.record.runs import summarise_steps
-from ablation.training.step_record import step_record
+from ablation.training.progress import step_record
 from ablation.training.trainer import StepWork
 
 

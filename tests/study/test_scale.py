@@ -9,7 +9,8 @@ import pytest
 
 import ablation
 from ablation.cli.main import dispatch
-from ablation.records import ItemOutcome, StepRecord
+from ablation.metrics import StepRecord
+from ablation.records import ItemOutcome
 from ablation.storage.schema import to_plain
 
 pytestmark = pytest.mark.long

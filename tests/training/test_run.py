@@ -17,9 +17,8 @@ from ablation.storage.files import read_lines
 from ablation.training.batch import make_batch
 from ablation.training.diagnostics import sampled_entropy
 from ablation.training.native import NativeTrainer
-from ablation.training.progress import Expected, Progress
+from ablation.training.progress import Expected, Progress, keep_sample
 from ablation.training.run import train
-from ablation.training.step_record import keep_sample
 
 PROBLEMS = [Problem(str(n), f"min({n}, 7) =", "7") for n in range(10, 50)]
 # One digit and then any stop: easy enough for a random model to get right now and then.

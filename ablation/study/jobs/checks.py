@@ -17,7 +17,7 @@ from ablation.loss.own_objective import build_objective
 from ablation.model.device import pick_device, prepare_process
 from ablation.model.policy import Policy, check_adapter
 from ablation.records import Split
-from ablation.rewards.trial import try_reward
+from ablation.rewards.reward import try_reward
 from ablation.rollout.engine import build_rollout
 from ablation.storage.files import write_json
 from ablation.storage.schema import digest

@@ -12,9 +12,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ablation.metrics import StepRecord
 from ablation.model.policy import Policy
 from ablation.model.sharding import own_part
-from ablation.records import CURVE_MARKS, StepRecord
+from ablation.records import CURVE_MARKS
 from ablation.storage.files import write_json
 from ablation.study.budget.clock import AllowanceClock
 from ablation.study.record.results import CURVE, Curve, CurvePoint, read_record

@@ -11,8 +11,8 @@ from tempfile import TemporaryDirectory
 from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.records import Problem
-from ablation.rewards.made_up import Encode
-from ablation.rewards.trial import TriedReward, try_reward
+from ablation.rewards.reward import TriedReward, try_reward
+from ablation.rewards.terms import Encode
 from ablation.storage.schema import digest
 from ablation.study.record.processes import python_command
 from ablation.study.record.waves import Arm

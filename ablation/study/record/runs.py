@@ -8,7 +8,8 @@ from typing import Any
 
 from ablation.config import Metric
 from ablation.errors import UsageError
-from ablation.records import CHECKPOINT, METRICS, SAMPLES, STEPS, Evaluation, StepRecord
+from ablation.metrics import METRICS, StepRecord
+from ablation.records import CHECKPOINT, SAMPLES, STEPS, Evaluation
 from ablation.storage.files import read_lines, safetensors_header
 from ablation.storage.migrations import migrated
 from ablation.study.record.ledger import Attempt

@@ -2,12 +2,13 @@
 
 from dataclasses import fields
 
-from ablation.records import METRICS, STEPS, Completion, Group, Problem, StepRecord
+from ablation.metrics import METRICS, StepRecord
+from ablation.records import STEPS, Completion, Group, Problem
 from ablation.storage.files import append_line
 from ablation.storage.schema import to_plain
 from ablation.study.record.results import RunResult
 from ablation.study.record.runs import summarise_steps
-from ablation.training.step_record import step_record
+from ablation.training.progress import step_record
 from ablation.training.trainer import StepWork
 
 ROWS = Completion((1,), False), Completion((1, 2, 3), True)
