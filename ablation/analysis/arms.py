@@ -12,8 +12,7 @@ from ablation.analysis.comparisons import Comparison
 from ablation.analysis.scoring import rules_of
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric
-from ablation.stats.collapses import COLLAPSED, runs_under
-from ablation.stats.intervals import Interval, compare
+from ablation.stats.intervals import COLLAPSED, Interval, compare, runs_under
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm

@@ -15,8 +15,7 @@ from ablation.analysis.verdicts import MIN_SEEDS, PairedScores, Ruling, Scores, 
 from ablation.bench.head_claim import claim_of
 from ablation.config import FROZEN_GROUPS, STAGE_GROUPS
 from ablation.records import Evaluation, ItemOutcome
-from ablation.stats.collapses import rate_bound
-from ablation.stats.intervals import Interval, Spread, compare, mean_interval
+from ablation.stats.intervals import Interval, Spread, compare, mean_interval, rate_bound
 from ablation.stats.ratios import cost_ratio
 from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run

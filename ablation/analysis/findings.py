@@ -1,21 +1,80 @@
 """All that the report concludes from a study or a sweep, and `verdict.json`, which holds it for programs."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from statistics import fmean
 from typing import Any
 
 from ablation.analysis.arms import ArmSummary, summarise_arm
-from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
+from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs, paired_scores, pairs_of
 from ablation.analysis.decisions import FollowUp, plan_follow_ups
-from ablation.analysis.suites import SuiteResult, suite_results
 from ablation.analysis.tuning import CandidateResult, candidate_results
-from ablation.config import STAGE_GROUPS
+from ablation.analysis.verdicts import rule_on
+from ablation.config import STAGE_GROUPS, Metric
+from ablation.stats.intervals import Interval
 from ablation.storage.schema import to_plain
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.store import Sweep
 
 ArmKey = tuple[int, str]  # its stage and its name
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuiteResult:
+    """Success is that at the end of the runs, also under the curve metric."""
+
+    suite: str
+    stage: int
+    arm: str
+    items: int
+    seeds: int
+    success: float
+    base_success: float
+    difference: Interval | None = None  # from the baseline, on the seeds of the arm's own verdict
+    confidence: float | None = None  # so that a stage's intervals on all the suites hold together at 95%
+    verdict: str | None = None
+
+
+def _suite_results(
+    study: Study, comparisons: Mapping[tuple[int, str], Comparison], foreign: Container[str]
+) -> Iterator[SuiteResult]:
+    suites, settings = study.base.evaluation.suites if study.base else {}, study.plan.config.study
+    for name, base in suites.items():
+        items = len(base.problem_scores())
+        scores = partial(_scores, suite=name, items=items, metric=settings.metric, foreign=foreign)
+        for arm in study.plan.arms:
+            if not (own := list(filter(None, map(scores, study.runs_of(arm))))):
+                continue
+            result = SuiteResult(
+                suite=name,
+                stage=arm.stage,
+                arm=arm.name,
+                items=items,
+                seeds=len(own),
+                success=fmean(map(fmean, own)),
+                base_success=base.success(settings.metric),
+            )
+            found = comparisons.get((arm.stage, arm.name))
+            pairs = pairs_of(study, arm, found.seeds) if found and found.difference else []
+            if found and pairs and all(scores(run) for pair in pairs for run in pair):
+                confidence = 1 - (1 - found.confidence) / len(suites)
+                ruling = rule_on(paired_scores(pairs, scores), confidence, settings.margin, found.repeated)
+                # Whatever casts doubt on the runs holds for every set that they were scored on.
+                is_sound = found.verdict and not (found.missing_seeds or found.unfair_seeds)
+                word = ruling.word if is_sound else None
+                result = replace(result, difference=ruling.difference, confidence=confidence, verdict=word)
+            yield result
+
+
+def _scores(run: Run, suite: str, items: int, metric: Metric, foreign: Container[str]) -> list[float] | None:
+    if run.job.name in foreign:
+        return None
+    if run.result.diverged:
+        return [0.0] * items
+    evaluation = run.evaluation and run.evaluation.suites.get(suite)
+    return evaluation.problem_scores(metric) if evaluation else None
 
 
 @dataclass(frozen=True)
@@ -94,7 +153,7 @@ def draw_findings(study: Study) -> Findings:
         follow_ups |= {(stage, arm): follow_up for arm, follow_up in plan_follow_ups(study, own).items()}
     tuning = {arm.name: results for arm in study.plan.stage(2) if (results := candidate_results(study, arm))}
     return Findings(
-        study, foreign, arms, comparisons, follow_ups, tuning, list(suite_results(study, comparisons, foreign))
+        study, foreign, arms, comparisons, follow_ups, tuning, list(_suite_results(study, comparisons, foreign))
     )
 
 

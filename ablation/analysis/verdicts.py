@@ -14,8 +14,17 @@ from typing import Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ablation.stats.collapses import COLLAPSED, FAILED, Line, runs_under
-from ablation.stats.intervals import Interval, Spread, compare, paired_tables, spread
+from ablation.stats.intervals import (
+    COLLAPSED,
+    FAILED,
+    Interval,
+    Line,
+    Spread,
+    compare,
+    paired_tables,
+    runs_under,
+    spread,
+)
 
 ArmVerdict = Literal["better", "worse", "equivalent", "inconclusive", "mixed"]
 

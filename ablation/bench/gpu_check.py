@@ -29,9 +29,8 @@ from ablation.bench.measure import ShortRun, interleaved_seconds
 from ablation.config import DecodingConfig, RunConfig, RuntimeConfig, UpdateConfig, VerifierConfig
 from ablation.config.defaults import shipped_config
 from ablation.gate.case import precision_name
-from ablation.gate.describe import describe
 from ablation.gate.kernel import KernelGate
-from ablation.gate.results import Check, GateResult
+from ablation.gate.results import Check, GateResult, describe
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.update import check_update
 from ablation.loss.objective import Objective
@@ -40,8 +39,8 @@ from ablation.model.policy import Policy
 from ablation.model.stops import StopRule
 from ablation.records import STEPS, Completion, Group, Problem, Tokens
 from ablation.rollout.fixed_loop import FixedLoop
+from ablation.rollout.fixed_step import capture_failure
 from ablation.rollout.forked import ForkedRollout
-from ablation.rollout.graphs import capture_failure
 from ablation.stats.ratios import mean_ratio
 from ablation.storage.files import read_lines
 from ablation.training.batch import make_batch

@@ -20,8 +20,7 @@ from ablation.loss.head import build_kernel, head_loss
 from ablation.loss.objective import Objective
 from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.stats.ratios import ratio_text
-from ablation.text.columns import columns
-from ablation.text.commas import split_commas
+from ablation.text import columns, split_commas
 from ablation_kernels import Head, Kernel
 from ablation_kernels.products import onednn_linear, onednn_takes
 

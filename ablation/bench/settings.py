@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ablation.errors import require, suggest
-from ablation.text.commas import split_commas
+from ablation.text import split_commas
 
 
 class StepShape(NamedTuple):

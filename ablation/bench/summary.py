@@ -9,8 +9,7 @@ from typing import Any
 
 import torch
 
-from ablation.bench.contest import Result, run_contest
-from ablation.bench.flops import matmul_rate
+from ablation.bench.contest import Result, matmul_rate, run_contest
 from ablation.bench.measure import timed_on
 from ablation.bench.settings import SCALED, BenchSettings
 from ablation.config import RunConfig
@@ -20,7 +19,7 @@ from ablation.loss.head import build_kernel
 from ablation.model.device import pick_device, pick_precision, prepare_process
 from ablation.stats.ratios import cost_ratio, mean_ratio, ratio_text
 from ablation.storage.files import write_json
-from ablation.text.columns import columns
+from ablation.text import columns
 
 # Each is the first contender's time over the second's.
 COMPARISONS = (("trl", "fast"), ("trl", "dense"), ("dense", "fast"), (SCALED, "fast"))

@@ -16,11 +16,12 @@ from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from ablation.cli.compose import compose_config, compose_with_hydra, freeze, freeze_plain, parse_overrides, resolve
-from ablation.config import LORA, STAGE_GROUPS, RunConfig
+from ablation.config import FROZEN_GROUPS, LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.schema import from_plain, to_plain, unknown_key
 from ablation.study.planning.arms import identity, with_baselines
 from ablation.study.planning.draft import Request
+from ablation.study.planning.sweep import naming
 from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
 
 _STAGES = {group: stage for stage, groups in STAGE_GROUPS.items() for group in groups}
@@ -29,12 +30,16 @@ _STOCK_TIMEOUT_MIN = 60
 
 Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
 
+MAX_SETTINGS = 64
+
+_SETTING_KEYS = (*FROZEN_GROUPS, "runtime", "budget.steps", "budget.run_hours")
+
 
 def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
-    return request_of(last_of_each_key(with_sweeper_params(overrides, config_dir)), overrides, config_dir)
+    return _request_of(last_of_each_key(_with_sweeper_params(overrides, config_dir)), overrides, config_dir)
 
 
-def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir: str | None) -> Request:
+def _request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir: str | None) -> Request:
     """`parsed` has the sweeper's params among its keys, and `overrides` are as the user gave them."""
     config_dir = str(Path(config_dir).resolve()) if config_dir else None
     misspelt = {override.key_or_group: cause for override in parsed if (cause := _misspelt(override))}
@@ -81,7 +86,7 @@ def request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir:
     )
 
 
-def with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+def _with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     """`overrides` after those of `hydra.sweeper.params`, over which they win as in any Hydra application."""
     sweeper = compose_with_hydra(first_values(overrides, config_dir), config_dir).hydra.sweeper
     params = sweeper.get("params") or {}
@@ -324,3 +329,27 @@ def _slurm_keys(composed: DictConfig, given: set[str]) -> dict[str, Any] | None:
     if keys["timeout_min"] == _STOCK_TIMEOUT_MIN and "hydra.launcher.timeout_min" not in given:
         keys["timeout_min"] = None  # derived from the plan
     return keys
+
+
+def read_requests(overrides: Sequence[str], config_dir: str | None) -> dict[str, Request]:
+    """By the name of each setting. Without a swept frozen key there is one, with the name ""."""
+    parsed = last_of_each_key(_with_sweeper_params(overrides, config_dir))
+    swept = [each for each in parsed if each.is_sweep_override() and _is_frozen(each.key_or_group)]
+    if not swept:
+        return {"": _request_of(parsed, overrides, config_dir)}
+    lists = [choices_of(each, config_dir) for each in swept]
+    count = prod(map(len, lists))
+    require(count <= MAX_SETTINGS, f"That is {count} settings of the frozen keys, and a study holds {MAX_SETTINGS}.")
+    settings = crossed(lists, 1)
+    require(len(settings) == count, "A frozen key has the same value twice. List each once.")
+    requests = {}
+    for name, setting in settings.items():
+        chosen = dict(zip((each.key_or_group for each in swept), setting, strict=True))
+        with naming(name):
+            request = read_request([chosen.get(each.key_or_group, str(each.input_line)) for each in parsed], config_dir)
+        requests[name] = replace(request, command=command_line(["-m", *overrides], request.config_dir), settings=count)
+    return requests if count > 1 else {"": requests.popitem()[1]}
+
+
+def _is_frozen(key: str) -> bool:
+    return not stage_of(key) and is_under(key, *_SETTING_KEYS)

@@ -11,11 +11,10 @@ from ablation.cli.compose import compose_config, compose_with_hydra, parse_overr
 from ablation.config import RunConfig
 from ablation.config.support import check_supported
 from ablation.errors import require
-from ablation.gate.describe import describe
-from ablation.gate.results import GROUPS
+from ablation.gate.results import GROUPS, describe
 from ablation.storage.files import write_json
 from ablation.storage.schema import digest
-from ablation.text.printable import printable
+from ablation.text import printable
 
 HELP = """\
 ablate check [kernel=A,B] [update=...] [rollout=...] [trainer=...] [KEY=VALUE ...] [--config-dir DIR]

@@ -2,7 +2,7 @@
 
 import sys
 
-from ablation.text.printable import printable
+from ablation.text import printable
 
 COMMANDS = (
     "plan",

@@ -13,8 +13,7 @@ from ablation.stats.contrast import (
     pooled_spread,
     wilson_interval,
 )
-from ablation.text.columns import columns
-from ablation.text.commas import split_commas
+from ablation.text import columns, split_commas
 
 HELP = """\
 ablate contrast p=0.05 group_size=8,16      the chance that a group has no contrast, at these pass rates

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from ablation.cli.arms import first_values
+from ablation.cli.arms import first_values, read_requests
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.settings import read_requests
 from ablation.cli.views import say, under_headings
 from ablation.errors import require
 from ablation.runner import signals_as_interrupts

@@ -23,7 +23,7 @@ from ablation.tasks.items import listing
 from ablation.tasks.leaks import trained_on
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.tasks.store import read_train
-from ablation.text.columns import columns
+from ablation.text import columns
 
 HELP = """\
 ablate eval MODEL [KEY=VALUE ...] [--config-dir DIR]

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from ablation.cli.compose import compose_config
 from ablation.errors import UsageError, require
-from ablation.text.printable import printable
+from ablation.text import printable
 
 MAX_BYTES = 1 << 20
 

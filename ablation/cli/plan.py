@@ -8,9 +8,8 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from ablation.analysis.forecast import Forecast, Prior, forecasts, items_for_equivalence, read_prior
-from ablation.cli.arms import choices_of, first_values, last_of_each_key, with_sweeper_params
+from ablation.cli.arms import choices_of, first_values, last_of_each_key, read_requests, with_sweeper_params
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.settings import read_requests
 from ablation.cli.views import in_hours, say, under_headings
 from ablation.rewards.reward import TriedReward
 from ablation.stats.intervals import POWER
@@ -21,8 +20,8 @@ from ablation.study.planning.sweep import create_sweep, draft_sweep
 from ablation.study.record.plan import Plan
 from ablation.study.record.waves import trainable
 from ablation.study.store import Sweep
-from ablation.tasks.lengths import PromptRuler
-from ablation.text.columns import columns
+from ablation.tasks.prompts import PromptRuler
+from ablation.text import columns
 
 _RULE = "-" * 40
 _SHOWN_TEXT = 120

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ablation.text.printable import printable
+from ablation.text import printable
 
 if TYPE_CHECKING:
     from ablation.report.build import Report
@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
 def show_report(report: "Report") -> None:
     """The scoreboards come last, where a terminal's reader is looking."""
     from ablation.cli.views import say
-    from ablation.text.columns import columns
+    from ablation.text import columns
 
     for sentence in (*report.sentences, *report.advice):
         say(f"{sentence}\n")

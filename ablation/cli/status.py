@@ -12,7 +12,7 @@ from ablation.study.record.ledger import Attempt
 from ablation.study.record.plan import Job
 from ablation.study.record.study import Study
 from ablation.study.store import read_sweep
-from ablation.text.columns import columns
+from ablation.text import columns
 
 
 def main(argv: list[str]) -> int:

@@ -7,7 +7,7 @@ from rich.console import Console
 
 from ablation.study.record.results import RunResult
 from ablation.study.record.waves import Addition
-from ablation.text.printable import printable
+from ablation.text import printable
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ import torch
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.errors import UsageError, require
-from ablation.gate.built_in import with_logps
 from ablation.gate.case import Case
+from ablation.gate.kernel_cases import with_logps
 from ablation.loss.objective import Objective
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Problem, Tokens

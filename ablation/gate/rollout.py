@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -11,18 +12,18 @@ import torch
 
 from ablation.config import Component, DecodingConfig
 from ablation.config.gate import GateConfig
-from ablation.gate import evidence
+from ablation.errors import UsageError
 from ablation.gate.case import precision_name
-from ablation.gate.likely_stops import likely_stops
-from ablation.gate.measures import largest_error
+from ablation.gate.reference import largest_error, restored_weights, stock_distributions
 from ablation.gate.results import Check
-from ablation.gate.scored import Sample, Scored, scored_in_parts
+from ablation.gate.samples import Sample, Scored, against_distribution, against_independence, scored_in_parts, support
 from ablation.gate.sizes import Reach
-from ablation.gate.stock import restored_weights, stock_distributions
 from ablation.model.policy import Policy
 from ablation.model.stops import StopRule, can_span_tokens
 from ablation.records import Completion, Tokens
 from ablation.rollout.engine import Rollout
+from ablation.rollout.forked import ForkedRollout
+from ablation.rollout.generate import TransformersRollout
 from ablation.stats.seeds import stream_seed
 
 _STATISTICAL_TESTS = 4  # two on the real model, and two on its miniature
@@ -37,6 +38,11 @@ _KNOWS_ONLY_TOKENS = (
     "It missed a stop string of several tokens, and `decoding.stop` has such a string. `stop_tokens` cannot express "
     "one: make the engine end each completion by `self.stop_rule`."
 )
+
+_SPANS = (3, 2)  # in tokens; the longer first, since a shorter one inside it would always fire before it
+_STOPS_A_SPAN = 8
+_SHARE_A_SPAN = 0.25  # of the samples; the others must go on, for the checks of the limit and of the distribution
+_Pieces = list[bytes]
 
 
 class RolloutGate:
@@ -64,7 +70,7 @@ class RolloutGate:
         try:
             if self._has_stop_strings:
                 trial = self._config.samples, stream_seed(self._seed, "likely stops")
-                strings = likely_stops(self._policy, self._decoding, prompts, *trial)
+                strings = _likely_stops(self._policy, self._decoding, prompts, *trial)
                 self._decoding = replace(self._decoding, stop=(*self._decoding.stop, *strings))
             with closing(option.build(self._policy, self._decoding, self._seed)) as engine:
                 for check in self._checks(engine, prompts, whole_prompts):
@@ -205,21 +211,21 @@ class RolloutGate:
         return gap_check(case, scored, self._config, self._precision, at_least)
 
     def _really_samples(self, case: str, scored: Scored, slack: float) -> Iterator[Check]:
-        support = evidence.support(scored.distributions, self._decoding, slack)
+        allowed = support(scored.distributions, self._decoding, slack)
         if self._decoding.top_k or self._decoding.top_p < 1:
-            outside = float((~support.possibly[scored.rows, scored.tokens]).sum())
+            outside = float((~allowed.possibly[scored.rows, scored.tokens]).sum())
             yield Check.measured(case, "tokens outside top-k or top-p", self._precision, outside, 0.0)
         # Given that it is surely inside the cut, a token follows the model's distribution over those that are.
-        judged = support.surely[scored.rows, scored.tokens]
+        judged = allowed.surely[scored.rows, scored.tokens]
         rows, tokens = scored.rows[judged], scored.tokens[judged]
-        logprobs = scored.distributions.where(support.surely, -math.inf).log_softmax(-1)
+        logprobs = scored.distributions.where(allowed.surely, -math.inf).log_softmax(-1)
         drawn = logprobs[rows, tokens]
         entropy = torch.special.entr(logprobs.exp()).sum(-1)[rows]
         bound = math.log(_STATISTICAL_TESTS / self._config.false_alarm)
         detail = f"Over {len(tokens)} tokens, surprisal is {-drawn.sum():.1f} nats and entropy {entropy.sum():.1f}."
-        error = evidence.against_distribution(logprobs, rows, tokens)
+        error = against_distribution(logprobs, rows, tokens)
         yield Check.measured(case, "surprisal against entropy", self._precision, error, bound, detail)
-        error = evidence.against_independence(rows.tolist(), tokens.tolist(), drawn.tolist())
+        error = against_independence(rows.tolist(), tokens.tolist(), drawn.tolist())
         yield Check.measured(case, "independence within a group", self._precision, error, bound)
 
 
@@ -243,3 +249,58 @@ def _meets_stop_string(completion: Completion, rule: StopRule) -> bool:
 def gap_check(case: str, scored: Scored, config: GateConfig, precision: str, at_least: float = 0.0) -> Check:
     bound = max(at_least, config.logprob_floor + config.engine_factor * scored.trainer_error)
     return Check.measured(case, "log-probs", precision, largest_error(scored.reported, scored.drawn), bound)
+
+
+def _likely_stops(
+    policy: Policy, decoding: DecodingConfig, prompts: Sequence[Tokens], samples: int, seed: int
+) -> tuple[str, ...]:
+    """Read off trial samples. Each begins and ends inside a token where it can, so its own encoding is not drawn."""
+    texts, ending = policy.token_texts, policy.stop_tokens(decoding)
+    groups = _trial_engine(policy, decoding, seed).sample(prompts, samples, seed)
+
+    def pieces(tokens: Tokens) -> _Pieces:
+        known = [token for token in tokens if token < len(texts.later_pieces) and token not in ending]
+        return [(texts.later_pieces if index else texts.first_pieces)[token] for index, token in enumerate(known)]
+
+    by_prompt = [[pieces(completion.tokens) for completion in group] for group in groups]
+    rows, stops = [row for group in by_prompt for row in group], list[bytes]()
+    enough = _SHARE_A_SPAN * len(rows)
+    for span in _SPANS:
+        chosen, rows = _commonest(rows, span, enough)
+        stops += chosen
+    # These lie across the end of a prompt, where they must not fire.
+    for prompt, group in zip(prompts, by_prompt, strict=True):
+        starts = Counter(row[0][:2] for row in group if row and row[0])
+        stops += [b"".join(pieces(prompt))[-2:] + start for start, _ in starts.most_common(1)]
+    return tuple(stop.decode() for stop in dict.fromkeys(stops) if len(stop) > 1 and stop.isascii())
+
+
+def _trial_engine(policy: Policy, decoding: DecodingConfig, seed: int) -> Rollout:
+    """It only suggests strings, so it needs no gate of its own."""
+    try:
+        return ForkedRollout(policy, decoding, seed, fixed_step=False)
+    except UsageError:  # the model is one that the fast engine refuses
+        return TransformersRollout(policy, decoding, seed)
+
+
+def _commonest(rows: list[_Pieces], span: int, enough: float) -> tuple[list[bytes], list[_Pieces]]:
+    """Strings over `span` tokens that together end about `enough` rows, and the rows that they leave."""
+    counts = Counter(text for row in rows for text in dict.fromkeys(_across(row, span)))
+    chosen, left = list[bytes](), rows
+    # A model that is sure of itself offers only strings that end too many rows. The rarest of them is then taken.
+    fitting = [text for text, count in counts.most_common() if count <= enough]
+    for text in fitting or [text for text, _ in counts.most_common()[-1:]]:
+        if len(chosen) == _STOPS_A_SPAN or len(rows) - len(left) >= enough:
+            break
+        chosen.append(text)
+        left = [row for row in left if text not in b"".join(row)]
+    return chosen, left
+
+
+def _across(row: _Pieces, span: int) -> Iterator[bytes]:
+    for start in range(len(row) - span + 1):
+        first, *middle, last = row[start : start + span]
+        for width in 1, 2, 4:
+            text = first[-width:] + b"".join(middle) + last[:width]
+            if first and last and text.isascii() and not any(text in piece for piece in row):
+                yield text

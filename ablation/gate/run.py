@@ -10,17 +10,25 @@ import torch
 
 from ablation.config import RunConfig
 from ablation.errors import UsageError, is_out_of_memory, require
-from ablation.gate import sized_cases
 from ablation.gate.capture import capture_groups, captured_case, short_decoding, short_prompts, write_groups
 from ablation.gate.case import precision_name
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
-from ablation.gate.miniature import STOP_STRING, miniature
+from ablation.gate.kernel_cases import STAND_IN_HEAD, head_shape
 from ablation.gate.results import GROUPS, SHARDING, Check, GateResult
 from ablation.gate.rollout import RolloutGate
-from ablation.gate.shallow import LAYERS, first_layers
-from ablation.gate.sized_groups import RandomRows, ids_from_everywhere, longest_prompt, whole_vocabulary
-from ablation.gate.sizes import Reach, Sizes
+from ablation.gate.sizes import (
+    LAYERS,
+    STOP_STRING,
+    RandomRows,
+    Reach,
+    Sizes,
+    first_layers,
+    ids_from_everywhere,
+    longest_prompt,
+    miniature,
+    whole_vocabulary,
+)
 from ablation.gate.update import check_update
 from ablation.loss.head import build_kernel
 from ablation.loss.own_objective import build_objective
@@ -122,12 +130,12 @@ def _check_kernel(config: RunConfig, data: Path, folder: Path, sizes: Sizes | No
         del case
     else:
         reach.note("No batch was captured from the model (gate.capture=false).")
-        head = sized_cases.head_shape(config.model) if sizes else None
+        head = head_shape(config.model) if sizes else None
     gate.check_built_in()
     if sizes:
         if not head:
             reach.note("The model's config is not on this machine, so a stand-in took the place of its head.")
-        gate.check_sizes(sizes, *head or sized_cases.STAND_IN_HEAD, precision_name(precision))
+        gate.check_sizes(sizes, *head or STAND_IN_HEAD, precision_name(precision))
     for case in own_cases:
         gate.check(case, config.gate.precisions)
     return gate.result(config.kernel.name)

@@ -12,14 +12,13 @@ import torch
 
 from ablation.config import Component, RunConfig
 from ablation.config.options import UniformOption
-from ablation.gate.built_in import BETA
 from ablation.gate.capture import capture_groups, short_decoding
 from ablation.gate.case import precision_name
-from ablation.gate.measures import largest_error
+from ablation.gate.kernel_cases import BETA
+from ablation.gate.reference import largest_error, restored_weights
 from ablation.gate.results import Check
 from ablation.gate.rollout import CLEAR_CHANGE, SHAKES, gap_check
-from ablation.gate.scored import Sample, Scored
-from ablation.gate.stock import restored_weights
+from ablation.gate.samples import Sample, Scored
 from ablation.gate.trainer import gradient_error, gradients, move_size
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Group, Tokens

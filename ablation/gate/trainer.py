@@ -15,9 +15,8 @@ from torch import Tensor
 
 from ablation.config import Component, DecodingConfig, RewardConfig, RunConfig
 from ablation.config.options import TransformersOption, UniformOption
-from ablation.gate.measures import norm
+from ablation.gate.reference import norm, restored_weights
 from ablation.gate.results import Check
-from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy
 from ablation.model.sharding import whole
 from ablation.model.stops import StopRule

@@ -13,11 +13,10 @@ from torch import Tensor
 from ablation.config import UpdateConfig
 from ablation.config.gate import GateConfig
 from ablation.errors import require
-from ablation.gate.built_in import BETA
 from ablation.gate.case import precision_name
-from ablation.gate.measures import largest_error, norm
+from ablation.gate.kernel_cases import BETA
+from ablation.gate.reference import largest_error, norm, restored_weights, stock_distributions
 from ablation.gate.results import Check
-from ablation.gate.stock import restored_weights, stock_distributions
 from ablation.loss.objective import Objective, TokenLoss
 from ablation.model.policy import Policy
 from ablation.records import Group

@@ -19,9 +19,8 @@ from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.model.device import pick_device, pick_precision
 from ablation.model.hub_cache import location
-from ablation.model.markers import find_markers, text_without
 from ablation.model.stops import StopRule, can_span_tokens, token_transitions
-from ablation.model.token_texts import TokenTexts
+from ablation.model.tokens import TokenTexts, find_markers, text_without
 from ablation.records import Tokens
 from ablation.stats.seeds import stream_seed
 from ablation_kernels import Head

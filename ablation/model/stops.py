@@ -10,7 +10,7 @@ from functools import reduce
 
 import numpy as np
 
-from ablation.model.token_texts import TokenTexts
+from ablation.model.tokens import TokenTexts
 from ablation.records import Completion
 
 # The states after these two say which start of a stop string the text ends with, the empty one first.

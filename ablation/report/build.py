@@ -31,7 +31,7 @@ from ablation.storage.files import replacing, write_json, write_text
 from ablation.study.record.plan import PLAN
 from ablation.study.record.study import Study
 from ablation.study.store import Sweep, read_study, read_sweep
-from ablation.text.printable import printable
+from ablation.text import printable
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,7 @@ from numpy.typing import ArrayLike
 from ablation.analysis.verdicts import MIN_SEEDS, Ruling, rule
 from ablation.errors import UsageError, require
 from ablation.report.text import bounds, counted, difference, number, percent, signed
-from ablation.stats.collapses import BOUND_CONFIDENCE, rate_bound
-from ablation.stats.intervals import are_shares, paired_tables
+from ablation.stats.intervals import BOUND_CONFIDENCE, are_shares, paired_tables, rate_bound
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ablation.report.text import ABSENT, markdown_text
-from ablation.text.printable import printable
+from ablation.text import printable
 
 MAX_TEXT = 6000  # characters shown of a completion or a traceback; the stored files keep the rest
 

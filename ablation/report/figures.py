@@ -19,7 +19,7 @@ from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.tuning import CandidateResult
 from ablation.report.document import Drawing
-from ablation.text.printable import printable
+from ablation.text import printable
 
 P = ParamSpec("P")
 

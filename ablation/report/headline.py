@@ -14,7 +14,7 @@ from ablation.report.scoreboard import verdict_word
 from ablation.report.sentences import VERDICT_PHRASES, next_step, notices, obstacles, winner_sentence
 from ablation.report.tables import Tables
 from ablation.report.text import difference, listed
-from ablation.text.printable import printable
+from ablation.text import printable
 
 _RUNGS_SAID = 3
 _LINKS = {"better": "than", "worse": "than", "equivalent": "to"}

@@ -15,7 +15,7 @@ from ablation.report.sentences import VERDICT_PHRASES, all_caveats, arm_sentence
 from ablation.report.text import counted, difference, listed, number, percent, tokens
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.store import Sweep
-from ablation.text.printable import printable
+from ablation.text import printable
 
 _IN_CONCLUSION = 4  # arms
 

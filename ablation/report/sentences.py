@@ -18,7 +18,7 @@ from ablation.stats.intervals import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
-from ablation.text.printable import printable
+from ablation.text import printable
 
 VERDICT_PHRASES = {
     "better": "was better",

@@ -12,8 +12,7 @@ import pandas as pd
 
 from ablation.analysis.arms import ArmSummary
 from ablation.analysis.comparisons import Comparison
-from ablation.analysis.findings import Findings
-from ablation.analysis.suites import SuiteResult
+from ablation.analysis.findings import Findings, SuiteResult
 from ablation.analysis.tuning import CandidateResult
 from ablation.gate.results import Check
 from ablation.metrics import METRICS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 from ablation.stats.intervals import Interval
-from ablation.text.printable import printable
+from ablation.text import printable
 
 ABSENT = "\N{EN DASH}"
 _MINUS, _TIMES = "\N{MINUS SIGN}", "\N{MULTIPLICATION SIGN}"

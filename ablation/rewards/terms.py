@@ -9,8 +9,7 @@ from random import Random
 from ablation.config import RunConfig
 from ablation.records import Completion, Problem
 from ablation.stats.seeds import stream_seed
-from ablation.tasks.scoring import TRUNCATED
-from ablation.tasks.stating import FORMS
+from ablation.tasks.scoring import FORMS, TRUNCATED
 
 _HAS_AN_ANSWER = ("right", "wrong", "timeout")
 

@@ -7,23 +7,76 @@ leave, and waiting prompts take their place.
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ablation.config import DecodingConfig
-from ablation.model.attention import own_attention
+from ablation.model.attention import Attention, Scoring, as_bias, own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
-from ablation.model.prefix_tree import PrefixTree
+from ablation.model.prefix_tree import PrefixTree, TreeAttention, padded, tree_hidden, uploaded
 from ablation.model.stops import START, STOPPED, StopRule
-from ablation.model.tree_attention import tree_hidden, uploaded
 from ablation.records import Completion, Tokens
-from ablation.rollout.cache import SlotCache
 from ablation.rollout.draw import draw, prompt_uniforms
 from ablation.rollout.group_cache import GroupCache
 from ablation_kernels import Head
+
+
+class SlotCache:
+    def __init__(self, slots: int, length: int, device: torch.device) -> None:
+        self._slots, self._length, self._device = slots, length, device
+        self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, length, D]
+
+    def prefill(self, tree: PrefixTree, first_slot: int) -> Attention:
+        """Attention over a tree of prompts that leaves each prompt in a slot, from `first_slot` on."""
+        attend, layers = TreeAttention(tree, self._device), count()
+        paths = padded(tree.paths, self._device)
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            layer = next(layers)
+            if layer == len(self._layers):
+                # Zeros, since a masked NaN would still spoil the sum.
+                self._layers.append(
+                    [new.new_zeros(self._slots, new.shape[1], self._length, new.shape[3]) for new in (key, value)]
+                )
+            for stored, new in zip(self._layers[layer], (key, value), strict=True):
+                stored[first_slot : first_slot + len(paths), :, : paths.shape[1]] = new[0][:, paths].transpose(0, 1)
+            return attend(query, key, value, scoring)
+
+        return attention
+
+    def decode(self, positions: list[int]) -> Attention:
+        """Attention for one new token in each of the first slots, at these positions."""
+        live, length, layers = len(positions), max(positions) + 1, iter(self._layers)
+        slots, at = torch.arange(live, device=self._device), torch.tensor(positions, device=self._device)
+        distances = (at[:, None] - torch.arange(length, device=self._device))[:, None, None]
+        biases: dict[int | None, Tensor] = {}
+
+        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+            keys, values = next(layers)
+            keys[slots, :, at], values[slots, :, at] = key[:, :, 0], value[:, :, 0]
+            if scoring.window not in biases:
+                visible = (distances >= 0) & (distances < (scoring.window or length))
+                biases[scoring.window] = as_bias(visible, query.dtype)
+            # The query heads that share a key head become more queries of that head.
+            query = query.reshape(live, key.shape[1], -1, query.shape[3])
+            output = scoring.attend(query, keys[:live, :, :length], values[:live, :, :length], biases[scoring.window])
+            return output.reshape(live, 1, -1, output.shape[3])
+
+        return attention
+
+    def copy(self, moves: dict[int, int], length: int) -> None:
+        """Fill each slot in `moves` with the first `length` tokens that its source held before any move."""
+        if moves:
+            targets, sources = torch.tensor(list(moves.items()), device=self._device).T.contiguous()
+            for layer in self._layers:
+                for stored in layer:
+                    filled = stored[:, :, :length]
+                    filled.index_copy_(0, targets, filled.index_select(0, sources))
+
 
 _Cache = GroupCache | SlotCache
 

@@ -7,8 +7,8 @@ from ablation.errors import UsageError
 from ablation.model.policy import Policy
 from ablation.rollout.forked import ForkedRollout
 from ablation.rollout.generate import TransformersRollout
-from ablation.rollout.vllm_evaluation import VllmEvaluation
-from ablation.rollout.vllm_shared import share_engine
+from ablation.rollout.vllm import VllmEvaluation
+from ablation.rollout.vllm_engine import share_engine
 
 
 def evaluation_engine(config: RunConfig, policy: Policy) -> ForkedRollout | TransformersRollout | VllmEvaluation:

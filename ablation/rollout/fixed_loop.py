@@ -22,8 +22,7 @@ from ablation.model.policy import Policy
 from ablation.model.stops import START, STOPPED, StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.draw import NOT_FINITE, prompt_uniforms
-from ablation.rollout.fixed_step import IDLE, STRETCH, FixedStep, Start, Window
-from ablation.rollout.graphs import StepGraphs
+from ablation.rollout.fixed_step import IDLE, STRETCH, FixedStep, Start, StepGraphs, Window
 from ablation_kernels import Head
 
 # Each new window costs a capture, which one of fewer rows times positions than this would not win back.

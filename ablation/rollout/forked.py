@@ -12,7 +12,7 @@ from ablation.config import DecodingConfig
 from ablation.config.options import ForkedOption
 from ablation.errors import require
 from ablation.model.policy import Policy
-from ablation.model.tree_attention import cached_values, shares_prefixes
+from ablation.model.prefix_tree import cached_values, shares_prefixes
 from ablation.records import Completion, Tokens
 from ablation.rollout.branches import Branching
 from ablation.rollout.engine import Rollout

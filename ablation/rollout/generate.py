@@ -12,8 +12,8 @@ from ablation.config import DecodingConfig
 from ablation.config.options import TransformersOption
 from ablation.errors import Diverged
 from ablation.model.policy import Policy
+from ablation.model.prefix_tree import uploaded
 from ablation.model.stops import START, STOPPED, StopRule
-from ablation.model.tree_attention import uploaded
 from ablation.records import Completion, Tokens
 from ablation.rollout.engine import Rollout
 

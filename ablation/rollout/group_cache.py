@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ablation.model.attention import Attention, Scoring, as_bias
-from ablation.model.prefix_tree import PrefixTree
-from ablation.model.tree_attention import TreeAttention, padded
+from ablation.model.prefix_tree import PrefixTree, TreeAttention, padded
 
 # Finished prompts are dropped once they are this share of those held, since dropping copies the rest.
 _MOST_IDLE = 0.25

@@ -12,7 +12,7 @@ from functools import lru_cache
 from numbers import Real
 from typing import Any
 
-from ablation.tasks.formats.json_text import DECODER
+from ablation.tasks.formats.text import DECODER
 
 MAX_NESTED_CELL = 1 << 20  # characters; a longer list or mapping in a cell is only text
 MAX_FIELD_DEPTH = 32  # a mapping below that is one cell

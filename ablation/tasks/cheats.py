@@ -13,7 +13,7 @@ from ablation.records import Problem
 from ablation.tasks.cells import Cells
 from ablation.tasks.countdown import puzzle_in
 from ablation.tasks.items import Item, fold
-from ablation.tasks.stating import FORMS, Form, accepted_form, stated
+from ablation.tasks.scoring import FORMS, Form, accepted_form, stated
 
 ROWS = 64
 SECONDS = 3.0  # after which a slow verifier sees no more rows, unless a cheat has won on nearly all so far

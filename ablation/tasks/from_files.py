@@ -7,13 +7,12 @@ from typing import Any
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.files import digest_file
 from ablation.tasks.answers import with_decimal_points, without_float_zero, without_rounded
-from ablation.tasks.choice_answers import letter_answers
-from ablation.tasks.columns import Columns
+from ablation.tasks.choices import letter_answers
+from ablation.tasks.columns import Columns, Reading
 from ablation.tasks.formats.table import Table
-from ablation.tasks.given_splits import share_out
 from ablation.tasks.items import Item, TaskData
-from ablation.tasks.reading import Reading
 from ablation.tasks.rows import read_items
+from ablation.tasks.splitting import share_out
 from ablation.tasks.tables import files_of, is_saved_data_set, read_tables
 
 Paths = str | list[str] | None

@@ -11,24 +11,21 @@ from ablation.errors import UsageError, require
 from ablation.host.source import parameters_of
 from ablation.records import ChatOptions, Problem
 from ablation.stats.seeds import stream_seed
+from ablation.tasks.answers import read_references
 from ablation.tasks.cheats import Row, try_cheats
-from ablation.tasks.columns import Columns
+from ablation.tasks.columns import Columns, Reading
 from ablation.tasks.conversations import has_turn_markers
 from ablation.tasks.formats.table import Table
 from ablation.tasks.from_files import read_task
-from ablation.tasks.idle_keys import idle_file_keys, idle_keys
 from ablation.tasks.items import SPLIT_NAMES, SUITE, Item, TaskData, listing
 from ablation.tasks.leaks import check_leaks
-from ablation.tasks.lengths import PromptRuler
-from ablation.tasks.reading import Reading
-from ablation.tasks.references import read_references
+from ablation.tasks.prompts import PromptRuler
 from ablation.tasks.rows import read_items
-from ablation.tasks.scoring import Scorer
+from ablation.tasks.scoring import FORMS, Scorer, stated
 from ablation.tasks.splitting import check_overlap, complete_splits, deal_variants, shuffle_evaluated
-from ablation.tasks.stating import FORMS, stated
 from ablation.tasks.store import problem_id, write_split
 from ablation.tasks.suites import add_suites
-from ablation.tasks.templates import Template
+from ablation.tasks.templates import Template, idle_file_keys, idle_keys
 from ablation_verifiers import CountdownVerifier, MathVerifier, NumberVerifier
 
 NO_DEV = (

@@ -10,12 +10,11 @@ from ablation.records import Message
 from ablation.tasks.answers import read_answer, require_one_reading_of_lists
 from ablation.tasks.cells import Cells, cell_text, is_blank, nested, plain_name, shown_text
 from ablation.tasks.choices import numbers_choices, read_choices, shows_choices
-from ablation.tasks.columns import Columns, Layout
+from ablation.tasks.columns import Columns, Layout, require_harmless, unseen_columns
 from ablation.tasks.conversations import as_record, has_turn_markers, read_prompt
 from ablation.tasks.countdown import puzzle_in
 from ablation.tasks.formats.table import Table, with_numbers
 from ablation.tasks.items import Choice, Item
-from ablation.tasks.unseen import require_harmless, unseen_columns
 
 _TOTAL = re.compile(r"(grand |sub)?total:?|sum:?", re.IGNORECASE)
 _SURELY_REPEATED = 20  # characters; shorter context may stand in its question by chance

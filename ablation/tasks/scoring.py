@@ -22,6 +22,20 @@ MAX_ERRORS, ERROR_WINDOW = 10, 200  # so many errors among so many latest verdic
 
 _log = logging.getLogger(__name__)
 
+# Around an answer, as the usual prompts ask for it.
+FORMS = (
+    ("\\boxed{", "}"),
+    ("", ""),
+    ("<answer>", "</answer>"),
+    ("<think>\nLet me see.\n</think>\n<answer>\n", "\n</answer>"),
+    ("#### ", ""),
+    ("Answer: ", ""),
+    ("The answer is ", "."),
+)
+_ROWS = 3
+
+Form = tuple[str, str]
+
 
 class VerifierFailed(RuntimeError):
     """The verifier fails so often that rewards no longer mean anything."""
@@ -159,3 +173,13 @@ def _interpret(result: object) -> tuple[float, Verdict]:
     if not isinstance(result, SupportsFloat) or not math.isfinite(result):
         raise TypeError(f"a verifier returns a bool, 0, 1 or a Verdict, not {result!r}")
     return float(result), Verdict.of(float(result) >= PASS_SCORE)
+
+
+def stated(answer: str, form: Form) -> str:
+    return answer.join(form)
+
+
+def accepted_form(problems: Sequence[Problem], is_right: Callable[[Problem, str], bool]) -> Form | None:
+    """The first in which a reference is judged right. There is none if references are no answers, as Countdown's."""
+    answered = [problem for problem in problems[:_ROWS] if problem.answer]
+    return next((form for form in FORMS if any(is_right(each, stated(each.answer, form)) for each in answered)), None)

@@ -6,10 +6,9 @@ from ablation.config import TaskConfig
 from ablation.config.task import AnswerLists, ChoiceAnswers
 from ablation.errors import UsageError, require
 from ablation.storage.schema import from_plain
-from ablation.tasks.columns import Columns
+from ablation.tasks.columns import Columns, Reading
 from ablation.tasks.from_files import data_set_tables, read_splits
 from ablation.tasks.items import SUITE, TaskData, listing
-from ablation.tasks.reading import Reading
 from ablation.tasks.splitting import check_overlap, deal_variants, normalise, shuffle_evaluated
 
 _ROLES = ("prompt", "answer", "difficulty", "key")

@@ -9,9 +9,8 @@ from pathlib import Path
 import chardet
 
 from ablation.errors import UsageError, require
-from ablation.tasks.formats.delimited import read_delimited
-from ablation.tasks.formats.json_text import json_rows
 from ablation.tasks.formats.table import MAX_BYTES, IsHeader, Table, require_small
+from ablation.tasks.formats.text import json_rows, read_delimited
 
 _ENCODINGS = (
     "ascii",

@@ -12,8 +12,7 @@ from ablation.loss.objective import Objective
 from ablation.model.attention import own_attention
 from ablation.model.layers import fast_layers
 from ablation.model.policy import Policy
-from ablation.model.prefix_tree import PrefixTree, shared_length
-from ablation.model.tree_attention import shares_prefixes, tree_hidden, uploaded
+from ablation.model.prefix_tree import PrefixTree, shared_length, shares_prefixes, tree_hidden, uploaded
 from ablation.records import Tokens
 from ablation.training.batch import Batch
 from ablation.training.dense import dense_hidden

@@ -13,7 +13,7 @@ from scipy import stats
 
 import ablation
 from ablation.analysis.verdicts import rule
-from ablation.stats.collapses import COLLAPSED, FAILED, runs_under
+from ablation.stats.intervals import COLLAPSED, FAILED, runs_under
 from ablation.study.record.waves import confidence_level
 
 ITEMS, SAMPLES, ARMS, MARGIN = 128, 4, 5, 0.02

@@ -2,9 +2,8 @@ from itertools import count
 
 import pytest
 
-from ablation.bench.arms import time_arms
+from ablation.bench.arms import HeadGoal, time_arms
 from ablation.bench.head_claim import claim_of, is_known
-from ablation.bench.heads import HeadGoal
 from ablation.tasks.prepare import prepare_splits, write_splits
 from ablation.training.dense import DenseUpdate
 from ablation.training.packed import PackedUpdate
@@ -69,7 +68,7 @@ def time_kernels(tiny_config, data, monkeypatch):
     """Times two kernels on a clock that only their heads move: `reference` by 1, and `fused` by the given costs."""
     clock, seen, head_backward = [0.0], {True: [], False: []}, PackedUpdate.head_backward
     monkeypatch.setattr("ablation.bench.measure.now", lambda _: clock[0])
-    monkeypatch.setattr("ablation.bench.heads.monotonic", lambda: clock[0])
+    monkeypatch.setattr("ablation.bench.arms.monotonic", lambda: clock[0])
 
     def run(cost, seconds, *overrides):
         calls = count()

@@ -3,7 +3,7 @@ from dataclasses import replace
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ablation.bench.flops import StepCost
+from ablation.bench.contest import StepCost
 from ablation.model.policy import load_policy
 from ablation.records import Completion, Group, Problem
 

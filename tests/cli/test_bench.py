@@ -1,6 +1,6 @@
 import pytest
 
-from ablation.bench import contest, flops, summary
+from ablation.bench import contest, summary
 from ablation.cli.bench import main
 from ablation.errors import UsageError
 from ablation.storage.files import read_json
@@ -8,7 +8,7 @@ from ablation.storage.files import read_json
 
 @pytest.fixture(autouse=True)
 def quick_matmul(monkeypatch):
-    monkeypatch.setitem(flops._MATMUL_SIZES, "cpu", 64)
+    monkeypatch.setitem(contest._MATMUL_SIZES, "cpu", 64)
 
 
 @pytest.fixture

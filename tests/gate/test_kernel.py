@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from ablation.gate import built_in, reference
+from ablation.gate import kernel_cases, reference
 from ablation.gate.case_files import read_case
 from ablation.gate.kernel import KernelGate
 from ablation.gate.run import check_option
@@ -232,7 +232,7 @@ def test_a_function_without_a_soft_cap_is_judged_on_the_rest(judge):
 
 
 def test_the_huge_cases_are_huge_and_their_reference_works_in_blocks(new_gate, monkeypatch):
-    many_logits, many_rows = built_in.huge_cases()
+    many_logits, many_rows = kernel_cases.huge_cases()
     assert int(many_logits.mask.sum()) * len(many_logits.weight) > 2**31
     assert many_rows.mask.sum() > 65_535
     monkeypatch.setattr(reference, "_BLOCK_LOGITS", 2**19)
@@ -255,7 +255,7 @@ class DetachesTheEntropy(ReferenceKernel):
 @pytest.mark.parametrize("kernel", [WithoutTheTilt, DetachesTheEntropy])
 def test_a_wrong_gradient_of_the_entropy_is_rejected(judge, kernel):
     failed = failures(judge(kernel()))
-    assert {case for case, _ in failed} == {case.name for case in built_in.entropy_cases()}
+    assert {case for case, _ in failed} == {case.name for case in kernel_cases.entropy_cases()}
 
 
 def test_a_kernel_that_replaces_its_parents_computation_does_not_inherit_the_entropy(judge):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from ablation.config import Component, DecodingConfig
-from ablation.gate import evidence
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.run import check_option
+from ablation.gate.samples import against_distribution, against_independence
 from ablation.model.policy import load_policy
 from ablation.rollout.forked import ForkedRollout
 
@@ -119,6 +119,6 @@ def test_false_alarms_are_no_commoner_than_declared(sharpness):
     found = []
     for _ in range(trials):
         tokens = torch.multinomial(logprobs[rows].exp(), 1, generator=generator)[:, 0]
-        copying = evidence.against_independence(rows.tolist(), tokens.tolist(), logprobs[rows, tokens].tolist())
-        found.append((evidence.against_distribution(logprobs, rows, tokens), copying))
+        copying = against_independence(rows.tolist(), tokens.tolist(), logprobs[rows, tokens].tolist())
+        found.append((against_distribution(logprobs, rows, tokens), copying))
     assert ((torch.tensor(found) > -alpha.log()).float().mean(0) <= alpha).all()

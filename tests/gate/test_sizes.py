@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from ablation.config import Component, UpdateConfig
-from ablation.gate.describe import describe
+from ablation.gate.results import describe
 from ablation.gate.run import check_option
 from ablation.rollout.forked import ForkedRollout
 from ablation.tasks.prepare import prepare_splits, write_splits

@@ -7,10 +7,10 @@ from functools import cache
 import pytest
 from omegaconf import OmegaConf
 
+from ablation.cli.arms import read_requests
 from ablation.cli.commands import COMMANDS
 from ablation.cli.compose import compose_config, compose_with_hydra, split_arguments
 from ablation.cli.main import dispatch
-from ablation.cli.settings import read_requests
 from ablation.study.planning.problems import unknown_keys
 
 from .pages import PAGES, commands, names, rows, save_files

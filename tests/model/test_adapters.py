@@ -8,7 +8,7 @@ import torch
 
 from ablation.config import LoraConfig
 from ablation.errors import UsageError
-from ablation.gate.stock import restored_weights
+from ablation.gate.reference import restored_weights
 from ablation.gate.trainer import check_trainer
 from ablation.model.policy import check_adapter
 from ablation.study.planning.model_files import find_model, fingerprint

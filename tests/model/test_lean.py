@@ -5,8 +5,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layers, fast_layers, recomputed_layers
 from ablation.model.lean import lean_layers
-from ablation.model.prefix_tree import PrefixTree
-from ablation.model.tree_attention import tree_hidden
+from ablation.model.prefix_tree import PrefixTree, tree_hidden
 from ablation_kernels.products import row_major
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

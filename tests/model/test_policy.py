@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ablation.errors import UsageError
-from ablation.gate.sized_cases import head_shape
+from ablation.gate.kernel_cases import head_shape
 from ablation.rollout.engine import build_rollout
 from ablation.training.run import save_model
 from ablation.training.update import build_update

@@ -9,8 +9,7 @@ from ablation.errors import Diverged
 from ablation.model.policy import Policy
 from ablation.rollout.engine import build_rollout
 from ablation.rollout.evaluating import evaluation_engine
-from ablation.rollout.fixed_step import STRETCH, FixedStep
-from ablation.rollout.graphs import capture_failure
+from ablation.rollout.fixed_step import STRETCH, FixedStep, capture_failure
 
 pytestmark = pytest.mark.system
 

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.system
 @pytest.mark.parametrize(
     ("place", "fault"),
     [
-        ("ablation.model.tree_attention.as_bias", lambda visible, dtype: torch.zeros(visible.shape, dtype=dtype)),
+        ("ablation.model.prefix_tree.as_bias", lambda visible, dtype: torch.zeros(visible.shape, dtype=dtype)),
         ("ablation_kernels.chunked._sum_by", lambda index, values, size: torch.zeros(size).index_add(0, index, values)),
         ("ablation.training.packed.on_host", lambda tensor: tensor),
     ],

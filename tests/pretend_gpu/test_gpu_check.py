@@ -3,7 +3,7 @@ from itertools import islice
 import pytest
 
 from ablation.bench import gpu_check
-from ablation.gate.built_in import built_in_cases, entropy_cases
+from ablation.gate.kernel_cases import built_in_cases, entropy_cases
 
 pytestmark = pytest.mark.system
 
@@ -19,7 +19,7 @@ def test_its_small_form_passes(tmp_path, capsys, monkeypatch, part, passes):
 
 
 def test_it_fails_if_the_step_is_not_captured(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ablation.rollout.graphs.nearly_equal", lambda *_: False)
+    monkeypatch.setattr("ablation.rollout.fixed_step.nearly_equal", lambda *_: False)
     monkeypatch.setattr(gpu_check, "decoding_speed", lambda *_: ())
     assert gpu_check.main(["--small", "--only", "rollouts", "--output", str(tmp_path)]) == 1
     assert "capture, fallbacks" in capsys.readouterr().out

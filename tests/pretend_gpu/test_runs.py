@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from ablation.errors import Interrupted
-from ablation.gate.describe import describe
+from ablation.gate.results import describe
 from ablation.gate.run import check_option
 from ablation.records import STEPS, Problem
 from ablation.storage.files import read_lines

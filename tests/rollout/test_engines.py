@@ -148,7 +148,7 @@ def test_a_switch_that_is_not_one_is_refused(load_tiny, setting):
 @pytest.mark.parametrize("lora", [0, 2])
 @pytest.mark.parametrize("intel", [False, True])
 def test_forked_samples_the_weights_as_they_are_now(load_tiny, make_tiny_model, monkeypatch, lora, intel):
-    monkeypatch.setattr("ablation.model.products.MKL_IS_AT_HOME", intel)
+    monkeypatch.setattr("ablation.model.layers.MKL_IS_AT_HOME", intel)
     config, policy = load_tiny(f"model.name={make_tiny_model('qwen2')}", f"model.lora.rank={lora}")
     rollout = build_rollout(config, policy)
     for samples in (1, 8):

@@ -11,23 +11,26 @@ import pytest
 import torch
 from scipy.stats import chisquare
 
-from ablation.bench.arms import time_arms
-from ablation.bench.heads import HeadGoal
+from ablation.bench.arms import HeadGoal, time_arms
 from ablation.config.options import VllmOption
 from ablation.config.support import check_supported
 from ablation.errors import Diverged, UsageError
+from ablation.gate.reference import restored_weights
 from ablation.gate.rollout import STRING_STOPS
 from ablation.gate.run import check_option
-from ablation.gate.stock import restored_weights
 from ablation.model.policy import Policy, load_policy
 from ablation.rollout import vllm_engine
 from ablation.rollout.drift import rounding_error
 from ablation.rollout.engine import build_rollout
 from ablation.rollout.evaluating import evaluation_engine
-from ablation.rollout.vllm import VllmRollout
-from ablation.rollout.vllm_engine import engine_arguments, merged_weights, prepare_environment
-from ablation.rollout.vllm_evaluation import VllmEvaluation
-from ablation.rollout.vllm_shared import evaluation_fraction, release_engine
+from ablation.rollout.vllm import VllmEvaluation, VllmRollout
+from ablation.rollout.vllm_engine import (
+    engine_arguments,
+    evaluation_fraction,
+    merged_weights,
+    prepare_environment,
+    release_engine,
+)
 from ablation.storage.files import read_json, read_lines
 from ablation.study.evaluate import evaluate
 from ablation.tasks.prepare import prepare_splits, write_splits

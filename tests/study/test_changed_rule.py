@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from ablation.analysis.findings import draw_findings
+from ablation.cli.arms import read_requests
 from ablation.cli.main import dispatch
-from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
 from ablation.report.build import write_report
 from ablation.study.planning.sweep import create_sweep

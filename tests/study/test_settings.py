@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import ablation
+from ablation.cli.arms import read_requests
 from ablation.cli.main import dispatch
-from ablation.cli.settings import read_requests
 from ablation.errors import UsageError
 from ablation.storage.files import read_json, write_json
 from ablation.study.budget.settlement import choose_winner

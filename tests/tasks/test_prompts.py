@@ -7,9 +7,8 @@ from transformers import AutoTokenizer
 
 from ablation.errors import UsageError
 from ablation.records import Message
-from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.prepare import prepare_splits, write_splits
-from ablation.tasks.prompts import encode_prompt, rendered
+from ablation.tasks.prompts import PromptRuler, encode_prompt, rendered
 from ablation.tasks.store import read_train
 
 ROWS = [{"Set Up": f"take {n}", "question": "and now", "nums": [n, 2], "answer": 100 + n} for n in range(12)]

@@ -10,8 +10,8 @@ import torch
 import trl
 
 from ablation.errors import Diverged, Interrupted
-from ablation.gate import evidence
-from ablation.gate.stock import stock_distributions
+from ablation.gate.reference import stock_distributions
+from ablation.gate.samples import support
 from ablation.model.policy import load_policy
 from ablation.records import Problem
 from ablation.storage.files import read_json, read_lines
@@ -165,7 +165,7 @@ def test_trl_samples_the_configured_distribution(tiny_config):
     loop.close()
     with torch.no_grad():
         logprobs = stock_distributions(policy, [(prompt, (0,))], 0.6)
-    exact = logprobs.where(evidence.support(logprobs, config.decoding, slack=1e-6).surely, -math.inf).softmax(-1)[0]
+    exact = logprobs.where(support(logprobs, config.decoding, slack=1e-6).surely, -math.inf).softmax(-1)[0]
     observed = torch.tensor([row.tokens[0] for row in group]).bincount(minlength=len(exact)) / len(group)
     assert 1 < (exact > 0).sum() < 12
     assert ((observed - exact).abs() <= 4 * (exact * (1 - exact) / len(group)).sqrt()).all()

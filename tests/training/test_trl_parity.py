@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ablation.cli.main import dispatch
 from ablation.config.options import DenseOption
-from ablation.gate.stock import restored_weights
+from ablation.gate.reference import restored_weights
 from ablation.gate.trainer import _Recorder, gradient_error, gradients, move_size
 from ablation.model.policy import Policy, load_policy
 from ablation.records import Completion, Group, Problem

@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
+from ablation_verifiers.announcements import without_headings
 from ablation_verifiers.choice import chosen_letter, judge_selection, reference_letter, reference_letters
-from ablation_verifiers.extraction import final_answer, final_words
+from ablation_verifiers.fallback import last_value
 from ablation_verifiers.latex import compare_latex, stop_workers
 from ablation_verifiers.lists import is_spaced, judge_list, reference_list, reference_sequence
+from ablation_verifiers.marks import find_mark
 from ablation_verifiers.notation import (
     MAX_ANSWER_LENGTH,
     Number,
@@ -29,6 +31,8 @@ from ablation_verifiers.references import (
     require_accepted,
     stated_reference,
 )
+from ablation_verifiers.statements import predicate, stated_value, stated_words
+from ablation_verifiers.tags import after_thinking
 from ablation_verifiers.units import has_other_unit
 from ablation_verifiers.verdict import Outcome, Verdict
 
@@ -171,7 +175,7 @@ def _is_several(reference: str) -> bool:
 
 
 def _judge_words(completion: str, reference: str) -> Verdict:
-    readings = [undress(text) for text in final_words(completion) if len(text) <= MAX_ANSWER_LENGTH]
+    readings = [undress(text) for text in _final_words(completion) if len(text) <= MAX_ANSWER_LENGTH]
     if _spelling(reference) in map(_spelling, readings):
         return Verdict(Outcome.RIGHT)
     has_answer = any(re.search(r"\w", without_fonts(text)) for text in readings)
@@ -241,3 +245,32 @@ def _for_parser(text: str, number: Number | None) -> str:
     value = number.value / 100 if number.percent else number.value
     assignment = _ASSIGNMENT.match(text)
     return f"{assignment[0] if assignment else ''}\\frac{{{value.numerator}}}{{{value.denominator}}}"
+
+
+def final_answer(completion: str, *, equation: bool = False) -> str:
+    """The maths that `completion` gives as its answer; empty if it gives none.
+
+    Where several answers are offered together, all are returned. With `equation`, one in prose keeps its left side.
+    """
+    text = after_thinking(completion)
+    if mark := find_mark(text):
+        return stated_value(mark, equation=equation)
+    line = text.strip()
+    if len(line) <= MAX_ANSWER_LENGTH and _is_one_formula(line):
+        return line
+    return last_value(without_headings(text), equation=equation)
+
+
+def _final_words(completion: str) -> list[str]:
+    """The readings of an answer that is words or a time of day. Unmarked, it is the whole text or ends it as LaTeX."""
+    text = after_thinking(completion)
+    mark = find_mark(text, words=True)
+    if mark is None:
+        return [text, last_value(text[-MAX_ANSWER_LENGTH:])]
+    readings = stated_words(mark)
+    return readings if mark.is_whole else [*readings, *map(predicate, readings[1:])]
+
+
+def _is_one_formula(line: str) -> bool:
+    r"""Whether the whole completion is LaTeX or algebra, such as `\pi` or `(x + 1)(x - 2)`."""
+    return "\n" not in line and "=" not in line and bool(re.match(r"[^ ]*[\\(]|[a-z]\b", line)) and not first_word(line)

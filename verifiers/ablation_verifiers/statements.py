@@ -4,7 +4,6 @@ import re
 from typing import NamedTuple
 
 from ablation_verifiers.announcements import without_headings
-from ablation_verifiers.conditions import has_second_case, without_condition
 from ablation_verifiers.fallback import last_value
 from ablation_verifiers.hedges import OR, together
 from ablation_verifiers.marks import Mark
@@ -60,6 +59,16 @@ _DENIAL = re.compile(
 _PREDICATE = re.compile(
     r"(?!.*(?:\b(?:not|if|whether|or|maybe|perhaps)\b|n't))(?:.* (?:is|are|was|be) (?:an? |on |at )?|[Aa]n? )(.+)"
 )
+
+_STATED_VALUE = (
+    rf"\b(?:is|are|was|equals) (?:not |about )?[-$(]{{0,2}}[\d{HIDDEN}]"
+    r"(?:(?!\b(?:is|are|was|only|holds|so|which|and)\b|[=.;] |, [a-z]{2}).){0,120}?"
+)
+_LINK = r",? (?:(?:and |which )?(?:it |this )?(?:is )?(?:occurs|occurring|attained|reached|achieved) )?"
+_VALUE_THEN_CONDITION = re.compile(rf"{_STATED_VALUE}(?P<link>{_LINK}(?:when|if|at|for) )")
+_NAMES_A_VARIABLE = re.compile(r"(?:\$|\\\()? ?(?:[a-zA-Z]|\\[a-z]+)(?:_\w)?(?: ?(?:[=<>≤≥]|\\[lg]eq?)| is (?=-?\d))")
+_JOINS_CONDITIONS = re.compile(r"\b(?:and|or|is)\b")
+_SECOND_CASE = re.compile(rf"\b(?:otherwise|else)\b|(?:,|\band|\bbut) \W?[\d{HIDDEN}]\S* (?:if|when|for|at)\b")
 
 
 class Statement(NamedTuple):
@@ -119,7 +128,7 @@ def _value_before_words(answer: str, word: re.Match[str], equation: bool) -> str
         return ""
     if tail.startswith("and ") and (has_more or len(tail.split()) < 4):  # a list: "12 and 13", "x and y"
         return answer
-    if has_more and (not _CIRCUMSTANCE.match(tail) or has_second_case(tail)):
+    if has_more and (not _CIRCUMSTANCE.match(tail) or _has_second_case(tail)):
         return answer if " and " in tail else ""
     scale = _SCALE.match(tail)
     return f"{value} {scale[0] if scale else ''}".strip()
@@ -188,7 +197,7 @@ def _without_afterthought(text: str) -> str:
 
 
 def _value_in_sentence(sentence: str, equation: bool) -> str:
-    sentence = without_condition(_without_afterthought(sentence))
+    sentence = _without_condition(_without_afterthought(sentence))
     for start in remark_starts(sentence):
         closes_the_sentence = re.fullmatch(r",? (?:\([^()]*\)\.?|(?:because|since) (?:(?!\. ).)*)", sentence[start:])
         if closes_the_sentence and has_digit(sentence[:start]):
@@ -202,3 +211,22 @@ def _value_in_sentence(sentence: str, equation: bool) -> str:
 def _without_stray_brace(answer: str) -> str:
     r"""The answer of `\text{Answer: 5}`."""
     return re.sub(r"\}(?=[^{}]*$)", "", answer) if answer.count("}") == answer.count("{") + 1 else answer
+
+
+def _has_second_case(condition: str) -> bool:
+    """Whether `condition`, with its maths hidden, goes on to another value, as "if n is odd, and 4 otherwise" does."""
+    return bool(_SECOND_CASE.search(condition))
+
+
+def _without_condition(sentence: str) -> str:
+    """Cuts "The maximum is 30 when x = 2" after the 30. A sentence that gives two cases has no single value."""
+    shown = hide_maths(sentence)
+    for found in _VALUE_THEN_CONDITION.finditer(shown):
+        if not _NAMES_A_VARIABLE.match(sentence, found.end()):
+            continue
+        condition = shown[found.end() :]
+        if _has_second_case(condition):
+            return ""
+        if not first_word(_JOINS_CONDITIONS.sub("", condition)):
+            return sentence[: found.start("link")]
+    return sentence

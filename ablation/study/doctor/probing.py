@@ -14,8 +14,8 @@ from ablation.bench.measure import ShortRun, seconds_of
 from ablation.config import Component, RewardConfig, RunConfig
 from ablation.config.options import ForkedOption, UniformOption
 from ablation.errors import Interrupted
+from ablation.gate.reference import shaker, stock_distributions
 from ablation.gate.rollout import SHAKES
-from ablation.gate.stock import shaker, stock_distributions
 from ablation.model.device import peak_memory_mb, pick_device, pick_precision, prepare_process
 from ablation.model.policy import Policy
 from ablation.model.sharding import own_part

@@ -57,8 +57,7 @@ def gate_job(study: Study, job: Job, launched: float) -> None:
 
 
 def timing_job(study: Study, job: Job, launched: float) -> None:
-    from ablation.bench.arms import time_arms
-    from ablation.bench.heads import HeadGoal
+    from ablation.bench.arms import HeadGoal, time_arms
 
     config = job.arm.config
     prepare_process(config.runtime)

@@ -21,8 +21,8 @@ from ablation.study.planning.problems import check_arm, check_training_data, ref
 from ablation.study.planning.rewards import RewardTrials, try_rewards
 from ablation.study.record.plan import Plan, Sizing, group_hashes, hash_arms, with_implementation
 from ablation.study.record.waves import Arm, Wave, implementations, planned_waves, single_wave, trainable
-from ablation.tasks.lengths import CHARACTERS_A_TOKEN, PromptRuler
 from ablation.tasks.prepare import NO_DEV, Splits, prepare_splits
+from ablation.tasks.prompts import CHARACTERS_A_TOKEN, PromptRuler
 
 _FEW_DEV_ITEMS = 32
 _CPU_PARAMETERS = 5e8  # few would train a larger model without a GPU
@@ -94,7 +94,7 @@ def unpriced_draft(request: Request) -> Draft:
         device = placement.choose_device(first, request.slurm)
         model = find_model(first.model, fetch_weights=False)
     except UsageError as error:
-        raise UsageError("\n".join([*problems, str(error)])) from error
+        raise UsageError("\n".join(dict.fromkeys([*problems, *str(error).splitlines()]))) from error
     problems += refused_fast_paths(request.arms, read_architecture(model.folder))
     require(not problems, "\n".join(problems))
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model

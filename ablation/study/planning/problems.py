@@ -13,8 +13,8 @@ from ablation.records import Problem
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm, implementations
 from ablation.tasks.items import listing
-from ablation.tasks.lengths import PromptRuler
 from ablation.tasks.levels import of_levels
+from ablation.tasks.prompts import PromptRuler
 
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
 _LAYER_LISTS = ("layer_types", "layers_block_type", "block_types")

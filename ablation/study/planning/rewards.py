@@ -16,7 +16,7 @@ from ablation.rewards.terms import Encode
 from ablation.storage.schema import digest
 from ablation.study.record.processes import python_command
 from ablation.study.record.waves import Arm
-from ablation.tasks.lengths import CHARACTERS_A_TOKEN
+from ablation.tasks.prompts import CHARACTERS_A_TOKEN
 
 _SHOWN_OUTPUT = 2000
 

@@ -11,7 +11,6 @@ from ablation.errors import OUT_OF_MEMORY, require
 from ablation.gate.results import GateResult
 from ablation.storage.files import is_cut_short
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
-from ablation.study.record.matching import Usual
 from ablation.study.record.plan import PLAN, Job, Plan, with_additions, with_implementation
 from ablation.study.record.results import (
     BASE,
@@ -27,7 +26,7 @@ from ablation.study.record.results import (
     read_record,
     read_whole,
 )
-from ablation.study.record.runs import Run, checkpointed_seconds, summarise_steps
+from ablation.study.record.runs import Run, Usual, checkpointed_seconds, summarise_steps
 from ablation.study.record.scoring_rule import OWN, scoring_rule
 from ablation.study.record.waves import Arm
 

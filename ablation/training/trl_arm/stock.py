@@ -27,9 +27,7 @@ from ablation.model.device import now
 from ablation.model.policy import Policy
 from ablation.records import Completion, Group, Tokens
 from ablation.rollout.generate import LogprobRecorder, stop_criteria
-from ablation.rollout.vllm_engine import start_llm, wake
-from ablation.rollout.vllm_shared import shared_engine
-from ablation.rollout.vllm_stops import stopping_by
+from ablation.rollout.vllm_engine import shared_engine, start_llm, stopping_by, wake
 from ablation.training.trainer import Sampled
 from ablation.training.trl_arm.settings import engine_settings
 

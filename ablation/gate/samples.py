@@ -1,19 +1,23 @@
-"""Tests of whether tokens were really drawn, independently, from the model's distributions.
-
-Each test multiplies, token by token, the likelihood ratio of some wrong sampler to the right one. For a right sampler
-that product has mean 1, so it passes 1 / alpha with probability at most alpha (Ville's inequality). This holds for any
-model, however confident, and for any number of tokens. The functions return its logarithm, averaged over the rivals.
-"""
+"""An engine's samples under the model's own forward pass, and tests of whether they were really drawn from it."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ablation.config import DecodingConfig
+from ablation.gate.reference import largest_error, stock_distributions
+from ablation.model.policy import Policy
+from ablation.records import Completion, Tokens
+
+Sample = tuple[Tokens, Completion]  # with its prompt
+
+_PART_LOGITS = 2**24
 
 # Rivals draw from p^power: a temperature that is too high or too low, up to nearly greedy.
 _POWERS = (0.5, 0.7, 0.85, 1.2, 1.5, 2.0, 4.0, 16.0)
@@ -21,6 +25,55 @@ _POWERS = (0.5, 0.7, 0.85, 1.2, 1.5, 2.0, 4.0, 16.0)
 _HIDDEN_TOP_K = (1, 20, 50)
 # Rivals copy this share of their tokens from earlier samples with the same prefix.
 _COPY_RATES = (0.1, 0.5, 0.9)
+
+
+class Scored:
+    """Token n was drawn from `distributions[rows[n]]`."""
+
+    def __init__(self, policy: Policy, samples: Sequence[Sample], temperature: float) -> None:
+        self._policy, self._temperature = policy, temperature
+        self._sequences = sorted({(prompt, tuple(completion.tokens)) for prompt, completion in samples})
+        # One row for each distinct prefix, which is a prompt, or a shorter prefix's row and a token.
+        row_of: dict[tuple, int] = {}
+        paths: dict[tuple[Tokens, Tokens], list[int]] = {}
+        self._places: list[int] = []
+        place = 0
+        for prompt, tokens in self._sequences:
+            prefix: tuple = (prompt,)
+            path = paths[prompt, tokens] = []
+            for token in tokens:
+                if prefix not in row_of:
+                    row_of[prefix] = len(row_of)
+                    self._places.append(place)
+                path.append(row_of[prefix])
+                prefix, place = (path[-1], token), place + 1
+        cells = [
+            cell for prompt, row in samples for cell in zip(paths[prompt, tuple(row.tokens)], row.tokens, strict=True)
+        ]
+        self.rows, self.tokens = torch.tensor(cells, device=policy.device).T
+        self.distributions = self._distributions(torch.float32)
+        self.drawn = self.distributions[self.rows, self.tokens]
+        reported = [logprob for _, completion in samples for logprob in completion.logprobs]
+        self.reported = torch.tensor(reported, device=policy.device)
+
+    @cached_property
+    def trainer_error(self) -> float:
+        """The largest error of these tokens' log-probs in the run's precision. In fp32 the floor stands for it."""
+        if self._policy.precision == torch.float32:
+            return 0.0
+        return largest_error(self._distributions(self._policy.precision)[self.rows, self.tokens], self.drawn)
+
+    def _distributions(self, dtype: torch.dtype) -> Tensor:
+        # Prompt by prompt, which spares the padding.
+        parts = [list(rows) for _, rows in groupby(self._sequences, key=lambda sequence: sequence[0])]
+        scores = [stock_distributions(self._policy, rows, self._temperature, dtype) for rows in parts]
+        return torch.cat(scores)[self._places]
+
+
+def scored_in_parts(policy: Policy, samples: Sequence[Sample], temperature: float) -> Iterator[Scored]:
+    longest = max(len(completion.tokens) for _, completion in samples)
+    size = max(1, _PART_LOGITS // (longest * policy.architecture.vocab_size))
+    return (Scored(policy, samples[start : start + size], temperature) for start in range(0, len(samples), size))
 
 
 class Support(NamedTuple):

@@ -1,1 +1,0 @@
-"""Text as a terminal shows it and as a command line gives it."""
