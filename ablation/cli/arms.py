@@ -36,7 +36,7 @@ _SETTING_KEYS = (*FROZEN_GROUPS, "runtime", "budget.steps", "budget.run_hours")
 
 
 def read_request(overrides: Sequence[str], config_dir: str | None) -> Request:
-    return _request_of(last_of_each_key(_with_sweeper_params(overrides, config_dir)), overrides, config_dir)
+    return _request_of(last_of_each_key(with_sweeper_params(overrides, config_dir)), overrides, config_dir)
 
 
 def _request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir: str | None) -> Request:
@@ -86,7 +86,7 @@ def _request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir
     )
 
 
-def _with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
+def with_sweeper_params(overrides: Sequence[str], config_dir: str | None) -> list[str]:
     """`overrides` after those of `hydra.sweeper.params`, over which they win as in any Hydra application."""
     sweeper = compose_with_hydra(first_values(overrides, config_dir), config_dir).hydra.sweeper
     params = sweeper.get("params") or {}
@@ -333,7 +333,7 @@ def _slurm_keys(composed: DictConfig, given: set[str]) -> dict[str, Any] | None:
 
 def read_requests(overrides: Sequence[str], config_dir: str | None) -> dict[str, Request]:
     """By the name of each setting. Without a swept frozen key there is one, with the name ""."""
-    parsed = last_of_each_key(_with_sweeper_params(overrides, config_dir))
+    parsed = last_of_each_key(with_sweeper_params(overrides, config_dir))
     swept = [each for each in parsed if each.is_sweep_override() and _is_frozen(each.key_or_group)]
     if not swept:
         return {"": _request_of(parsed, overrides, config_dir)}

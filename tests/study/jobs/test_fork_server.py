@@ -163,7 +163,7 @@ def test_the_servers_start_is_charged_and_spares_the_allowance(rehearse, serve, 
 
 
 def test_the_real_server_has_the_libraries_and_none_of_the_users_code(rehearse):
-    own = str(Path(__file__).parent / "own_options")
+    own = str(Path(__file__).parents[1] / "own_options")
     play = rehearse("trainer=native,trl", "model.lora.rank=2", "sampling=uniform,scripted", config_dir=own)
     program = (
         "import pathlib, sys; from ablation.study.jobs import fork_server\n"

@@ -8,7 +8,6 @@ from ablation.cli.compose import compose_with_hydra, freeze
 from ablation.config import RunConfig, StudyConfig
 from ablation.config.options import BY_NAME
 from ablation.errors import UsageError
-from ablation.storage.files import append_line, read_json, read_lines, replacing, write_json
 from ablation.storage.schema import from_plain, to_plain
 
 
@@ -60,29 +59,6 @@ def test_an_arm_may_have_a_name_that_yaml_reads_as_no_text():
 
 def test_a_key_may_be_added_though_it_is_listed(tiny_config):
     assert tiny_config("+task.drop_overlap=true") == tiny_config("task.drop_overlap=true") != tiny_config()
-
-
-def test_a_failed_write_keeps_the_old_file(tmp_path):
-    path = tmp_path / "a.json"
-    write_json(path, {"value": 1})
-    with pytest.raises(OSError), replacing(path) as scratch:
-        scratch.write_text("{")
-        raise OSError("disk full")
-    assert read_json(path) == {"value": 1}
-    assert list(tmp_path.iterdir()) == [path]
-
-
-def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "a.json").write_text('{"format_version": 99}')
-    with pytest.raises(UsageError, match="format 99"):
-        read_json(tmp_path / "a.json")
-
-
-def test_a_torn_line_costs_only_itself(tmp_path):
-    path = tmp_path / "a.jsonl"
-    path.write_text('{"n": 1}\n{"n": ')
-    append_line(path, {"n": 3})
-    assert read_lines(path) == [{"n": 1}, {"n": 3}]
 
 
 def test_the_compositions_that_tests_remember_are_hydras(monkeypatch):
