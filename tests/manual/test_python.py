@@ -80,7 +80,7 @@ def test_a_batch_of_ones_own_is_read_by_the_gate(head, tmp_path):
 
 
 def test_each_entry_point_has_the_arguments_that_are_shown():
-    shown = re.findall(r"^([\w.]+)(\(.*?\))", blocks("architecture.md", "python")[0], re.DOTALL | re.MULTILINE)
+    shown = re.findall(r"^([\w.]+)(\(.*?\))", blocks("developing.md", "python")[0], re.DOTALL | re.MULTILINE)
     assert len(shown) == 7
     for name, parameters in shown:
         exec(f"def written{parameters}: ...", scope := {})
