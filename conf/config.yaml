@@ -1,4 +1,4 @@
-# Each key and its default is a field in ablation/config/, and reaches Hydra as `shipped.*`. `ablate --cfg job` lists them.
+# A key that no file here sets has its default in ablation/config/, which gives Hydra `shipped.*`. `ablate --cfg job` lists all.
 defaults:
   - shipped.keys
   - _self_

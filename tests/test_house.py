@@ -21,7 +21,7 @@ NODES = [
 
 def test_the_root_holds_only_the_shared_vocabulary_and_the_runner():
     modules = {path.stem for path in (ROOT / "ablation").glob("*.py")}
-    assert modules == {"__init__", "errors", "metrics", "records", "runner"}
+    assert modules == {"__init__", "errors", "metrics", "records", "runner", "text"}
 
 
 def test_no_public_class_name_has_two_meanings():

@@ -42,10 +42,16 @@ def _built(kind: Any, value: Any) -> Any:
 
 
 def option_keys(group: str, name: str) -> dict[str, Any]:
-    """What a shipped option's own file sets, for callers without Hydra. Interpolations stay as they are."""
+    """What a shipped option's file sets or inherits, for callers without Hydra. Interpolations stay as they are."""
     keys = yaml.safe_load((_folder() / group / f"{name}.yaml").read_text()) or {}
-    keys.pop("defaults", None)
-    return (_option(option) if (option := BY_NAME.get(f"{group}/{name}")) else {}) | keys
+    inherited = _option(option) if (option := BY_NAME.get(f"{group}/{name}")) else {}
+    for parent in keys.pop("defaults", ()):
+        inherited |= option_keys(group, parent) if parent in option_names(group) else {}
+    return inherited | keys
+
+
+def option_names(group: str) -> list[str]:
+    return sorted(path.stem for path in (_folder() / group).glob("*.yaml"))
 
 
 def _folder() -> Path:

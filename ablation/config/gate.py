@@ -38,7 +38,7 @@ class GateConfig:
     samples: int
     batches: tuple[str, ...]
     groups: str | None
-    run_sizes: bool = field(default=True, metadata=UNLISTED)  # for plans from before this key
+    run_sizes: bool = field(default=True, metadata=UNLISTED)
 
     def __post_init__(self) -> None:
         require(self.precisions, "gate.precisions is empty, so nothing would be checked. Name fp32, bf16 or fp16.")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.resources import files
 from typing import Any, Literal, Self
 
 from ablation.config.component import Component
@@ -66,11 +65,6 @@ class ObjectiveConfig(Component):
         at_least(0, objective__epsilon=self.epsilon, objective__epsilon_high=self.epsilon_high)
         at_least(0, objective__beta=self.beta)
         at_least(1, objective__iterations=self.iterations, objective__importance_cap=self.importance_cap)
-
-
-def shipped_objectives() -> list[str]:
-    names = (file.name for file in (files("ablation.conf") / "objective").iterdir())
-    return sorted(name.removesuffix(".yaml") for name in names if name.endswith(".yaml"))
 
 
 def _resolved(value: Any, surrogate: str) -> Any:

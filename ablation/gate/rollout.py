@@ -254,7 +254,10 @@ def gap_check(case: str, scored: Scored, config: GateConfig, precision: str, at_
 def _likely_stops(
     policy: Policy, decoding: DecodingConfig, prompts: Sequence[Tokens], samples: int, seed: int
 ) -> tuple[str, ...]:
-    """Read off trial samples. Each begins and ends inside a token where it can, so its own encoding is not drawn."""
+    """Stop strings that the model will soon write across several tokens. A study's own never fire in short samples.
+
+    They are read off trial samples. Each begins and ends inside a token where it can, so its own encoding is not drawn.
+    """
     texts, ending = policy.token_texts, policy.stop_tokens(decoding)
     groups = _trial_engine(policy, decoding, seed).sample(prompts, samples, seed)
 

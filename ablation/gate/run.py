@@ -18,7 +18,7 @@ from ablation.gate.kernel_cases import STAND_IN_HEAD, head_shape
 from ablation.gate.results import GROUPS, SHARDING, Check, GateResult
 from ablation.gate.rollout import RolloutGate
 from ablation.gate.sizes import (
-    LAYERS,
+    FIRST_LAYERS,
     STOP_STRING,
     RandomRows,
     Reach,
@@ -69,7 +69,7 @@ def check_option(
         torch.cuda.empty_cache()
     with first_layers(config, folder) as shallow:
         result = _check(group, shallow, data, folder, other_runs)
-    return replace(result, notes=(f"It ran on the model's first {LAYERS} layers, as {reason}.", *result.notes))
+    return replace(result, notes=(f"It ran on the model's first {FIRST_LAYERS} layers, as {reason}.", *result.notes))
 
 
 def _check(group: str, config: RunConfig, data: Path, folder: Path, other_runs: Sequence[RunConfig]) -> GateResult:

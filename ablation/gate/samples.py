@@ -1,4 +1,9 @@
-"""An engine's samples under the model's own forward pass, and tests of whether they were really drawn from it."""
+"""An engine's samples under the model's own forward pass, and tests of whether they were really drawn from it.
+
+Each test multiplies, token by token, the likelihood ratio of some wrong sampler, a rival, to the right one. For a right
+sampler that product has mean 1, so it passes 1 / alpha with probability at most alpha (Ville's inequality). This holds
+for any model, however confident, and for any number of tokens. A test returns its logarithm, averaged over the rivals.
+"""
 
 import math
 from collections import Counter, defaultdict

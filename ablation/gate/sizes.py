@@ -33,7 +33,7 @@ _INNER_WIDTH = 64
 _VOCABULARY = (256, 8192)  # the least and the most
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
 
-LAYERS = 2
+FIRST_LAYERS = 2
 
 _MEASURED_PROMPTS = 256  # those with the most characters
 _REAL_PROMPT_TOKENS = 256  # the rest of a longer prompt is left to the miniature
@@ -105,13 +105,19 @@ def spread_ids(vocabulary: int, count: int) -> torch.Tensor:
 
 @contextmanager
 def miniature(config: RunConfig, architecture: Any, reach: Reach) -> Iterator[tuple[RunConfig, Policy] | None]:
-    """It is saved in a folder, for engines and trainers that load their own copy. None if it cannot be built."""
+    """The configured architecture with few layers and few tokens, on which long and many rows cost little.
+
+    It keeps the width, the heads, the positions and the attention windows, since faults of length hide there. It is
+    saved in a folder, for engines and trainers that load their own copy. None if it cannot be built.
+    """
     with TemporaryDirectory() as folder:
         model = replace(config.model, name=folder, revision=None)
         config = replace(config, model=model, decoding=replace(config.decoding, stop=()))
         try:
             # With so many tokens to draw from, most samples reach the limit before they draw the one that stops.
-            _save(architecture, min(max(_VOCABULARY[0], 2 * config.decoding.max_tokens), _VOCABULARY[1]), folder)
+            _save_miniature(
+                architecture, min(max(_VOCABULARY[0], 2 * config.decoding.max_tokens), _VOCABULARY[1]), folder
+            )
             built = config, load_policy(model, config.runtime, config.seed)
         except Exception as error:  # each architecture has rules of its own for its config
             reach.note(f"Long rows and large batches were not checked: no small copy of this model loads ({error!r}).")
@@ -119,7 +125,7 @@ def miniature(config: RunConfig, architecture: Any, reach: Reach) -> Iterator[tu
         yield built
 
 
-def _save(architecture: Any, vocabulary: int, folder: str) -> None:
+def _save_miniature(architecture: Any, vocabulary: int, folder: str) -> None:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(_shrunk(architecture, vocabulary), dtype=torch.float32)
@@ -164,7 +170,11 @@ def _shrunk(architecture: Any, vocabulary: int) -> Any:
 
 @contextmanager
 def first_layers(config: RunConfig, folder: Path) -> Iterator[RunConfig]:
-    """It is saved under `folder` for the while, where every rank and any engine can load it."""
+    """The configured model with its first layers alone, for a gate that has no room for all of them.
+
+    It keeps the real embedding, head, width and weights. No option that the gate judges treats later layers otherwise.
+    It is saved under `folder` for the while, where every rank and any engine can load it.
+    """
     ranks = Ranks.current()
     folder.mkdir(parents=True, exist_ok=True)
     with TemporaryDirectory(prefix=".first-layers-", dir=folder) as own:
@@ -176,7 +186,7 @@ def first_layers(config: RunConfig, folder: Path) -> Iterator[RunConfig]:
 def _save_first_layers(config: RunConfig, folder: str) -> str:
     base = unstack(config.model).base
     whole = AutoConfig.from_pretrained(location(base), revision=base.revision).get_text_config()
-    architecture = type(whole).from_dict(_few_layers(whole, range(min(LAYERS, whole.num_hidden_layers))))
+    architecture = type(whole).from_dict(_few_layers(whole, range(min(FIRST_LAYERS, whole.num_hidden_layers))))
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it lists each weight that is left out
     try:

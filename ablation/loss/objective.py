@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from ablation.config import ObjectiveConfig
-from ablation.config.defaults import option_keys
-from ablation.config.objective import shipped_objectives
+from ablation.config.defaults import option_keys, option_names
 from ablation.errors import UsageError, require, suggest
 from ablation.loss.batch import LossBatch
 from ablation_kernels.transfers import on_host, upload
@@ -46,7 +45,7 @@ class Objective:
         try:
             config = ObjectiveConfig.of_file(name, _file_of("objective", name), settings)
         except OSError:
-            raise UsageError(f"There is no objective '{name}'. {suggest(name, shipped_objectives())}") from None
+            raise UsageError(f"There is no objective '{name}'. {suggest(name, option_names('objective'))}") from None
         return cls(config) if config.is_shipped else config.build(config)
 
     def advantages(self, rewards: Tensor) -> Tensor:

@@ -26,6 +26,12 @@ from ablation_kernels import Head
 
 
 class SlotCache:
+    """Keys and values in fixed slots, one for each distinct prefix being decoded.
+
+    A token is written in place. A slot is copied only when its samples part ways, or to close the gap that a finished
+    one leaves, so that the live slots are always the first ones.
+    """
+
     def __init__(self, slots: int, length: int, device: torch.device) -> None:
         self._slots, self._length, self._device = slots, length, device
         self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, length, D]

@@ -1,4 +1,7 @@
-"""One token for every row, with the same operations on the same buffers each time, so that it runs as a CUDA graph."""
+"""One token for every row, with the same operations on the same buffers each time, and no question to the device.
+
+That is what a CUDA graph needs. A row that has finished stays where it is and computes its last token again.
+"""
 
 import logging
 import warnings
@@ -171,6 +174,12 @@ def capture_failure(policy: Policy) -> str | None:
 
 
 class StepGraphs:
+    """Runs the fixed step as CUDA graphs, one for each window, and as it is wherever that cannot be trusted.
+
+    A graph keeps addresses, not tensors. These live for one rollout, inside which the cache, the weights and their
+    low-precision copies all stay where they are. So no graph meets changed weights, and an update has all the memory.
+    """
+
     def __init__(self, step: FixedStep, capture: bool) -> None:
         self._step, policy = step, step.policy
         # A sharded layer gathers its weights, at a new address, each time that it is called.

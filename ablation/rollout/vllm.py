@@ -86,7 +86,10 @@ def gap_bound(policy: Policy, decoding: DecodingConfig, options: VllmOption) -> 
 
 
 class VllmEvaluation(Rollout):
-    """Under sharding every rank must call it, also one without prompts."""
+    """No gate or training step checks this engine, so it checks itself against the policy.
+
+    Under sharding every rank must call it, also one without prompts.
+    """
 
     has_own_weights = True
 

@@ -204,7 +204,10 @@ def _account_for_sleep(llm: Any, device: torch.device) -> None:
 
 
 class SharedEngine:
-    """It starts when it is first used, so whichever of training and evaluation needs it first pays for that."""
+    """Under `eval.engine=vllm`, the one engine that a run samples and is evaluated with. A GPU has room for no second.
+
+    It starts when it is first used, so whichever of training and evaluation needs it first pays for that.
+    """
 
     def __init__(self, config: RunConfig, policy: Policy) -> None:
         self.config, self.policy = config, policy
@@ -267,7 +270,10 @@ def release_engine() -> None:
 
 @contextmanager
 def stopping_by(rule: StopRule) -> Iterator[None]:
-    """For the requests that run inside it. The scheduler is in this process, and asks after each new token."""
+    """Makes vLLM's scheduler, which is in this process, end the requests inside it by the rule of the other engines.
+
+    vLLM's own stop strings are matched by its detokenizer, which reads on from the prompt, which is another rule.
+    """
     if rule.transitions is None:  # the requests' `stop_token_ids` are the whole rule
         yield
         return

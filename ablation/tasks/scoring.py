@@ -32,7 +32,7 @@ FORMS = (
     ("Answer: ", ""),
     ("The answer is ", "."),
 )
-_ROWS = 3
+_ROWS_FOR_THE_FORM = 3
 
 Form = tuple[str, str]
 
@@ -181,5 +181,5 @@ def stated(answer: str, form: Form) -> str:
 
 def accepted_form(problems: Sequence[Problem], is_right: Callable[[Problem, str], bool]) -> Form | None:
     """The first in which a reference is judged right. There is none if references are no answers, as Countdown's."""
-    answered = [problem for problem in problems[:_ROWS] if problem.answer]
+    answered = [problem for problem in problems[:_ROWS_FOR_THE_FORM] if problem.answer]
     return next((form for form in FORMS if any(is_right(each, stated(each.answer, form)) for each in answered)), None)

@@ -13,6 +13,7 @@ from ablation.config.options import NativeOption
 ROOT = Path(__file__).parents[2]
 # What the reference GPU image lacks, or may lack. There the project is not installed either.
 ABSENT = ["hydra", "omegaconf", "trl", "datasets", "rich", "psutil", "math_verify", "scipy", "vllm", "ablation.conf"]
+ABSENT += ["pydantic", "pydantic_core", "chardet"]
 SCRIPT = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({ABSENT}))

@@ -6,6 +6,7 @@ import pytest
 
 from ablation.cli.compose import compose_with_hydra, freeze
 from ablation.config import RunConfig, StudyConfig
+from ablation.config.defaults import option_keys
 from ablation.config.options import BY_NAME
 from ablation.errors import UsageError
 from ablation.storage.schema import from_plain, to_plain
@@ -55,6 +56,14 @@ def test_a_shipped_option_is_stored_by_its_name_and_its_code_takes_its_keys(name
 
 def test_an_arm_may_have_a_name_that_yaml_reads_as_no_text():
     assert list(from_plain(StudyConfig, {"stage2": {1: [], False: []}}).stage2) == ["1", "False"]
+
+
+def test_an_option_that_inherits_another_reads_alike_without_hydra():
+    assert option_keys("verifier", "random") == {
+        "_target_": "ablation_verifiers.MathVerifier",
+        "seconds": 0.7,
+        "random_reward": 0.5,
+    }
 
 
 def test_a_key_may_be_added_though_it_is_listed(tiny_config):

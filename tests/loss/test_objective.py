@@ -6,7 +6,7 @@ import torch
 
 import ablation
 from ablation.config import ObjectiveConfig
-from ablation.config.objective import shipped_objectives
+from ablation.config.defaults import option_names
 from ablation.errors import UsageError
 from ablation.loss.objective import Objective, TokenLoss
 
@@ -61,7 +61,7 @@ def test_padding_changes_nothing(junk):
     assert torch.equal(dirty[1], clean[1])
 
 
-@pytest.mark.parametrize("objective", shipped_objectives())
+@pytest.mark.parametrize("objective", option_names("objective"))
 def test_every_row_masked(objective):
     loss, gradient = loss_and_gradient(-torch.ones(2, 3), mask=torch.zeros(2, 3), objective=objective)
     assert loss == 0
@@ -77,7 +77,7 @@ def test_importance_correction_is_capped():
     torch.testing.assert_close(gradient, torch.tensor([-1.5, 2, 0.5, 1]) / 4)
 
 
-@pytest.mark.parametrize("name", shipped_objectives())
+@pytest.mark.parametrize("name", option_names("objective"))
 def test_named_objectives_are_the_config_options(tiny_config, name):
     assert tiny_config(f"objective={name}").objective == Objective.named(name).config
 
