@@ -2,13 +2,13 @@
 
 import inspect
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pkgutil import resolve_name
 from typing import Any, Self
 
 from ablation.config.options import BY_NAME, BY_TARGET, UNLISTED, Option
-from ablation.errors import UsageError, suggest
+from ablation.errors import UsageError
 from ablation.storage.migrations import SHADOWED
 
 
@@ -44,15 +44,6 @@ class Component:
         usual = type(self)(target="")
         shared = (each.name for each in fields(self)[len(fields(Component)) :])
         return [key for key in shared if getattr(self, key) != getattr(usual, key)]
-
-    def unknown_keys(self, group: str, taken: Iterable[str]) -> list[str]:
-        """A sentence for each of its keys that is not `taken` by its target."""
-        known = {*taken, *(each.name for each in fields(self)[len(fields(Component)) :])}
-        return [
-            f"{group}={self.name} has no key '{group}.{key}'. {suggest(key, known) if known else 'It takes none.'}"
-            for key in self.options
-            if key not in known
-        ]
 
     def as_stored(self, plain: dict[str, Any]) -> dict[str, Any]:
         """All its keys side by side, as in a config file. A shipped target goes by its name."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from ablation.errors import require
+from ablation.errors import require, suggest
 
 if TYPE_CHECKING:
     from ablation.config.run import DecodingConfig, RunConfig
@@ -138,6 +138,8 @@ class VllmOption(Option):
         require(factor is None or 0 < factor < math.inf, f"rollout.gap_factor must be above 0, not {factor}.")
 
     def check(self, config: "RunConfig") -> None:
+        for key in config.rollout.options:  # which no constructor's signature refuses
+            require(key in self.key_names(), f"There is no key 'rollout.{key}'. {suggest(key, self.key_names())}")
         if not config.trainer.option.has_own_parts:
             self.logprobs_mode(config.decoding)
         self.require_installed("rollout=vllm", "rollout=forked")

@@ -37,9 +37,7 @@ def check_runnable(config: RunConfig) -> None:
             f"model.name={config.model.name} is a LoRA adapter, and merging it would take the whole model on one "
             "device. Under runtime.sharding=fsdp, merge it first, and name the merged model.",
         )
-    for group, part in (pair for pair in config.components() if pair[1].is_shipped):
-        unknown = part.unknown_keys(group, part.option.key_names())
-        require(not unknown, "\n".join(unknown))
+    for _, part in config.components():
         part.option.of(part.options).check(config)
 
 

@@ -94,7 +94,7 @@ def unpriced_draft(request: Request) -> Draft:
         device = placement.choose_device(first, request.slurm)
         model = find_model(first.model, fetch_weights=False)
     except UsageError as error:
-        raise UsageError("\n".join(dict.fromkeys([*problems, *str(error).splitlines()]))) from error
+        raise UsageError("\n".join([*problems, str(error)])) from error
     problems += refused_fast_paths(request.arms, read_architecture(model.folder))
     require(not problems, "\n".join(problems))
     save_model = request.single if first.runtime.save_model is None else first.runtime.save_model

@@ -63,13 +63,9 @@ def unknown_keys(arms: Sequence[Arm]) -> list[str]:
         for group, part in config.components():
             if not part.options:
                 continue
-            if part.is_shipped:
-                own = [each.name for each in fields(part.option)]
-            elif (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is not None:
-                own = taken[_GIVEN.get(group, 0) :]
-            else:
+            if (taken := keywords(part.target, (part.import_path,) if part.import_path else ())) is None:
                 continue
-            known = {*own, *(key for key in to_plain(part) if key not in part.options)}
+            known = {*taken[_GIVEN.get(group, 0) :], *(key for key in to_plain(part) if key not in part.options)}
             known -= {"_target_", "name", "import_path"}
             found += [
                 f"{group}={part.name} has no key '{group}.{key}'. {suggest(key, known) if known else 'It takes none.'}"
