@@ -152,9 +152,8 @@ def time_arms(
     policy.stays_still = True
     configs = {arm: for_timing(config) for arm, config in configs.items()}
     rollouts = _shared_phases({arm: _for_sampling(config) for arm, config in configs.items()}, _rollout_parts)
-    updates = _shared_phases(
-        {arm: replace(c, rollout=Component.shipped(TransformersOption)) for arm, c in configs.items()}, _update_parts
-    )
+    idle = Component.shipped(TransformersOption)  # an update needs no engine, and this one costs nothing to start
+    updates = _shared_phases({arm: replace(config, rollout=idle) for arm, config in configs.items()}, _update_parts)
     base = next(iter(configs.values()))
     workloads = draw_task(base, policy, read_train(data), repeats)
     batches = _measure(base, policy, workloads, _distinct(rollouts), _distinct(updates))
@@ -249,11 +248,11 @@ def _for_sampling(config: RunConfig) -> RunConfig:
 
 
 def _rollout_parts(config: RunConfig) -> list[object]:
-    return ["trl", config.rollout if config.vllm else None] if config.trainer.option.has_own_parts else [config.rollout]
+    return [config.trainer.option.has_own_parts, config.as_run().rollout]
 
 
 def _update_parts(config: RunConfig) -> list[object]:
-    return [config.trainer, config.update, None if config.trainer.option.has_own_parts else config.kernel]
+    return [config.trainer, config.update, config.as_run().kernel]
 
 
 def _shared_phases(configs: dict[str, RunConfig], parts: Callable[[RunConfig], list[object]]) -> dict[str, _Phase]:

@@ -81,15 +81,14 @@ class Contender:
         if self.policy.device.type != "cpu" or self.config.vllm:
             self._rehearse(prompts, rollout, update)
             return
+        trainer = self.config.trainer
         # Nothing on a CPU depends on the shapes, and a whole step can take minutes there.
         config = replace(
             self.config,
             decoding=replace(self.config.decoding, max_tokens=2),
             sampling=replace(self.config.sampling, prompts_per_step=1, group_size=2),
             objective=replace(self.config.objective, minibatches=1),
-            trainer=replace(self.config.trainer, options={})
-            if self.config.trainer.option.has_own_parts
-            else self.config.trainer,
+            trainer=replace(trainer, options={}) if trainer.is_shipped else trainer,
         )
         with closing(Contender(config, self.policy, self.optimizer, 2)) as miniature:
             miniature._rehearse([prompts[0][:2]], rollout, update)

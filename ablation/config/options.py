@@ -31,6 +31,7 @@ class Option:
     # Of an update or an engine.
     shares_prefixes: ClassVar[bool | None] = None
     token_budgets: ClassVar[dict[str, int]] = {"cpu": 1024, "cuda": 4096}  # of a micro-batch, by default
+    cpu_cost: ClassVar[float] = 1.0  # of a token in its update, over that in ours
     has_own_weights: ClassVar[bool | None] = None  # and so may drift from the trainer
     # Of a trainer.
     is_native: ClassVar[bool] = False  # the loop that all others are gated against, and the only one that shards
@@ -180,6 +181,7 @@ class TrlOption(Option):
 
     name, target, has_own_parts = "trainer/trl", "ablation.training.trl_arm.trainer.TrlTrainer", True
     logits, shares_prefixes, has_own_weights = "tiles", False, False
+    cpu_cost = 1.8  # of its update over the dense one, since its head covers the prompts there
     token_budgets: ClassVar[dict[str, int]] = {"cpu": 1400, "cuda": 8192}
     # The keys of stage 2 that it can express. It refuses any other that is not at its default.
     expresses: ClassVar[dict[str, tuple[str, ...]]] = {

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ablation.config import Component, DecodingConfig, RewardConfig, RunConfig
-from ablation.config.options import TransformersOption, UniformOption
+from ablation.config.options import TransformersOption, TrlOption, UniformOption
 from ablation.gate.reference import norm, restored_weights
 from ablation.gate.results import Check
 from ablation.model.policy import Policy
@@ -84,9 +84,7 @@ def gradients(
         optimizer=replace(config.optimizer, max_grad_norm=torch.finfo(torch.float32).max),
         runtime=replace(config.runtime, devices=1, nodes=1),
     )
-    if (
-        config.trainer.option.has_own_parts
-    ):  # at least two micro-batches, so that TRL's accumulation is part of the check
+    if config.trainer.option is TrlOption:  # at least two micro-batches, so that its accumulation is checked too
         rows = math.gcd(config.trainer.options.get("micro_batch") or 0, sampling.group_size)
         config = replace(config, trainer=replace(config.trainer, options={"micro_batch": rows}))
     with restored_weights(policy) as shake:

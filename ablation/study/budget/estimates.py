@@ -18,7 +18,6 @@ USEFUL_STEPS = 3
 _SHORT_COMPLETION = 16  # tokens, when the end of a line ends it
 _ROLLOUT_SHARE = 0.3  # of the work on a token
 _PLAIN_COST = 2.0  # of a row that is computed whole: padded, and never skipped
-_TRL_CPU_COST = 1.8  # of its update over the dense one, since its head covers the prompts there
 _CURVE_COPYING = 1e-8  # seconds a parameter, for the handful of copies of the weights that a curve takes
 _KEEPING = 1e-8  # seconds a parameter, to store the trained weights before they are evaluated
 _HEAD_TIMING_STEPS = 4  # what timing a kernel by itself usually costs, in whole steps
@@ -124,8 +123,7 @@ def _step_tokens(config: RunConfig, device: str, shared: float, plain: float, ra
     """A step's work, from that of one which computes each prompt once, and of one which computes every row whole."""
     run = config.as_run()
     rollout, update = (plain if part.option.shares_prefixes is False else shared for part in (run.rollout, run.update))
-    if run.trainer.option.has_own_parts and device == "cpu":
-        update *= _TRL_CPU_COST
+    update *= run.update.option.cpu_cost if device == "cpu" else 1
     # Every minibatch but the first is scored once more, at a third of an update's cost.
     update *= config.objective.iterations + (1 - 1 / config.objective.minibatches) / 3
     prompts = config.sampling.prompts_per_step

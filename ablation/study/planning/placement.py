@@ -195,9 +195,9 @@ def _neutral_remedies(plan: Plan) -> list[_Remedy]:
 
 
 def _sharding_remedies(plan: Plan) -> list[_Remedy]:
-    """On a CPU the ranks share one memory, and TRL's trainer is not sharded."""
+    """On a CPU the ranks share one memory, and only the native trainer is sharded."""
     runtime = plan.config.runtime
-    if plan.device == "cpu" or any(arm.config.trainer.option.has_own_parts for arm in plan.arms):
+    if plan.device == "cpu" or not all(arm.config.trainer.option.is_native for arm in plan.arms):
         return []
     counts = sorted(count for count in {runtime.devices, *_SHARD_COUNTS} if count >= runtime.devices)
     return [_setting("runtime", devices=count, sharding="fsdp") for count in counts if count * runtime.nodes > 1]
