@@ -8,7 +8,8 @@ from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
-from ablation.errors import require, suggest
+from ablation.errors import at_least, require
+from ablation.storage.schema import from_plain
 
 if TYPE_CHECKING:
     from ablation.config.run import DecodingConfig, RunConfig
@@ -55,11 +56,6 @@ class Option:
         )
 
 
-def _within(key: str, value: float | None, low: float, high: float = math.inf) -> None:
-    bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-    require(value is None or low <= value <= high, f"{key} must be {bounds}, not {value}.")
-
-
 class ReferenceOption(Option):
     name, target, logits = "kernel/reference", "ablation_kernels.ReferenceKernel", "whole"
 
@@ -71,7 +67,7 @@ class FusedOption(Option):
     chunk_rows: int | None = None  # the most hidden states whose logits exist at once; null chooses by the device
 
     def __post_init__(self) -> None:
-        _within("kernel.chunk_rows", self.chunk_rows, 1)
+        at_least(1, kernel__chunk_rows=self.chunk_rows)
 
 
 class TritonOption(FusedOption):
@@ -85,7 +81,7 @@ class TrlKernelOption(Option):
     chunk_size: int = 32768  # of the vocabulary
 
     def __post_init__(self) -> None:
-        _within("kernel.chunk_size", self.chunk_size, 1)
+        at_least(1, kernel__chunk_size=self.chunk_size)
 
 
 class DenseOption(Option):
@@ -104,7 +100,7 @@ class TransformersOption(Option):
     max_rows: int = 256  # decoded at once
 
     def __post_init__(self) -> None:
-        _within("rollout.max_rows", self.max_rows, 1)
+        at_least(1, rollout__max_rows=self.max_rows)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,11 +135,15 @@ class VllmOption(Option):
         require(factor is None or 0 < factor < math.inf, f"rollout.gap_factor must be above 0, not {factor}.")
 
     def check(self, config: "RunConfig") -> None:
-        for key in config.rollout.options:  # which no constructor's signature refuses
-            require(key in self.key_names(), f"There is no key 'rollout.{key}'. {suggest(key, self.key_names())}")
+        self.read(config.rollout.options)
         if not config.trainer.option.has_own_parts:
             self.logprobs_mode(config.decoding)
         self.require_installed("rollout=vllm", "rollout=forked")
+
+    @classmethod
+    def read(cls, keys: dict[str, Any]) -> Self:
+        """It refuses any other key, which the engine's `**options` would let pass."""
+        return from_plain(cls, keys, "rollout")
 
     @staticmethod
     def require_installed(choice: str, instead: str) -> None:
@@ -249,7 +249,7 @@ class RefillOption(Option):
     rounds: int = 3
 
     def __post_init__(self) -> None:
-        _within("sampling.rounds", self.rounds, 0)
+        at_least(0, sampling__rounds=self.rounds)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -262,10 +262,10 @@ class CurriculumOption(Option):
     cost_weight: float = 1.0
 
     def __post_init__(self) -> None:
-        _within("sampling.candidates", self.candidates, 1, 1000)
-        _within("sampling.explore", self.explore, 0, 1)
-        _within("sampling.half_life", self.half_life, 0.1, 10**6)
-        _within("sampling.cost_weight", self.cost_weight, 0, 10)
+        bounds = {"candidates": (1, 1000), "explore": (0, 1), "half_life": (0.1, 10**6), "cost_weight": (0, 10)}
+        for key, (low, high) in bounds.items():
+            value = getattr(self, key)
+            require(low <= value <= high, f"sampling.{key} must be from {low} to {high}, not {value}.")
 
 
 class NoTrackerOption(Option):

@@ -25,7 +25,7 @@ class VllmRollout(Rollout):
 
     def __init__(self, policy: Policy, decoding: DecodingConfig, seed: int, **options: Any) -> None:
         super().__init__(policy, decoding, seed)
-        settings = VllmOption.of(options)
+        settings = VllmOption.read(options)
         self.gap_bound = gap_bound(policy, decoding, settings)
         own = {
             "logprobs_mode": VllmOption.logprobs_mode(decoding),

@@ -215,8 +215,8 @@ class SharedEngine:
     @cached_property
     def engine(self) -> VllmEngine:
         config, policy = self.config, self.policy
-        training, samples = config.for_training().decoding, config.vllm
-        options = samples or self._options_for_evaluation()
+        training, samples = config.for_training().decoding, config.vllm is not None
+        options = config.vllm or self._options_for_evaluation()
         longest = max(config.decoding.max_tokens, training.max_tokens if samples else 0)
         arguments = engine_arguments(policy, replace(training, max_tokens=longest), config.seed, options)
         if samples and config.trainer.option.has_own_parts:  # TRL wakes it only if it can really sleep
@@ -272,7 +272,7 @@ def release_engine() -> None:
 def stopping_by(rule: StopRule) -> Iterator[None]:
     """Makes vLLM's scheduler, which is in this process, end the requests inside it by the rule of the other engines.
 
-    vLLM's own stop strings are matched by its detokenizer, which reads on from the prompt, which is another rule.
+    vLLM's own stop strings are matched by its detokenizer, which reads on from the prompt: another rule.
     """
     if rule.transitions is None:  # the requests' `stop_token_ids` are the whole rule
         yield

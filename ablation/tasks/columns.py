@@ -224,7 +224,7 @@ def unseen_columns(rows: Sequence[tuple[Item, Mapping[str, Any]]], used: Collect
 def require_harmless(
     unseen: dict[str, list[Any]], rows: Sequence[tuple[Item, Cells]], dismissed: Collection[str], table: str
 ) -> None:
-    items, spellings = [item for item, _ in rows], rows[0][1].spellings if rows else {}
+    items, spellings = [item for item, _ in rows], rows[0][1].spellings
     known = set(map(plain_name, dismissed))
     needs_more = _prompts_leave_the_answer_open(items)
     doubtful = [

@@ -60,7 +60,7 @@ def read_items(table: Table, columns: Columns) -> list[Item]:
     if columns.joins:
         unseen = unseen_columns(read, reader.used - reader.missed | {table.split_column})
         table.unseen = tuple(unseen)
-        if (ignored := reading.task.ignore_columns) is not True:
+        if unseen and (ignored := reading.task.ignore_columns) is not True:
             require_harmless(unseen, read, {*(ignored or ()), *reading.taken_columns}, table.name)
     return items
 
