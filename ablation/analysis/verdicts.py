@@ -5,10 +5,11 @@ judges the runs that did not collapse, and counts the collapses apart. A verdict
 overturn it, or if it rests on unfair pairs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
+from math import hypot
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ from ablation.stats.intervals import (
     Line,
     Spread,
     compare,
+    compare_unpaired,
     paired_tables,
     runs_under,
     spread,
@@ -29,6 +31,9 @@ from ablation.stats.intervals import (
 ArmVerdict = Literal["better", "worse", "equivalent", "inconclusive", "mixed"]
 
 MIN_SEEDS = 3
+
+_ALL = slice(None)
+_MISSING = "There is no verdict while {} of {} runs are missing, since they could overturn it."
 
 Scores = Sequence[float]  # one run's success on each problem
 ScoredPair = tuple[Scores | None, Scores | None]  # the baseline's and the arm's, on one seed; None if it is missing
@@ -41,7 +46,7 @@ class Ruling:
     gain_ruled_out: bool = False  # a gain as large as the margin
     reason: str | None = None  # why there is no verdict, or why the interval did not decide it
     all_runs_difference: Interval | None = None
-    judged_pairs: int = 0  # those that `difference` covers: all of them, if under two are free of collapses
+    judged_pairs: int = 0  # those that `difference` covers: all of them, if under two are free of collapses; or runs
     baseline_collapses: int = 0
     arm_collapses: int = 0
 
@@ -85,6 +90,54 @@ class PairedScores:
         rows = _judged_rows(self.collapsed)
         return spread(self.before[rows], self.after[rows])
 
+    @property
+    def shortage(self) -> str | None:
+        seeds = len(self.before)
+        return f"A verdict needs {MIN_SEEDS} paired seeds, and it has {seeds}." if seeds < MIN_SEEDS else None
+
+    def judged(self, line: Line) -> np.ndarray:
+        return _judged_rows(self.under(line))
+
+    def interval(self, confidence: float, rows: np.ndarray | slice = _ALL) -> Interval:
+        return compare(self.before[rows], self.after[rows], confidence=confidence)
+
+
+@dataclass(frozen=True)
+class UnpairedScores:
+    """One score for each run of two arms whose seeds do not match. A collapse takes no run of the other arm with it."""
+
+    before: np.ndarray
+    after: np.ndarray
+    diverged: tuple[np.ndarray, np.ndarray]
+
+    def under(self, line: Line) -> list[np.ndarray]:
+        sides = zip(self.diverged, (self.before, self.after), strict=True)
+        return [diverged | runs_under(line, side[:, None]) for diverged, side in sides]
+
+    @property
+    def judged_spread(self) -> Spread:
+        """That of a difference between two independent runs."""
+        before, after = self._sides(self.judged(COLLAPSED))
+        return Spread(hypot(before.std(ddof=1), after.std(ddof=1)), 0.0, min(len(before), len(after)), 1)
+
+    @property
+    def shortage(self) -> str | None:
+        runs = min(len(self.before), len(self.after))
+        return f"A verdict needs {MIN_SEEDS} runs of each arm, and one has {runs}." if runs < MIN_SEEDS else None
+
+    def judged(self, line: Line) -> np.ndarray:
+        """The baseline's runs, then the arm's. All are judged if either has fewer than two left."""
+        fallen = self.under(line)
+        kept = ~np.concatenate(fallen)
+        return kept if all((~side).sum() >= 2 for side in fallen) else np.ones_like(kept)
+
+    def interval(self, confidence: float, rows: np.ndarray | None = None) -> Interval:
+        before, after = (self.before, self.after) if rows is None else self._sides(rows)
+        return compare_unpaired(before, after, confidence=confidence)
+
+    def _sides(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return self.before[rows[: len(self.before)]], self.after[rows[len(self.before) :]]
+
 
 def rule(baseline: ArrayLike, arm: ArrayLike, confidence: float, margin: float) -> Ruling:
     """From two seeds x items tables, of runs that did not diverge."""
@@ -92,18 +145,16 @@ def rule(baseline: ArrayLike, arm: ArrayLike, confidence: float, margin: float) 
     return rule_on(PairedScores(before, after, np.zeros((2, len(before)), bool)), confidence, margin)
 
 
-def rule_on(scores: PairedScores, confidence: float, margin: float, repeated: bool = False) -> Ruling:
+def rule_on(scores: PairedScores | UnpairedScores, confidence: float, margin: float, repeated: bool = False) -> Ruling:
     """`repeated` says that a gated arm took its baseline's very steps."""
-    before, after, collapsed = scores.before, scores.after, scores.collapsed
+    before, after, collapsed = scores.before, scores.after, scores.under(COLLAPSED)
     counts = Ruling(baseline_collapses=int(collapsed[0].sum()), arm_collapses=int(collapsed[1].sum()))
-    if len(before) < MIN_SEEDS:
-        return replace(counts, reason=f"A verdict needs {MIN_SEEDS} paired seeds, and it has {len(before)}.")
-    all_runs = compare(before, after, confidence=confidence)
-    kept, failed = _judged_rows(collapsed), scores.under(FAILED)
+    if scores.shortage:
+        return replace(counts, reason=scores.shortage)
+    all_runs, kept = scores.interval(confidence), scores.judged(COLLAPSED)
     # A run near the line of a collapse may be an ordinary one, so the interval must hold with and without it.
     strict, lenient = (
-        all_runs if rows.all() else compare(before[rows], after[rows], confidence=confidence)
-        for rows in (kept, _judged_rows(failed))
+        all_runs if rows.all() else scores.interval(confidence, rows) for rows in (kept, scores.judged(FAILED))
     )
     difference = Interval(strict.mean, min(strict.low, lenient.low), max(strict.high, lenient.high))
     ruling = replace(
@@ -120,7 +171,7 @@ def rule_on(scores: PairedScores, confidence: float, margin: float, repeated: bo
     if repeated and np.array_equal(before, after):
         none = Interval(0.0, 0.0, 0.0)
         return replace(ruling, verdict="equivalent", gain_ruled_out=True, difference=none, all_runs_difference=none)
-    excess = [int(each[1].sum() - each[0].sum()) for each in (collapsed, failed)]
+    excess = [each[1].mean() - each[0].mean() for each in (collapsed, scores.under(FAILED))]
     more, fewer = max(excess) > 0, min(excess) < 0
     against = {"better": more, "worse": fewer, "no gain": fewer, "equivalent": more or fewer}.get(str(ruling.word))
     if against and not _bears_out(all_runs, ruling, margin):
@@ -144,14 +195,12 @@ def rule_with_doubts(
     if not is_decided(ruling.verdict, ruling.gain_ruled_out):
         return ruling
     if missing := sum(side is None for pair in pairs for side in pair):
-        # A gain is most in danger if the arm's lost runs solved nothing and the baseline's all; and the other way.
-        extremes = {"better": (0.0,), "equivalent": (0.0, 1.0)}.get(str(ruling.verdict), (1.0,))
-        worst = [compare(*_filled(pairs, success), confidence=confidence) for success in extremes]
-        if not all(_bears_out(interval, ruling, margin) for interval in worst):
-            return ruling.withheld(
-                f"There is no verdict while {missing} of {2 * len(pairs)} runs are missing, "
-                "since they could overturn it."
-            )
+
+        def filled(arm_success: float) -> Interval:
+            return compare(*_filled(pairs, arm_success), confidence=confidence)
+
+        if _could_overturn(filled, ruling, margin):
+            return ruling.withheld(_MISSING.format(missing, 2 * len(pairs)))
     if causes := [cause for cause in unfair if cause]:
         is_fair = [not cause for cause, pair in zip(unfair, pairs, strict=True) if all(pair)]
         fair = rule_on(scores.only(is_fair), confidence, margin, repeated) if any(is_fair) else Ruling()
@@ -161,6 +210,25 @@ def rule_with_doubts(
                 f"{' or '.join(dict.fromkeys(causes))}, and the other seeds do not decide it by themselves."
             )
     return ruling
+
+
+def rule_unpaired(scores: UnpairedScores, missing: tuple[int, int], confidence: float, margin: float) -> Ruling:
+    """`missing` counts the baseline's and the arm's runs that have no score."""
+
+    def filled(arm_success: float) -> Interval:
+        before = np.append(scores.before, [1 - arm_success] * missing[0])
+        return compare_unpaired(before, np.append(scores.after, [arm_success] * missing[1]), confidence=confidence)
+
+    ruling = rule_on(scores, confidence, margin)
+    if any(missing) and is_decided(ruling.verdict, ruling.gain_ruled_out) and _could_overturn(filled, ruling, margin):
+        return ruling.withheld(_MISSING.format(sum(missing), sum(missing) + len(scores.before) + len(scores.after)))
+    return ruling
+
+
+def _could_overturn(filled: Callable[[float], Interval], ruling: Ruling, margin: float) -> bool:
+    """A gain is most in danger if the arm's lost runs solved nothing and the baseline's all; and the other way."""
+    extremes = {"better": (0.0,), "equivalent": (0.0, 1.0)}.get(str(ruling.verdict), (1.0,))
+    return not all(_bears_out(filled(success), ruling, margin) for success in extremes)
 
 
 def _filled(pairs: Sequence[ScoredPair], arm_success: float) -> tuple[list[Scores], list[Scores]]:

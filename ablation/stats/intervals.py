@@ -1,4 +1,4 @@
-"""Paired intervals for differences in success, and bounds on how often an arm's runs collapse."""
+"""Intervals for differences in success, and bounds on how often an arm's runs collapse."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, replace
@@ -44,7 +44,7 @@ class Spread:
         return self.half_width(confidence) + self.half_width(2 * POWER - 1)
 
 
-def _t(degrees: int, confidence: float) -> float:
+def _t(degrees: float, confidence: float) -> float:
     from scipy.special import stdtrit  # `make gpu-check` asks for no interval, and runs without scipy
 
     return float(stdtrit(degrees, (1 + confidence) / 2))
@@ -84,6 +84,24 @@ def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.
     runs, quantile = np.array([before.mean(1), after.mean(1)]), _t(seeds - 1, confidence)
     means, half_widths = runs.mean(1).tolist(), (quantile * runs.std(1, ddof=1) / sqrt(seeds)).tolist()
     below, above = (max(least, hypot(seed_part * _stretch(means, half_widths, way), item_part)) for way in (-1, 1))
+    return Interval(mean, mean - below, mean + above)
+
+
+def compare_unpaired(baseline: np.ndarray, candidate: np.ndarray, *, confidence: float = 0.95) -> Interval:
+    """Welch's interval from one score for each run, stretched near 0 and 1 as that of `compare` is."""
+    sides = baseline, candidate
+    means, errors = (
+        [float(side.mean()) for side in sides],
+        [float(side.std(ddof=1)) / sqrt(len(side)) for side in sides],
+    )
+    mean, error = means[1] - means[0], hypot(*errors)
+    if not error:
+        return Interval(mean, mean, mean)
+    degrees = 1 / sum((own / error) ** 4 / (len(side) - 1) for own, side in zip(errors, sides, strict=True))
+    # Three runs that happen to agree would otherwise borrow the degrees of freedom of a much larger arm.
+    degrees = min(degrees, 2 * (min(map(len, sides)) - 1))
+    half_widths = [_t(len(side) - 1, confidence) * own for own, side in zip(errors, sides, strict=True)]
+    below, above = (_t(degrees, confidence) * error * _stretch(means, half_widths, way) for way in (-1, 1))
     return Interval(mean, mean - below, mean + above)
 
 
