@@ -10,6 +10,8 @@ from ablation.errors import UsageError, require
 from ablation.report.text import bounds, counted, difference, number, percent, signed
 from ablation.stats.intervals import BOUND_CONFIDENCE, are_shares, paired_tables, rate_bound
 
+Seeds = int | tuple[int, int]  # the pairs; or, if runs are not paired, the baseline's runs and the arm's
+
 
 @dataclass(frozen=True, kw_only=True)
 class Judgement(Ruling):
@@ -44,7 +46,7 @@ def _as_table(scores: ArrayLike) -> ArrayLike:
 
 
 def claim(
-    found: Ruling, seeds: int, means: tuple[float, float], confidence: float, margin: float, look: str = ""
+    found: Ruling, seeds: Seeds, means: tuple[float, float], confidence: float, margin: float, look: str = ""
 ) -> str:
     """What follows "its success". `means` are the baseline's and the arm's, over all runs."""
     assert found.difference
@@ -53,31 +55,37 @@ def claim(
         "no gain": f"showed no gain as large as {margin:g}",
         None: "has no verdict",
     }.get(found.verdict and found.word, f"was {found.word}")
-    if found.judged_pairs < seeds:
+    total, unit = (seeds, "seed") if isinstance(seeds, int) else (sum(seeds), "unpaired run")
+    if found.judged_pairs < total:
         said += (
             ": the runs that did not collapse show"
             if found.word in ("mixed", None)
             else " among the runs that did not collapse, with"
         )
-        counts = f"{found.judged_pairs} of {seeds} seeds"
+        counts = f"{found.judged_pairs} of {total} {unit}s"
     else:
-        said, counts = f"{said}, {number(means[1])} against {number(means[0])},", counted(seeds, "seed")
+        said, counts = f"{said}, {number(means[1])} against {number(means[0])},", counted(total, unit)
     interval = f"{percent(confidence)} interval {bounds(found.difference)}"
     return f"{said} a difference of {signed(found.difference.mean)} ({interval}, {counts}{look})"
 
 
-def collapses(found: Ruling, seeds: int, means: tuple[float, float], baseline: str, arm: str) -> str:
+def collapses(found: Ruling, seeds: Seeds, means: tuple[float, float], baseline: str, arm: str) -> str:
     """The second claim of every verdict."""
-    own, usual = (f"{rate_bound(count, seeds):.0%}" for count in (found.arm_collapses, found.baseline_collapses))
+    paired = isinstance(seeds, int)
+    before, after = (seeds, seeds) if isinstance(seeds, int) else seeds
+    own, usual = f"{rate_bound(found.arm_collapses, after):.0%}", f"{rate_bound(found.baseline_collapses, before):.0%}"
     level = f"at {BOUND_CONFIDENCE:.0%} confidence"
     if not (found.arm_collapses or found.baseline_collapses):
-        return f"This is about runs that do not collapse. None did, so each arm's rate is at most {own}, {level}."
+        most = f"{rate_bound(0, min(before, after)):.0%}"
+        return f"This is about runs that do not collapse. None did, so each arm's rate is at most {most}, {level}."
+    among = "" if before == after else f" of {before} runs"
     counts = (
-        f"{found.arm_collapses} of {seeds} runs of {arm} collapsed and {found.baseline_collapses} of {baseline}, "
-        f"so their rates are at most {own} and {usual}, {level}."
+        f"{found.arm_collapses} of {after} runs of {arm} collapsed and {found.baseline_collapses}{among} "
+        f"of {baseline}, so their rates are at most {own} and {usual}, {level}."
     )
-    if found.judged_pairs == seeds:
-        return f"{counts} Too few pairs were free of collapses, so the difference is over all runs."
+    if found.judged_pairs == (before if paired else before + after):
+        units = "pairs" if paired else "runs"
+        return f"{counts} Too few {units} were free of collapses, so the difference is over all runs."
     against = ", which does not bear the others out" if found.verdict == "mixed" else ""
     return (
         f"{counts} Over all runs it was {number(means[1])} against {number(means[0])}, "
