@@ -69,8 +69,12 @@ def require_small(size: int, name: object) -> None:
     require(size <= MAX_BYTES, f"{name} holds more than {MAX_BYTES >> 30} GiB of data. Use a sample of it.")
 
 
-def no_header(name: str, start: str) -> str:
-    return (
+class NoHeader(UsageError):
+    """A reader of other things than problems says in its own words which header it wants."""
+
+
+def no_header(name: str, start: str) -> NoHeader:
+    return NoHeader(
         f"{name} has no header row that names a prompt column and an answer column; it starts with {start[:100]!r}. "
         "Add a header such as `question,answer`, or set task.prompt_column and task.answer_column."
     )

@@ -58,7 +58,7 @@ def _find_delimiter(text: str, is_header: IsHeader, name: str) -> str:
     for delimiter in ",;\t|":
         if any(map(is_header, islice(_split(opening, delimiter, strict=False), MAX_LINES_ABOVE_HEADER + 1))):
             return delimiter
-    raise UsageError(no_header(name, opening.partition("\n")[0]))
+    raise no_header(name, opening.partition("\n")[0])
 
 
 def _split(text: str, delimiter: str, strict: bool) -> Iterator[list[str]]:

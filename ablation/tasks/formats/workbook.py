@@ -11,7 +11,7 @@ from typing import Any
 import openpyxl
 from openpyxl.utils.escape import unescape
 
-from ablation.errors import UsageError, require
+from ablation.errors import UsageError
 from ablation.tasks.formats.table import MAX_LINES_ABOVE_HEADER, IsHeader, Table, no_header, require_small
 
 _MAX_ROWS = 1 << 20  # Excel's own limit
@@ -49,7 +49,8 @@ def _tables(sheets: list[Any], name: str, is_header: IsHeader) -> list[Table]:
         if header:
             tables.append(Table(f"{name} ({sheet.title})" if len(sheets) > 1 else name, [], part=sheet.title))
             tables[-1].add_below(header, lines)
-    require(tables, no_header(name, start))
+    if not tables:
+        raise no_header(name, start)
     if unread := sorted(set(unread) - {table.part for table in tables}):
         tables[0].warnings.append(f"{name}: the sheets {unread} are hidden or lack the header, and are not read.")
     return [table for table in tables if table.rows or table.faults] or tables[:1]
