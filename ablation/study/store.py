@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ablation.errors import require
 from ablation.storage.files import read_json
 from ablation.storage.schema import from_plain
+from ablation.study.record.imported import is_imported
 from ablation.study.record.plan import SETTINGS, read_plan
 from ablation.study.record.study import Study
 
@@ -54,6 +56,11 @@ class Sweep:
 
 def read_study(folder: Path) -> Study:
     """Raises UsageError if `folder` holds no study."""
+    require(
+        not is_imported(folder),
+        f"{folder} holds runs that were trained elsewhere and imported, so it has no jobs to follow, resume, extend or "
+        "stop. `ablate report` gives its verdicts. To add runs, repeat `ablate import-runs` with a new --out.",
+    )
     return Study(folder.absolute(), read_plan(folder), []).reread()
 
 
