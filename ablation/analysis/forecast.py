@@ -7,10 +7,12 @@ from pathlib import Path
 from statistics import fmean
 
 from ablation.analysis.comparisons import foreign_runs, paired_scores
+from ablation.analysis.imported import judge_import
 from ablation.analysis.verdicts import MIN_SEEDS
 from ablation.config import Metric, StudyConfig
 from ablation.errors import UsageError, require
 from ablation.stats.intervals import Spread, items_to_see, size_to_detect
+from ablation.study.record.imported import is_imported, read_import
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.record.waves import trainable
@@ -43,7 +45,7 @@ class Forecast:
 def read_prior(settings: StudyConfig) -> Prior:
     if isinstance(settings.prior, str):
         try:
-            return _measured(read_study(Path(settings.prior).expanduser()), settings.metric, settings.prior)
+            return _measured(Path(settings.prior).expanduser(), settings.metric, settings.prior)
         except UsageError as error:
             raise UsageError(f"study.prior must be a number or an earlier study's folder. {error}") from error
     words = "a run's success has a standard deviation of"
@@ -76,16 +78,21 @@ def items_for_equivalence(plan: Plan) -> int | None:
     return needed if needed > plan.estimate.items else None
 
 
-def _measured(study: Study, metric: Metric, name: str) -> Prior:
-    """Pooled over the comparisons of its last stage that has any."""
-    if metric == "curve" and study.plan.config.study.metric != "curve":
-        metric = "sampled"
-    spreads = _spreads(study, 2, metric) or _spreads(study, 1, metric)
+def _measured(folder: Path, metric: Metric, name: str) -> Prior:
+    """Pooled over the comparisons of its last stage that has any. An import has only its own metric."""
+    if is_imported(folder):
+        findings = judge_import(read_import(folder))
+        spreads = [found.spread for found in findings.comparisons if found.spread]
+        words: str = findings.imported.metric
+    else:
+        study = read_study(folder)
+        words = metric = "sampled" if metric == "curve" != study.plan.config.study.metric else metric
+        spreads = _spreads(study, 2, metric) or _spreads(study, 1, metric)
     require(spreads, f"{name} has no comparison on {MIN_SEEDS} seeds or more to measure the spread from.")
     seed, item = (sqrt(fmean(getattr(each, part) ** 2 for each in spreads)) for part in ("seed", "item"))
     require(seed, f"The runs of {name} never differed, so they say nothing of the spread.")
     source = (
-        f"differences in {metric} success vary by {seed:.2g} between seeds and {item:.2g} between items, as in {name}"
+        f"differences in {words} success vary by {seed:.2g} between seeds and {item:.2g} between items, as in {name}"
     )
     return Prior(seed, item, source)
 

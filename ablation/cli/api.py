@@ -10,6 +10,7 @@ from ablation.cli.compose import compose_with_hydra, split_arguments
 from ablation.cli.plan import is_study_sweeper, plan_sweep
 from ablation.cli.terminal import Terminal
 from ablation.errors import require
+from ablation.report.imported import ImportedTables
 from ablation.report.loading import JointTables, load_study
 from ablation.report.tables import Tables
 from ablation.runner import finish
@@ -20,7 +21,7 @@ def run_study(
     *,
     config_dir: str | PathLike[str] | None = None,
     folder: str | PathLike[str] | None = None,
-) -> Tables | JointTables:
+) -> Tables | JointTables | ImportedTables:
     """Plans and runs a study, and returns what `load_study` would. Its `folder` attribute says where it is.
 
     Bad input raises a ValueError. A run that fails is a row of `runs`, as it is for the command.

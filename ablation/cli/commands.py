@@ -17,6 +17,7 @@ COMMANDS = (
     "report",
     "eval",
     "import-trl",
+    "import-runs",
 )
 
 

@@ -15,9 +15,10 @@ from ablation.cli.commands import COMMANDS
 from ablation.cli.compose import is_choice
 from ablation.cli.contrast import KEYS as CONTRAST_KEYS
 from ablation.errors import UsageError
+from ablation.study.importing.options import ImportOptions
 
 _CONFIG_DIR = ("--config-dir", "-cd")
-_WITHOUT_SETTINGS = ("status", "cancel", "report", "import-trl")
+_WITHOUT_SETTINGS = ("status", "cancel", "report", "import-trl", "import-runs")
 _WITH_A_PATH_FIRST = (*_WITHOUT_SETTINGS, "resume", "extend", "eval")
 _FLAGS = {
     "": ("--multirun", "--config-dir", "--cfg", "--version"),
@@ -27,6 +28,7 @@ _FLAGS = {
     "resume": ("--retry-failed",),
     "extend": ("--stage", "--config-dir"),
     "import-trl": ("--devices",),
+    "import-runs": ("--out", *(f"--{field.name.replace('_', '-')}" for field in fields(ImportOptions))),
 }
 # Bash expands each suggestion, and the names of a user's files are among them.
 _INERT = re.compile(r"[\w.,=+/@~-]+")

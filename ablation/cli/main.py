@@ -40,6 +40,7 @@ Follow a study, or a run
 Bring what you have
   ablate eval MODEL                                   score a saved model or adapter
   ablate import-trl FILE                              print a GRPOConfig YAML file as overrides
+  ablate import-runs FILE... --baseline ARM --out DIR verdicts and a report for runs of TRL, verl or any trainer
 
 Settings are Hydra overrides, key=value
 {groups}

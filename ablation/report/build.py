@@ -10,8 +10,9 @@ import pandas as pd
 
 from ablation.analysis.decisions import extend_command
 from ablation.analysis.findings import ArmKey, Findings, JointFindings, draw_findings, verdict_record
+from ablation.analysis.imported import judge_import
 from ablation.config import STAGE_GROUPS
-from ablation.report import answer_sections, headline, joint, outcome_sections, record_sections
+from ablation.report import answer_sections, headline, imported, joint, outcome_sections, record_sections
 from ablation.report.document import (
     Block,
     Box,
@@ -28,6 +29,7 @@ from ablation.report.sentences import arm_sentences, metric_words, next_step, no
 from ablation.report.tables import SUMMARIES, Tables, to_csv
 from ablation.report.text import counted
 from ablation.storage.files import replacing, write_json, write_text
+from ablation.study.record.imported import is_imported, read_import
 from ablation.study.record.plan import PLAN
 from ablation.study.record.study import Study
 from ablation.study.store import Sweep, read_study, read_sweep
@@ -46,6 +48,8 @@ class Report:
 
 def write_report(folder: Path) -> Report:
     """Each setting's own, and then the joint one if there are several. Returns that of `folder` itself."""
+    if is_imported(folder):
+        return _write_imported_report(folder.absolute())
     sweep = read_sweep(folder)
     reports = [_write_own_report(study) for study in sweep.studies.values()]
     return write_joint_report(folder) if sweep.has_settings else reports[0]
@@ -62,6 +66,20 @@ def _write_own_report(study: Study) -> Report:
     page = _write_pages(folder, document)
     said, advice = list(spoken(findings, sentences)), list(_advice(findings))
     return Report(said, page, bool(findings.foreign), advice, document.conclusion, tuple(boards.values()))
+
+
+def _write_imported_report(folder: Path) -> Report:
+    findings = judge_import(read_import(folder))
+    tables, board, notices = (
+        imported.ImportedTables(findings, folder),
+        imported.board(findings),
+        imported.notices(findings),
+    )
+    _write_tables(folder, tables, imported.record(findings))
+    write_text(folder / "tables" / "scoreboard-stage2.tex", render_latex(board, 2, notices))
+    page = _write_pages(folder, document := imported.document(findings, tables, board))
+    said = [*notices, *imported.sentences(findings).values()]
+    return Report(said, page, False, [], document.conclusion, (board,))
 
 
 def write_joint_report(folder: Path) -> Report:
@@ -84,7 +102,7 @@ def _endings(sweep: Sweep) -> int:
 def _write_tables(folder: Path, tables: Mapping[str, pd.DataFrame], verdicts: dict[str, Any]) -> None:
     write_text(folder / "runs.csv", to_csv(tables["runs"]))
     write_json(folder / "verdict.json", verdicts)
-    for name in SUMMARIES:
+    for name in (name for name in tables if name in SUMMARIES):
         write_text(folder / "tables" / f"{name}.csv", to_csv(tables[name]))
 
 

@@ -73,7 +73,7 @@ def colours(arms: Sequence[ArmSummary]) -> dict[str, str]:
 
 
 @_drawn
-def differences(axes: Axes, comparisons: list[Comparison], colour: dict[str, str], margin: float) -> None:
+def differences(axes: Axes, comparisons: Sequence[Comparison], colour: dict[str, str], margin: float) -> None:
     baselines = {found.baseline for found in comparisons}
     whose = f"{_label(comparisons[0].baseline)}'s" if len(baselines) == 1 else "its own baseline's"
     _rows(axes, [found.arm for found in comparisons], f"Held-out success, minus {whose}")
@@ -148,6 +148,21 @@ def held_out_curves(axes: Axes, points: pd.DataFrame, colour: dict[str, str], ba
         seconds, successes = [0.0, *own.device_seconds], [np.nan if base is None else base, *own.success]
         axes.plot(seconds, successes, "-o", color=colour[arm], lw=1.8, ms=4, markevery=slice(1, None))
     _over_time(axes, "Held-out success", points, colour)
+
+
+@_drawn
+def logged_curves(axes: Axes, points: pd.DataFrame, axis: str, end: float | None, colour: dict[str, str]) -> None:
+    """Each run's success against `axis`, and each arm's mean as far as all its runs go. `end` is where they compare."""
+    for arm, own in points.groupby("arm", sort=False):
+        runs = [run[[axis, "success"]].to_numpy(float) for _, run in own.groupby("seed", sort=False)]
+        axes.add_collection(LineCollection(runs, colors=colour[str(arm)], lw=0.6, alpha=0.3))
+        places = np.unique(own[axis])
+        mean = sum(np.interp(places, run[:, 0], run[:, 1], left=np.nan, right=np.nan) for run in runs) / len(runs)
+        axes.plot(places, mean, "-o" if len(places) < 8 else "-", color=colour[str(arm)], lw=1.8, ms=4)
+    if end is not None:
+        axes.axvline(end, color=_GREY, ls="--", lw=1)
+    _over_time(axes, "Success", points, colour)
+    axes.set_xlabel(_label(axis.capitalize()))
 
 
 @_drawn

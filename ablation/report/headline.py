@@ -1,8 +1,9 @@
 """What the report leads with: the conclusion, the scoreboards, the curves, and one next step."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.decisions import default_stage
@@ -25,7 +26,7 @@ def conclusion(findings: Findings, boards: Mapping[int, Scoreboard], sentences: 
     if study.refusal:
         return "Nothing could train."
     by_stage = {stage: [found for found in findings.comparisons.values() if found.stage == stage] for stage in boards}
-    clauses = {stage: _clause(compared, boards[stage]) for stage, compared in by_stage.items() if compared}
+    clauses = {stage: outcome(compared, boards[stage]) for stage, compared in by_stage.items() if compared}
     if not clauses:
         return list(sentences.values())[-1]
     matched = f"at equal {'steps' if study.plan.config.budget.steps else 'device time'}"
@@ -36,16 +37,20 @@ def conclusion(findings: Findings, boards: Mapping[int, Scoreboard], sentences: 
     return printable(f"{opening}{':' if len(said) > 1 else ','} {'; '.join(said)}.")
 
 
-def _clause(compared: list[Comparison], board: Scoreboard) -> str:
+def outcome(
+    compared: Sequence[Comparison], board: Scoreboard, size: Callable[[Any], int] = lambda found: len(found.seeds)
+) -> str:
+    """A stage in one clause. `size` is what a comparison's `judged_pairs` would be without collapses."""
+
     def verdict(found: Comparison) -> str:
         link = _LINKS.get(str(found.word), "against")
         figure = f", {difference(found.difference)}" if found.difference else ""
         caveat = ", with a caveat" if any(row.marks for row in board.rows if row.arm == found.arm) else ""
         phrase = VERDICT_PHRASES.get(str(found.word), "has no verdict")
-        among = " in the runs that did not collapse" if 0 < found.judged_pairs < len(found.seeds) else ""
+        among = " in the runs that did not collapse" if 0 < found.judged_pairs < size(found) else ""
         return f"{found.arm} {phrase} {link} {found.baseline}{among if found.decided else ''}{figure}{caveat}"
 
-    def tally(rest: list[Comparison]) -> str:
+    def tally(rest: Sequence[Comparison]) -> str:
         return listed(f"{count} {word}" for word, count in Counter(map(verdict_word, rest)).items())
 
     better, judged = (
@@ -82,12 +87,14 @@ def _interval_figure(findings: Findings, stage: int) -> Figure | None:
     compared = [found for found in findings.comparisons.values() if found.stage == stage and found.seeds]
     if not compared:
         return seeds_figure(findings, stage)
-    margin = findings.study.plan.config.study.margin
+    return differences_figure(compared, figures.colours(findings.stage(stage)), findings.study.plan.config.study.margin)
+
+
+def differences_figure(compared: Sequence[Comparison], colours: dict[str, str], margin: float) -> Figure:
     caption = (
         f"Differences with their intervals. Dots are seeds, and the band is the margin, \N{PLUS-MINUS SIGN}{margin:g}."
     )
-    drawing = figures.differences(compared, figures.colours(findings.stage(stage)), margin)
-    return Figure(f"stage{stage}-differences", caption, drawing)
+    return Figure(f"stage{compared[0].stage}-differences", caption, figures.differences(compared, colours, margin))
 
 
 def _curve_figure(findings: Findings, tables: Tables, stage: int) -> Figure | None:

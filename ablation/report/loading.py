@@ -7,7 +7,10 @@ from pathlib import Path
 import pandas as pd
 
 from ablation.analysis.findings import JointFindings
+from ablation.analysis.imported import judge_import
+from ablation.report.imported import ImportedTables
 from ablation.report.tables import NAMES, Tables
+from ablation.study.record.imported import is_imported, read_import
 from ablation.study.store import read_sweep
 
 
@@ -38,7 +41,9 @@ class JointTables(Mapping[str, pd.DataFrame]):
         return f"<tables of {len(self.settings)} settings in {self.folder}: {', '.join(self)}>"
 
 
-def load_study(folder: str | PathLike[str]) -> Tables | JointTables:
+def load_study(folder: str | PathLike[str]) -> Tables | JointTables | ImportedTables:
     """The tables of the study in `folder`, finished or not. Nothing is written."""
-    findings = JointFindings(read_sweep(Path(folder).expanduser()))
+    if is_imported(path := Path(folder).expanduser()):
+        return ImportedTables(judge_import(read_import(path)), path.absolute())
+    findings = JointFindings(read_sweep(path))
     return JointTables(findings) if findings.sweep.has_settings else Tables(findings.settings[""])
