@@ -121,8 +121,11 @@ def _shape(name: str, config: RunConfig, device: torch.device) -> HeadShape:
         return HEAD_SHAPES[name]
     from transformers import AutoConfig
 
+    from ablation.model.hub_cache import location
+
+    found = location(config.model)
     try:
-        model = AutoConfig.from_pretrained(config.model.name, revision=config.model.revision, trust_remote_code=False)
+        model = AutoConfig.from_pretrained(found, revision=config.model.revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UsageError(
             f"Cannot read the shapes of model.name={config.model.name}: {str(error).splitlines()[0]} "

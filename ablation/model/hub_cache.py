@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import try_to_load_from_cache
 
-from ablation.config import ModelConfig
+from ablation.config import ModelConfig, pocket
 
 
 def cached_folder(name: str, revision: str | None) -> Path | None:
@@ -24,5 +24,7 @@ def location(model: ModelConfig) -> str:
 
     Given an id, the hub's client goes online even with `local_files_only`, and waits where there is no network.
     """
+    if pocket.is_pocket(model):
+        return str(pocket.described_folder(model))
     cached = cached_folder(model.name, model.revision)
     return str(cached) if cached and cached.name == model.revision else model.name

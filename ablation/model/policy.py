@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from ablation.config import DecodingConfig, LoraConfig, ModelConfig, RuntimeConfig
+from ablation.config import DecodingConfig, LoraConfig, ModelConfig, RuntimeConfig, pocket
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.model.device import pick_device, pick_precision
@@ -168,6 +168,8 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any 
     """The model on the CPU, and its tokenizer. With the dtype "auto", the weights stay mapped from their files."""
     stack = unstack(config)
     base, adapters = stack
+    if pocket.is_pocket(base):
+        base = replace(base, name=str(_pocket_folder(base)))  # TRL and vLLM load it again by this name
     found, source = location(base), {"revision": base.revision, "trust_remote_code": False}
     try:
         architecture = architecture or AutoConfig.from_pretrained(found, **source)
@@ -186,6 +188,17 @@ def load_model(config: ModelConfig, dtype: torch.dtype | str, architecture: Any 
     for folder in reversed(adapters):
         model = _merged(model, folder)
     return model, tokenizer
+
+
+def _pocket_folder(model: ModelConfig) -> Path:
+    """A plan pins the revision, and its jobs never teach: they would be charged, and nobody would check the result."""
+    folder = pocket.described_folder(model) if model.revision else pocket.taught_folder(model)
+    require(
+        (folder / pocket.WEIGHTS).is_file(),
+        f"The pocket model is gone from {folder}. `ablate resume` teaches it again. On a cluster, set XDG_CACHE_HOME "
+        "to a folder that every node sees. Outside a study, leave out model.revision.",
+    )
+    return folder
 
 
 def with_lora(model: Any, config: ModelConfig, seed: int) -> Any:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ablation.config import ModelConfig
+from ablation.config import ModelConfig, pocket
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.storage.files import digest_file, safetensors_header
@@ -33,6 +33,9 @@ def find_model(config: ModelConfig, *, fetch_weights: bool) -> FoundModel:
     base, adapters = unstack(config)
     if adapters:
         return _under_adapters(config, base, adapters, fetch_weights)
+    if pocket.is_pocket(config):
+        folder = pocket.taught_folder(config) if fetch_weights else pocket.described_folder(config)
+        return FoundModel(replace(config, revision=pocket.revision()), folder, _count_parameters(folder))
     folder = Path(config.name).expanduser()
     if config.name and folder.is_dir():
         pinned = replace(config, name=str(folder.resolve()))
@@ -64,14 +67,17 @@ def read_shape(model: FoundModel) -> ModelShape:
 
 
 def fingerprint(model: FoundModel) -> str:
-    """A hub model's commit, or a hash of a folder's weights, config and tokenizer."""
+    """A hub model's commit, or a hash of a folder's weights, config and tokenizer.
+
+    The pocket model counts as a folder, since another machine may teach other bits by the same recipe.
+    """
     if model.adapters:
         patterns = *_SMALL_FILES, _ADAPTER_WEIGHTS
         own = [
             {path.name: digest_file(path) for name in patterns for path in each.glob(name)} for each in model.adapters
         ]
         return digest([own, fingerprint(find_model(unstack(model.config).base, fetch_weights=False))])
-    if not Path(model.config.name).is_absolute():
+    if not (Path(model.config.name).is_absolute() or pocket.is_pocket(model.config)):
         return str(model.config.revision)
     files = {*_weight_files(model.folder), *(path for name in _SMALL_FILES for path in model.folder.glob(name))}
     return digest({path.name: digest_file(path) for path in files})

@@ -1,0 +1,10 @@
+# @package _global_
+# Taught on first use, for task=sums. It is for learning the tool and trying a design; see docs/pocket.md.
+model:
+  name: builtin/pocket
+optimizer:
+  lr: 3.0e-4
+sampling:
+  prompts_per_step: 4
+budget:
+  steps: 30
