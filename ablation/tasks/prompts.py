@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from ablation.config import DecodingConfig, ModelConfig
+from ablation.config import DecodingConfig, ModelConfig, pocket
 from ablation.config.adapters import unstack
 from ablation.errors import UsageError, require
 from ablation.records import Message, Problem, Tokens
@@ -186,10 +186,15 @@ class PromptRuler:
         except ValueError as error:
             raise UsageError(f"{path} is not valid JSON ({error}). Download or save the model again.") from error
 
+    @cached_property
+    def _folder(self) -> Path:
+        model = self._model
+        return pocket.described_folder(model) if pocket.is_pocket(model) else Path(model.name).expanduser()
+
     def _file(self, name: str) -> Path | None:
         """One of the model's files; None if the model has no such file."""
         own = None if name == "config.json" else self._tokenizer_folder
-        folder = own or Path(self._model.name).expanduser()
+        folder = own or self._folder
         if folder.is_dir():
             return folder / name if (folder / name).is_file() else None
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
