@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+from ablation.config.pocket import is_pocket
 from ablation.errors import UsageError, require
 from ablation.host import machine
 from ablation.host.source import Module, is_own, modules_along
@@ -11,7 +12,7 @@ from ablation.storage.migrations import arm_digests
 from ablation.storage.schema import digest
 from ablation.study.planning.model_files import find_model, fingerprint
 from ablation.study.record.code import CodeChanged, changed_code, freeze_source, frozen_parts, frozen_sources
-from ablation.study.record.plan import PLAN, SPLITS, addition_path, group_hashes
+from ablation.study.record.plan import PLAN, SPLITS, Plan, addition_path, group_hashes
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
 
@@ -58,10 +59,7 @@ def check_unchanged(study: Study) -> list[str]:
             require(digest_file(path) == expected, f"The data file {path} has changed. {_START_ANEW}")
         else:
             notes.append(f"The data file {path} is gone. The study goes on with its frozen copy.")
-    require(
-        fingerprint(find_model(plan.config.model, fetch_weights=True)) == plan.hashes["model_files"],
-        f"The model {plan.config.model.name} has changed. {_START_ANEW}",
-    )
+    _check_model(plan)
     if study.base and not study.base_for(study.current_rule):
         notes.append(
             f"The scoring rule has changed since the study began, from '{study.base.scoring_rule}' to "
@@ -77,6 +75,17 @@ def check_unchanged(study: Study) -> list[str]:
 
 def split_files_hash(folder: Path) -> str:
     return digest({path.name: digest_file(path) for path in (folder / SPLITS).glob("[!.]*")})
+
+
+def _check_model(plan: Plan) -> None:
+    model = find_model(plan.config.model, fetch_weights=True)
+    refusal = f"The model {model.config.name} has changed. {_START_ANEW}"
+    if is_pocket(model.config):
+        refusal += (
+            " Another processor or release of torch teaches it slightly other weights. To go on, replace "
+            f"{model.folder} by the folder of that name from the machine that planned the study."
+        )
+    require(fingerprint(model) == plan.hashes["model_files"], refusal)
 
 
 def _check_plan(study: Study) -> None:
