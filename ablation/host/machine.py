@@ -31,8 +31,14 @@ def library_versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
+            versions[name] = _version(name)
     return versions
+
+
+@cache
+def _version(library: str) -> str:
+    """Reading them all takes 30 ms, and every run asks twice."""
+    return metadata.version(library)
 
 
 def hardware() -> dict[str, Any]:

@@ -24,6 +24,7 @@ from typing import NoReturn
 
 from ablation.config import ModelConfig
 from ablation.config.adapters import unstack
+from ablation.host import machine
 from ablation.storage.schema import to_plain
 from ablation.study.jobs import worker
 from ablation.study.record.plan import Plan, read_plan
@@ -88,6 +89,7 @@ def preloads(plan: Plan) -> Iterator[Callable[[], object]]:
         modules += [target.rpartition(".")[0] for target in shipped]
     yield from (partial(import_module, name) for name in dict.fromkeys(modules))
     yield partial(_load_classes, plan.config.model)
+    yield machine.library_versions  # it remembers them
 
 
 @contextmanager
