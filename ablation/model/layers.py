@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ablation.errors import require
 from ablation.model.lean import Projection, calling, is_untouched, lean_layers
+from ablation.model.lean_backbone import lean_backbone
 from ablation.model.policy import Policy
 from ablation_kernels.products import FEW_ROWS, MKL_IS_AT_HOME, onednn_linear, onednn_takes, row_major
 
@@ -19,6 +20,9 @@ from ablation_kernels.products import FEW_ROWS, MKL_IS_AT_HOME, onednn_linear, o
 _VECTOR_ROWS = 3 if MKL_IS_AT_HOME else 2
 # Packing a weight costs what it saves in about this many passes.
 _PASSES_TO_PACK = 8
+# oneDNN compiles a kernel for every new number of rows, in some 2 ms, and a call costs it 15 µs more than it costs
+# torch. A weight with fewer entries than this never earns that back.
+_SMALL_WEIGHT = 2**16
 # With narrower vectors, few rows are no faster on a packed weight than by streaming the plain one.
 _PACKING_SUITS_FEW_ROWS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
@@ -68,6 +72,8 @@ def _decoding_linears(
         ]
         return [output.view(shape) for output in outputs]
 
+    if sum(part.weight.numel() for part in parts) < _SMALL_WEIGHT:
+        return _as_one(parts, torch.float32)
     most_unpacked = _VECTOR_ROWS if _PACKING_SUITS_FEW_ROWS else FEW_ROWS
     pays = (passes is None or passes >= _PASSES_TO_PACK) and (rows is None or rows > most_unpacked)
     if not (pays and all(part.weight.requires_grad for part in parts)):
@@ -83,6 +89,13 @@ def _decoding_linears(
         return output.split_with_sizes(sizes, -1) if len(sizes) > 1 else [output]
 
     return forward
+
+
+def _as_one(parts: Sequence[Affine], dtype: torch.dtype) -> Projection:
+    (weight, bias), sizes = joined(parts, dtype), [len(part.weight) for part in parts]
+    if len(parts) == 1:
+        return lambda inputs: [nn.functional.linear(inputs, weight, bias)]
+    return lambda inputs: nn.functional.linear(inputs, weight, bias).split_with_sizes(sizes, -1)
 
 
 def _affine(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -157,7 +170,7 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
     forwards |= {
         layer: partial(linear, weight=layer.weight, bias=layer.bias)
         for layer in policy.model.modules()
-        if type(layer) is nn.Linear
+        if type(layer) is nn.Linear and layer.weight.numel() >= _SMALL_WEIGHT
     }
     table = policy.causal_lm.get_input_embeddings()
     if type(table) is nn.Embedding and table.weight is policy.causal_lm.get_output_embeddings().weight:
@@ -168,8 +181,13 @@ def fast_layers(policy: Policy) -> AbstractContextManager:
     return _forwarding(forwards)
 
 
-def decoding_layers(policy: Policy, passes: int | None = None, rows: int | None = None) -> AbstractContextManager:
-    """The backbone's layers, made ready for a rollout of up to `passes` passes, each of up to `rows` rows."""
+def decoding_layers(
+    policy: Policy, passes: int | None = None, rows: int | None = None, length: int | None = None
+) -> AbstractContextManager:
+    """The backbone's layers, made ready for a rollout of up to `passes` passes, each of up to `rows` rows.
+
+    If no row will outgrow `length`, the pass around the layers is lean too.
+    """
     if policy.is_sharded:
         return nullcontext()
     linears = {layer for layer in policy.causal_lm.base_model.modules() if type(layer) is nn.Linear}
@@ -181,7 +199,9 @@ def decoding_layers(policy: Policy, passes: int | None = None, rows: int | None 
         return _projection(policy, [Affine(module.weight, module.bias) for module in modules], passes, rows)
 
     lean = lean_layers(policy, projecting)
-    return _forwarding(lean | {each: decoding_layer(policy, each.weight, each.bias, passes, rows) for each in linears})
+    forwards: dict[nn.Module, Callable] = {**lean, **(lean_backbone(policy, lean, length) if length else {})}
+    forwards |= {each: decoding_layer(policy, each.weight, each.bias, passes, rows) for each in linears}
+    return _forwarding(forwards)
 
 
 def decoding_layer(
@@ -206,12 +226,8 @@ def _projection(policy: Policy, parts: list[Affine], passes: int | None, rows: i
     if parts[0].weight.dtype == policy.precision:  # joining would take room for a copy
         return plain
     # Autocast keeps its casts only of weights that train. Under LoRA it would cast the rest again for each token.
-    cast, sizes, device = joined(parts, policy.precision), [len(part.weight) for part in parts], policy.device.type
-    return lambda inputs: (
-        nn.functional.linear(inputs, *cast).split_with_sizes(sizes, -1)
-        if torch.is_autocast_enabled(device)
-        else plain(inputs)
-    )
+    cast, device = _as_one(parts, policy.precision), policy.device.type
+    return lambda inputs: cast(inputs) if torch.is_autocast_enabled(device) else plain(inputs)
 
 
 def _suits_onednn(policy: Policy) -> bool:

@@ -99,8 +99,13 @@ class LeanLayer:
         self._query_key_value = projecting([attention.q_proj, attention.k_proj, attention.v_proj])
         self._out = projecting([attention.o_proj])
         self._gate_up, self._down = projecting([mlp.gate_proj, mlp.up_proj]), projecting([mlp.down_proj])
-        self._first_norm, self._second_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self._head_norms = [_norm(attention.q_norm), _norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
+        self._first_norm, self._second_norm = (
+            lean_norm(layer.input_layernorm),
+            lean_norm(layer.post_attention_layernorm),
+        )
+        self._head_norms = (
+            [lean_norm(attention.q_norm), lean_norm(attention.k_norm)] if hasattr(attention, "q_norm") else []
+        )
         self._head_size, self._activation = attention.head_dim, mlp.act_fn
         window = getattr(attention, "sliding_window", getattr(attention.config, "sliding_window", None))
         self._scoring = Scoring(attention.scaling, None, window)
@@ -163,7 +168,7 @@ def _is_as_built(layer: Any) -> bool:
     return all(type(part).__module__ == type(layer).__module__ and is_untouched(part) for part in parts)
 
 
-def _norm(module: Any) -> Callable[[Tensor], Tensor]:
+def lean_norm(module: Any) -> Callable[[Tensor], Tensor]:
     return partial(rms_norm, weight=module.weight, epsilon=module.variance_epsilon)
 
 

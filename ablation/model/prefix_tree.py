@@ -74,7 +74,7 @@ def padded(rows: Sequence[Indices], device: torch.device) -> Tensor:
 
 def _stacked(rows: Sequence[Indices]) -> Indices:
     width = max(map(len, rows))
-    return np.stack([np.pad(row, (0, width - len(row)), "edge") for row in rows])
+    return np.stack([row.take(np.arange(width), mode="clip") for row in rows])
 
 
 class _Bucket:

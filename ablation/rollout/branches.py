@@ -6,88 +6,31 @@ leave, and waiting prompts take their place.
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ablation.config import DecodingConfig
-from ablation.model.attention import Attention, Scoring, as_bias, own_attention
+from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layer, decoding_layers
 from ablation.model.policy import Policy
-from ablation.model.prefix_tree import PrefixTree, TreeAttention, padded, tree_hidden, uploaded
+from ablation.model.prefix_tree import PrefixTree, cached_values, tree_hidden, uploaded
 from ablation.model.stops import START, STOPPED, StopRule
 from ablation.records import Completion, Tokens
 from ablation.rollout.draw import draw, prompt_uniforms
 from ablation.rollout.group_cache import GroupCache
+from ablation.rollout.slot_cache import SlotCache
 from ablation_kernels import Head
 
-
-class SlotCache:
-    """Keys and values in fixed slots, one for each distinct prefix being decoded.
-
-    A token is written in place. A slot is copied only when its samples part ways, or to close the gap that a finished
-    one leaves, so that the live slots are always the first ones.
-    """
-
-    def __init__(self, slots: int, length: int, device: torch.device) -> None:
-        self._slots, self._length, self._device = slots, length, device
-        self._layers: list[list[Tensor]] = []  # keys and values, each [slots, kv heads, length, D]
-
-    def prefill(self, tree: PrefixTree, first_slot: int) -> Attention:
-        """Attention over a tree of prompts that leaves each prompt in a slot, from `first_slot` on."""
-        attend, layers = TreeAttention(tree, self._device), count()
-        paths = padded(tree.paths, self._device)
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            layer = next(layers)
-            if layer == len(self._layers):
-                # Zeros, since a masked NaN would still spoil the sum.
-                self._layers.append(
-                    [new.new_zeros(self._slots, new.shape[1], self._length, new.shape[3]) for new in (key, value)]
-                )
-            for stored, new in zip(self._layers[layer], (key, value), strict=True):
-                stored[first_slot : first_slot + len(paths), :, : paths.shape[1]] = new[0][:, paths].transpose(0, 1)
-            return attend(query, key, value, scoring)
-
-        return attention
-
-    def decode(self, positions: list[int]) -> Attention:
-        """Attention for one new token in each of the first slots, at these positions."""
-        live, length, layers = len(positions), max(positions) + 1, iter(self._layers)
-        slots, at = torch.arange(live, device=self._device), torch.tensor(positions, device=self._device)
-        distances = (at[:, None] - torch.arange(length, device=self._device))[:, None, None]
-        biases: dict[int | None, Tensor] = {}
-
-        def attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-            keys, values = next(layers)
-            keys[slots, :, at], values[slots, :, at] = key[:, :, 0], value[:, :, 0]
-            if scoring.window not in biases:
-                visible = (distances >= 0) & (distances < (scoring.window or length))
-                biases[scoring.window] = as_bias(visible, query.dtype)
-            # The query heads that share a key head become more queries of that head.
-            query = query.reshape(live, key.shape[1], -1, query.shape[3])
-            output = scoring.attend(query, keys[:live, :, :length], values[:live, :, :length], biases[scoring.window])
-            return output.reshape(live, 1, -1, output.shape[3])
-
-        return attention
-
-    def copy(self, moves: dict[int, int], length: int) -> None:
-        """Fill each slot in `moves` with the first `length` tokens that its source held before any move."""
-        if moves:
-            targets, sources = torch.tensor(list(moves.items()), device=self._device).T.contiguous()
-            for layer in self._layers:
-                for stored in layer:
-                    filled = stored[:, :, :length]
-                    filled.index_copy_(0, targets, filled.index_select(0, sources))
-
+# Of the keys and values that the rows' prompts have in a layer. Reading fewer costs less than arranging to share them.
+_WORTH_SHARING = 2**17
 
 _Cache = GroupCache | SlotCache
 
 
-@dataclass
+@dataclass(slots=True)
 class _Branch:
     """The samples of one prompt that have drawn the same tokens so far."""
 
@@ -96,15 +39,21 @@ class _Branch:
     uniforms: np.ndarray  # [max_tokens, samples of the prompt]
     position: int  # of its newest token
     slot: int
-    tokens: list[int]
-    logprobs: list[float]
-    entropies: list[float]
+    drawn: list[tuple[int, float, float]]  # each token, with its log-prob and the entropy that it was drawn at
     stop_state: int = START
+
+    def fork(self, samples: list[int]) -> "_Branch":
+        return _Branch(self.prompt, samples, self.uniforms, self.position, self.slot, [*self.drawn], self.stop_state)
+
+    def completion(self) -> Completion:
+        tokens, logprobs, entropies = zip(*self.drawn, strict=True)
+        return Completion(tokens, self.stop_state != STOPPED, logprobs, entropies)
 
 
 class Branching:
     def __init__(self, policy: Policy, head: Head, decoding: DecodingConfig, stops: StopRule) -> None:
         self.policy, self._head, self.decoding, self._stops = policy, head, decoding, stops
+        self._device = policy.device
 
     def generate(
         self, prompts: Sequence[Tokens], samples: int, seed: int, greedy: bool, rows: int
@@ -112,8 +61,7 @@ class Branching:
         """At most `rows` samples are decoded at once. With `greedy`, each prompt's last sample is."""
         policy, max_tokens = self.policy, self.decoding.max_tokens
         length = max(map(len, prompts)) + max_tokens
-        shares_prompts = policy.device.type == "cpu" and policy.precision == torch.float32
-        cache: _Cache = GroupCache(rows, max_tokens) if shares_prompts else SlotCache(rows, length, policy.device)
+        cache = self._cache(rows, length - max_tokens)
         passes = max_tokens * -(-len(prompts) * samples // rows)
         waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
         finished: list[dict[int, Completion]] = [{} for _ in prompts]
@@ -121,9 +69,14 @@ class Branching:
 
         def start(prompt: int, slot: int) -> _Branch:
             uniforms = prompt_uniforms(seed, prompt, max_tokens, samples, greedy)
-            return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [], [], [])
+            return _Branch(prompt, list(range(samples)), uniforms, len(prompts[prompt]) - 1, slot, [])
 
-        with torch.inference_mode(), policy.autocast(), own_attention(policy), decoding_layers(policy, passes, rows):
+        with (
+            torch.inference_mode(),
+            policy.autocast(),
+            own_attention(policy),
+            decoding_layers(policy, passes, rows, length),
+        ):
             project = decoding_layer(policy, self._head.weight, self._head.bias, passes, rows)
             while waiting or branches:
                 hidden = [self._decode(branches, cache)] if branches else []
@@ -137,48 +90,59 @@ class Branching:
                 _seat(branches, cache)
         return [[group[sample] for sample in range(samples)] for group in finished]
 
+    def _cache(self, rows: int, longest_prompt: int) -> _Cache:
+        policy, max_tokens = self.policy, self.decoding.max_tokens
+        layer_values = cached_values(policy) / getattr(policy.architecture, "num_hidden_layers", 1)
+        is_worth_sharing = rows * longest_prompt * layer_values >= _WORTH_SHARING
+        if is_worth_sharing and self._device.type == "cpu" and policy.precision == torch.float32:
+            return GroupCache(rows, max_tokens)
+        return SlotCache(rows, longest_prompt + max_tokens, self._device)
+
     def _prefill(self, prompts: list[Tokens], first_slot: int, cache: _Cache) -> Tensor:
         tree = PrefixTree(prompts)
-        ends = uploaded(np.array([path[-1] for path in tree.paths]), self.policy.device)
+        ends = uploaded(np.array([path[-1] for path in tree.paths]), self._device)
         return tree_hidden(self.policy, tree, cache.prefill(tree, first_slot), ends)
 
     def _decode(self, branches: list[_Branch], cache: _Cache) -> Tensor:
-        tokens, positions = [branch.tokens[-1] for branch in branches], [branch.position for branch in branches]
-        inputs = torch.tensor([tokens, positions], device=self.policy.device)[:, :, None]
-        return self.policy.hidden(inputs[0], position_ids=inputs[1], attention=cache.decode(positions))[:, 0]
+        tokens, positions = [branch.drawn[-1][0] for branch in branches], [branch.position for branch in branches]
+        inputs, at = uploaded(np.array([tokens, positions])[:, :, None], self._device).unbind()
+        return self.policy.hidden(inputs, position_ids=at, attention=cache.decode(positions)).squeeze(1)
 
     def _advance(self, branches: list[_Branch], logits: Tensor, finished: list[dict[int, Completion]]) -> list[_Branch]:
         """Draw a token for every sample. Returns the branches that go on, each still naming its parent's slot."""
-        uniforms = np.zeros((len(branches), max(len(branch.samples) for branch in branches)))
-        for row, branch in zip(uniforms, branches, strict=True):
-            row[: len(branch.samples)] = branch.uniforms[len(branch.tokens), branch.samples]
+        uniforms = np.zeros((len(branches), max([len(branch.samples) for branch in branches])))
+        for row, branch in enumerate(branches):
+            for column, sample in enumerate(branch.samples):  # ten times as fast as indexing by a short list
+                uniforms[row, column] = branch.uniforms[len(branch.drawn), sample]
         drawn = draw(logits, torch.from_numpy(uniforms).to(logits.device), self.decoding)
         live = []
-        for branch, tokens, logprobs, entropy in zip(branches, *(each.tolist() for each in drawn), strict=True):
-            branch.entropies += entropy
-            ways = defaultdict(list)
-            for sample, token, logprob in zip(branch.samples, tokens, logprobs, strict=False):
-                ways[token, logprob].append(sample)
-            for (token, logprob), samples in ways.items():
-                child = branch
-                if len(ways) > 1:
-                    child = replace(branch, samples=samples, tokens=[*branch.tokens], logprobs=[*branch.logprobs])
-                    child.entropies = [*branch.entropies]
+        for branch, tokens, logprobs, (entropy,) in zip(branches, *(each.tolist() for each in drawn), strict=True):
+            for child, column in _parted(branch, tokens):
                 child.position += 1
-                child.tokens.append(token)
-                child.logprobs.append(logprob)
-                child.stop_state = self._stops.step(child.stop_state, token)
-                if child.stop_state == STOPPED or len(child.tokens) == self.decoding.max_tokens:
-                    scores = tuple(child.logprobs), tuple(child.entropies)
-                    completion = Completion(tuple(child.tokens), child.stop_state != STOPPED, *scores)
-                    finished[child.prompt].update(dict.fromkeys(samples, completion))
+                child.drawn.append((tokens[column], logprobs[column], entropy))
+                child.stop_state = self._stops.step(child.stop_state, tokens[column])
+                if child.stop_state == STOPPED or len(child.drawn) == self.decoding.max_tokens:
+                    finished[child.prompt].update(dict.fromkeys(child.samples, child.completion()))
                 else:
                     live.append(child)
         return live
 
 
+def _parted(branch: _Branch, tokens: list[int]) -> list[tuple[_Branch, int]]:
+    """A branch for each token that its samples drew, with a place of that token in `tokens`."""
+    own = tokens[: len(branch.samples)]
+    if own.count(own[0]) == len(own):
+        return [(branch, 0)]
+    ways = defaultdict(list)
+    for sample, token in zip(branch.samples, own, strict=True):
+        ways[token].append(sample)
+    return [(branch.fork(samples), own.index(token)) for token, samples in ways.items()]
+
+
 def _seat(branches: list[_Branch], cache: _Cache) -> None:
     """Give each branch a slot of its own among the first ones, moving as few as possible, and sort them by slot."""
+    if [branch.slot for branch in branches] == list(range(len(branches))):
+        return
     staying: dict[int, _Branch] = {}
     for branch in branches:
         if branch.slot < len(branches):

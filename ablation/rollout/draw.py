@@ -1,5 +1,6 @@
 """Draws tokens by inverting the distribution: one pass over the vocabulary serves every sample of a row."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ class Drawn(NamedTuple):
     entropies: Tensor  # [n, 1], likewise
 
 
+class _Located(NamedTuple):
+    entries: Tensor
+    points: Tensor  # the uniforms, scaled to the sum of the weights
+    ends: Tensor  # of each entry, on that scale
+
+
 def prompt_uniforms(seed: int, prompt: int, max_tokens: int, samples: int, greedy: bool) -> np.ndarray:
     """[max_tokens, samples], fixed up front so that scheduling changes no draw. With `greedy`, the last sample is."""
     uniforms = np.random.default_rng([seed, prompt]).random((max_tokens, samples))
@@ -32,8 +39,8 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> Drawn:
 
     A negative uniform asks for the most likely token.
     """
-    drawn = draw_unchecked(logits, uniforms, decoding, greedy=bool((uniforms < 0).any()))
-    if drawn.logprobs.isnan().any():
+    drawn = draw_unchecked(logits, uniforms, decoding, greedy=uniforms.min().item() < 0)
+    if math.isnan(drawn.logprobs.sum().item()):
         raise Diverged(NOT_FINITE)
     return drawn
 
@@ -41,12 +48,12 @@ def draw(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig) -> Drawn:
 def draw_unchecked(logits: Tensor, uniforms: Tensor, decoding: DecodingConfig, greedy: bool) -> Drawn:
     """`draw` that reads no value. Logits that are not finite give some token of the vocabulary, and a NaN log-prob."""
     probabilities = logits.softmax(-1)
-    tokens = _invert(_restricted(probabilities, decoding), uniforms.clamp(min=0)).clamp_(max=logits.shape[1] - 1)
+    tokens = _invert(_restricted(probabilities, decoding), uniforms)
     if greedy:
         tokens = torch.where(uniforms < 0, logits.argmax(-1, keepdim=True), tokens)
-    logprobs = probabilities.gather(1, tokens).log()
+    logprobs = probabilities.gather(1, tokens).log_()
     # The entropy is the log-sum-exp minus the mean logit, which needs no second logarithm of the whole vocabulary.
-    log_sum = logits.gather(1, tokens[:, :1]) - logprobs[:, :1]
+    log_sum = logits.gather(1, tokens).sub_(logprobs)[:, :1]
     mean_logit = probabilities.mul_(logits).nansum(-1, keepdim=True)  # a banned token gives 0 * -inf
     return Drawn(tokens, logprobs, (log_sum - mean_logit).clamp_(min=0))
 
@@ -65,19 +72,21 @@ def _restricted(probabilities: Tensor, decoding: DecodingConfig) -> Tensor:
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     """Find the span of the vocabulary first, then the token in it: float64 sums that keep rare tokens, cheaply."""
-    if weights.shape[1] % _SPAN:
-        weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % _SPAN))
+    if (vocabulary := weights.shape[1]) <= _SPAN:
+        return _locate(weights, uniforms).entries
+    if vocabulary % _SPAN:
+        weights = torch.nn.functional.pad(weights, (0, -vocabulary % _SPAN))
     spans = weights.unflatten(1, (-1, _SPAN))
-    span, uniforms = _locate(spans.sum(-1), uniforms)
-    offset, _ = _locate(spans[torch.arange(len(spans), device=span.device)[:, None], span], uniforms[..., None])
-    return span * _SPAN + offset[..., 0]
+    span, points, ends = _locate(spans.sum(-1), uniforms)
+    low, high = torch.nn.functional.pad(ends, (1, 0)).gather(1, span), ends.gather(1, span)
+    within = (points - low) / (high - low)  # a uniform again
+    offset = _locate(spans[torch.arange(len(spans), device=span.device)[:, None], span], within[..., None]).entries
+    return (span * _SPAN + offset[..., 0]).clamp_(max=vocabulary - 1)
 
 
-def _locate(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry that each uniform falls in, never one of weight 0, and how far into it: a uniform again."""
-    edges = torch.nn.functional.pad(weights.cumsum(-1, dtype=torch.float64), (1, 0))
-    points = uniforms.clamp(max=1 - 2**-50) * edges[..., -1:]
+def _locate(weights: Tensor, uniforms: Tensor) -> _Located:
+    """The entry that each uniform falls in, never one of weight 0."""
+    ends = weights.cumsum(-1, dtype=torch.float64)
+    points = uniforms.clamp(0.0, 1 - 2**-50).mul_(ends[..., -1:])
     # Only NaN needs the clamp. On a GPU, an index out of range would end the process.
-    index = (torch.searchsorted(edges, points, right=True) - 1).clamp_(0, weights.shape[-1] - 1)
-    low, high = edges.gather(-1, index), edges.gather(-1, index + 1)
-    return index, (points - low) / (high - low)
+    return _Located(torch.searchsorted(ends, points, right=True).clamp_(max=weights.shape[-1] - 1), points, ends)

@@ -106,7 +106,8 @@ class _Step:
         self._written = torch.from_numpy(np.arange(units) * room + newest.repeat(kv_heads))
 
         # In the product with the prompts, each has places for as many slots as the prompt with the most.
-        ranks = np.tril(owners[:, None] == owners, -1).sum(1)
+        order, ranks = owners.argsort(kind="stable"), np.empty_like(owners)
+        ranks[order] = np.arange(len(owners)) - owners[order].searchsorted(owners[order])
         width = ranks.max() + 1
         places = ((owners[:, None] * kv_heads + np.arange(kv_heads)) * width + ranks[:, None]).ravel()
         occupants = np.zeros(len(lengths) * kv_heads * width, np.int64)

@@ -1,10 +1,11 @@
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaMLP, LlamaModel
 
 from ablation.model.attention import own_attention
 from ablation.model.layers import decoding_layers, fast_layers, recomputed_layers
 from ablation.model.lean import lean_layers
+from ablation.model.lean_backbone import lean_backbone
 from ablation.model.prefix_tree import PrefixTree, tree_hidden
 from ablation_kernels.products import row_major
 
@@ -17,7 +18,7 @@ KIN = {
     "qwen3": WINDOWED,
 }
 ROWS = [(3, 4, 5, 6, 7, 8), (3, 4, 9, 10, 11, 12), (13, 5, 4, 3, 8, 8)]
-TREE = PrefixTree(ROWS)
+TREE, LENGTH = PrefixTree(ROWS), len(ROWS[0])
 ENDS = torch.tensor([path[-1] for path in TREE.paths])
 
 
@@ -51,7 +52,8 @@ def gradients(policy, hidden):
     [*([name] for name in KIN), ["qwen3", "model.lora.rank=2", "model.lora.targets=[q_proj,up_proj]"]],
     ids=str,
 )
-def test_lean_layers_give_the_stock_states_and_gradients(load, options):
+def test_lean_layers_give_the_stock_states_and_gradients(load, options, monkeypatch):
+    monkeypatch.setattr("ablation.model.layers._SMALL_WEIGHT", 1500)  # so that both routes are taken
     policy = load(*options)
     assert len(lean_layers(policy)) == 2
     expected = stock_ends(policy)
@@ -59,8 +61,9 @@ def test_lean_layers_give_the_stock_states_and_gradients(load, options):
         trained = tree_hidden(policy, TREE, wanted=ENDS)
     torch.testing.assert_close(trained, expected, atol=2e-5, rtol=0)
     torch.testing.assert_close(gradients(policy, trained), gradients(policy, expected), atol=2e-4, rtol=1e-4)
-    for passes in (1, 100):  # too few to pack the weights for, and enough
-        with torch.inference_mode(), own_attention(policy), decoding_layers(policy, passes):
+    assert lean_backbone(policy, lean_layers(policy), LENGTH)
+    for passes, length in (1, None), (100, LENGTH):  # too few to pack the weights for, and enough
+        with torch.inference_mode(), own_attention(policy), decoding_layers(policy, passes, length=length):
             torch.testing.assert_close(tree_hidden(policy, TREE, wanted=ENDS), expected, atol=2e-5, rtol=0)
 
 
@@ -84,15 +87,28 @@ def test_recomputed_layers_are_lean_and_the_last_finishes_only_what_is_wanted(lo
     assert not any("forward" in vars(module) for module in policy.model.modules())
 
 
-@pytest.mark.parametrize("part", ["mlp", "mlp.up_proj", "input_layernorm"])
-def test_a_hook_inside_a_layer_still_runs(load, part):
+@pytest.mark.parametrize(
+    "part", ["layers.0.mlp", "layers.0.mlp.up_proj", "layers.0.input_layernorm", "layers.0", "norm", "embed_tokens"]
+)
+def test_a_hook_inside_the_backbone_still_runs(load, part):
     policy = load()
-    policy.causal_lm.base_model.layers[0].get_submodule(part).register_forward_hook(
-        lambda module, _, output: 2 * output
-    )
+    policy.causal_lm.base_model.get_submodule(part).register_forward_hook(lambda module, _, output: 2 * output)
     expected = stock_ends(policy)
-    with torch.inference_mode(), own_attention(policy), decoding_layers(policy):
+    with torch.inference_mode(), own_attention(policy), decoding_layers(policy, length=LENGTH):
         torch.testing.assert_close(tree_hidden(policy, TREE, wanted=ENDS), expected, atol=2e-5, rtol=0)
+
+
+def test_a_backbone_with_another_formula_stays_stock(load, monkeypatch):
+    stock = LlamaModel.forward
+    monkeypatch.setattr(LlamaModel, "forward", lambda self, **given: [1.01 * stock(self, **given)[0]])
+    policy = load()
+    assert lean_backbone(policy, lean_layers(policy), LENGTH) == {}
+
+
+def test_angles_that_change_with_the_length_are_not_tabled(load_tiny, make_tiny_model):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0}
+    _, policy = load_tiny(f"model.name={make_tiny_model(rope_parameters=rope)}")
+    assert (layers := lean_layers(policy)) and lean_backbone(policy, layers, LENGTH) == {}
 
 
 def test_a_layer_with_another_formula_stays_stock(load, monkeypatch, caplog):

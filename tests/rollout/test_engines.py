@@ -22,6 +22,12 @@ ENGINES = {
 PROMPTS = [(0, 5, 6, 7, 8, 9, 10, 11), (0, 5, 6, 20), (0, 5, 6, 20), (0, 5), (21,)]
 
 
+@pytest.fixture(autouse=True)
+def shared_prompts(monkeypatch):
+    """Prompts as short as these would otherwise be held in each slot, as they are in the other files' tests."""
+    monkeypatch.setattr("ablation.rollout.branches._WORTH_SHARING", 0)
+
+
 @torch.no_grad()
 def stock_logprobs(policy, prompt, tokens, temperature):
     logits = policy.model(torch.tensor([prompt + tokens])).logits[0, len(prompt) - 1 : -1]
@@ -117,6 +123,17 @@ def test_forked_draws_do_not_depend_on_scheduling(load_tiny):
     assert tokens() == tokens("rollout.max_rows=9") == tokens("rollout.cache_gb=1e-9")
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gemma2"])
+def test_both_caches_draw_the_same(load_tiny, make_tiny_model, monkeypatch, architecture):
+    settings = f"model.name={make_tiny_model(architecture)}", "decoding.max_tokens=20", "rollout.max_rows=13"
+    rollout = build_rollout(*load_tiny(*settings, "decoding.top_k=4"))
+    shared = [*chain(*rollout.sample(PROMPTS, 4, seed=3))]
+    monkeypatch.setattr("ablation.rollout.branches._WORTH_SHARING", float("inf"))
+    for ours, theirs in zip(chain(*rollout.sample(PROMPTS, 4, seed=3)), shared, strict=True):
+        assert ours.tokens == theirs.tokens
+        assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
 def test_the_fixed_step_draws_what_branching_draws_through_every_window(load_tiny, monkeypatch):
     monkeypatch.setattr("ablation.rollout.fixed_loop._SMALLEST_WINDOW", 32)
     windows, step = set(), FixedStep.__call__
@@ -149,6 +166,7 @@ def test_a_switch_that_is_not_one_is_refused(load_tiny, setting):
 @pytest.mark.parametrize("intel", [False, True])
 def test_forked_samples_the_weights_as_they_are_now(load_tiny, make_tiny_model, monkeypatch, lora, intel):
     monkeypatch.setattr("ablation.model.layers.MKL_IS_AT_HOME", intel)
+    monkeypatch.setattr("ablation.model.layers._SMALL_WEIGHT", 0)
     config, policy = load_tiny(f"model.name={make_tiny_model('qwen2')}", f"model.lora.rank={lora}")
     rollout = build_rollout(config, policy)
     for samples in (1, 8):
@@ -168,14 +186,17 @@ def test_forked_in_bf16_stays_near_the_model(load_tiny, lora):
         assert completion.logprobs == pytest.approx(expected[range(len(expected)), completion.tokens].tolist(), abs=0.2)
 
 
-def test_draw_gives_each_token_its_share_across_spans():
-    logits = torch.randn(1, 700, generator=torch.Generator().manual_seed(0)) * 2
+@pytest.mark.parametrize("vocabulary", [200, 700])
+def test_draw_gives_each_token_its_share_in_one_span_and_across_spans(vocabulary):
+    logits = torch.randn(1, vocabulary, generator=torch.Generator().manual_seed(0)) * 2
     logits[0, :3] = logits[0, 250:520] = logits[0, -3:] = -torch.inf
     uniforms = torch.linspace(0, 1, 20_001, dtype=torch.float64)[None]
     tokens, logprobs, entropies = draw(logits, uniforms, DecodingConfig())
     torch.testing.assert_close(entropies[0], torch.distributions.Categorical(logits=logits).entropy())
     assert logprobs.isfinite().all()
-    torch.testing.assert_close(tokens[0].bincount(minlength=700) / 20_001, logits[0].softmax(0), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        tokens[0].bincount(minlength=vocabulary) / 20_001, logits[0].softmax(0), atol=1e-4, rtol=0
+    )
 
 
 def test_an_engine_that_inherits_the_forked_option_gets_only_its_first_keys(tiny_config):

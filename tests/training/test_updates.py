@@ -78,6 +78,7 @@ def test_one_gradient_however_it_is_computed(load_tiny, make_groups, update, ove
 @pytest.mark.parametrize("intel", [False, True])
 def test_either_vendors_products_give_the_gradient(load_tiny, make_tiny_model, make_groups, monkeypatch, intel):
     monkeypatch.setattr("ablation.model.layers.MKL_IS_AT_HOME", intel)
+    monkeypatch.setattr("ablation.model.layers._SMALL_WEIGHT", 0)
     assert_matches_stock(*load_tiny(f"model.name={make_tiny_model('qwen2')}"), make_groups(REWARDS))
 
 
