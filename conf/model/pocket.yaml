@@ -8,3 +8,6 @@ sampling:
   prompts_per_step: 4
 budget:
   steps: 30
+# Its products are too small to share out, and threads that wait for a busy core make a run many times slower.
+runtime:
+  threads: 1
