@@ -205,7 +205,7 @@ def test_the_trial_would_catch_a_verifier_that_added_up_a_sequence(prepare, writ
         prepare(*task)
 
 
-@pytest.mark.parametrize("task", ["minimum", "minimum_mixed", "minimum_short", "arithmetic", "countdown"])
+@pytest.mark.parametrize("task", ["minimum", "minimum_mixed", "minimum_short", "arithmetic", "sums", "countdown"])
 def test_the_shipped_tasks_pass_their_trial(task, prepare):
     notes = prepare(f"task={task}", "task.sizes={train:100,dev:10,held_out:10}").notes
     assert "on 64 training and dev row(s): an empty answer 0 of 64; another row's answer 0 of 64" in notes[0]
