@@ -83,7 +83,7 @@ def _grow(study: Study) -> bool:
 def conclude(sweep: Sweep, display: Display) -> int:
     """Reports on a sweep that has nothing left to launch. A setting that cannot train does not stop the others."""
     first, studies = sweep.first, sweep.studies.values()
-    report = _write_report(sweep) if first.plan.compares else None
+    report = write_reports(sweep) if first.plan.compares else None
     for study in studies:
         if (changed := changed_code(study.folder, study.plan.arms)) and study.waiting_runs:
             raise UsageError(changed)
@@ -100,7 +100,7 @@ def conclude(sweep: Sweep, display: Display) -> int:
     return _account_for_runs(sweep, display) or int(any(study.refusal for study in studies))
 
 
-def _write_report(sweep: Sweep) -> "Report":
+def write_reports(sweep: Sweep) -> "Report":
     from ablation.report.build import write_joint_report, write_report  # pandas and matplotlib are slow to load
 
     report = write_report(sweep.folder)

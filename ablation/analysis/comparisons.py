@@ -18,6 +18,7 @@ from ablation.records import Evaluation, ItemOutcome
 from ablation.stats.intervals import Interval, Spread, compare, mean_interval, rate_bound
 from ablation.stats.ratios import cost_ratio
 from ablation.storage.schema import to_plain
+from ablation.study.record.identity import PRODUCT
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm, Wave
@@ -57,7 +58,7 @@ class Comparison(Ruling):
     cheaper_update: bool = False  # the kernel claim: it passed the gate, and its update cost is measurably lower
     decided: bool = False
     look: int = 1  # the last that is complete; every figure here but the timed costs is from its seeds
-    after_results: bool = False  # that look was decided on after results were seen, and has new seeds alone
+    after_results: bool = False  # the arm, or that look, was decided on after results were seen
     final_difference: Interval | None = None  # these three are at the end of the runs, also under the curve metric
     baseline_final_success: float | None = None
     arm_final_success: float | None = None
@@ -74,13 +75,14 @@ class Comparison(Ruling):
     wrong_length_difference: Interval | None = None
     baseline_contrast: float | None = None  # these two are over the seeds and steps of `contrast_difference`
     arm_contrast: float | None = None
+    dropped: bool = False  # `ablate drop` ended the arm, so any verdict is that of a look which was complete by then
     rule_changed: bool = False  # the scoring rule changed before its look, which therefore leaves out earlier runs
 
     @property
     def is_open(self) -> bool:
         """Whether it is undecided, and more seeds could decide it."""
         lacks_seeds = self.verdict is None and bool(self.seeds) and not (self.refused or self.empty)
-        return not self.decided and (lacks_seeds or self.verdict in ("inconclusive", "mixed"))
+        return not (self.decided or self.dropped) and (lacks_seeds or self.verdict in ("inconclusive", "mixed"))
 
     @property
     def word(self) -> str | None:
@@ -149,6 +151,7 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         confidence=look.confidence,
         look=look.look,
         after_results=look.after_results,
+        dropped=arm.key in study.plan.dropped,
         rule_changed=any(each.rule_changed for each in study.plan.looks_at(arm) if each.look <= look.look),
     )
     if arm.stage == 1:
@@ -159,6 +162,8 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
         return replace(comparison, reason=f"Its baseline did not train. {exclusion}")
     if arm.stage == 1:
         comparison = _with_timed_costs(comparison, study)
+    if comparison.dropped and not complete:
+        return replace(comparison, reason="It was dropped before its first look was complete.")
     # A study of one look has no later verdict that an early one could pre-empt.
     if not complete and study.plan.config.study.looks > 1:
         return replace(comparison, reason="Its first look is not complete, and there is no verdict between looks.")
@@ -176,7 +181,8 @@ def _compare_arm(study: Study, arm: Arm, foreign: dict[str, list[str]]) -> Compa
 def _last_complete_look(study: Study, arm: Arm) -> Wave | None:
     """The last in which every run of the arm and of its baseline has ended, well or not."""
     sides = (study.baseline_of(arm), arm)
-    unfinished = {run.job.seed for side in sides for run in study.runs_of(side) if run.result.status == "interrupted"}
+    cut_off = ("interrupted", "skipped") if arm.key in study.plan.dropped else ("interrupted",)
+    unfinished = {run.job.seed for side in sides for run in study.runs_of(side) if run.result.status in cut_off}
     return next((look for look in reversed(study.plan.looks_at(arm)) if unfinished.isdisjoint(look.seeds)), None)
 
 
@@ -278,7 +284,10 @@ def _unfairness(study: Study, base: Run, run: Run) -> str | None:
     if cause := study.usual.unfairness(base.result, run.result):
         return cause
     rules = {side.result.scoring_rule for side in (base, run) if side.result.status == "completed"} - {None}
-    return "the two runs were scored by different rules" if len(rules) > 1 else None
+    if len(rules) > 1:
+        return "the two runs were scored by different rules"
+    code = {side.result.code.get(PRODUCT) for side in (base, run)} - {None}
+    return "the two runs were made by different versions of grpo-ablation" if len(code) > 1 else None
 
 
 def _same_steps(base: Run, run: Run) -> bool:

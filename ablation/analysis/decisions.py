@@ -5,12 +5,13 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ablation.analysis.comparisons import Comparison, compare_arms, foreign_runs
-from ablation.analysis.tuning import due_choices
+from ablation.analysis.tuning import due_tuning
 from ablation.stats.intervals import Spread
 from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.settlement import RunTerms
+from ablation.study.record.reuse import Reuse
 from ablation.study.record.study import Study
-from ablation.study.record.waves import MAX_RUNS, Addition, Wave, new_seeds
+from ablation.study.record.waves import MAX_RUNS, Addition, Wave, new_seeds, shared_seeds
 
 # A look past the planned ones may err this many times less often than the one before it, so that any number of them
 # together risk a ninth of what one planned look does.
@@ -18,11 +19,11 @@ _UNPLANNED_STRICTNESS = 10
 
 
 def due_addition(study: Study) -> Addition | None:
-    """Tuning's choices once they can be made, and then each planned look at stage 2 that the budget covers whole."""
+    """Tuning's next round or its choices, and then each planned look at stage 2 that the budget covers whole."""
     if study.control.cancelled or study.open_attempts or study.refusal or not study.settlement:
         return None
-    if choices := due_choices(study):
-        return Addition(choices=choices)
+    if tuning := due_tuning(study):
+        return replace(tuning, waves=RunTerms(study, study.settlement).priced(tuning.waves))
     planned = study.plan.config.study.looks
     if planned == 1 or study.waiting_runs:
         return None
@@ -44,7 +45,9 @@ def further_looks(study: Study, comparisons: Iterable[Comparison]) -> tuple[Wave
     sides = {plan.arm(found.stage, name).key for found in still_open for name in (found.arm, found.baseline)}
     runs = (run for run in study.runs if run.job.arm.key in sides and not run.job.is_tuning)
     outdated = {(run.job.arm.name, run.job.seed) for run in runs if study.is_outdated(run.result)}
-    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines, outdated))
+    reuse = Reuse.of(study)
+    unusable = {arm.name: reuse.unusable_seeds(arm) for arm in plan.arms if arm.key in sides}
+    return tuple(next_looks(undecided, plan.waves, plan.config.study.looks, baselines, outdated, unusable))
 
 
 def next_looks(
@@ -53,11 +56,12 @@ def next_looks(
     planned_looks: int,
     baselines: Mapping[str, str] | None = None,
     outdated: Container[tuple[str, int]] = (),
+    unusable: Mapping[str, set[int]] | None = None,
 ) -> list[Wave]:
     """The waves that double the seeds of undecided arms. Each arm comes with its last look; `waves` are the study's.
 
     An arm that `baselines` does not name is compared with the first of its look. `outdated` has the arm and seed
-    of each run that an earlier scoring rule scored.
+    of each run that an earlier scoring rule scored, and `unusable` each arm's seeds whose run no new one can pair with.
     """
     added: list[Wave] = []
     for last in (wave for wave in waves if wave in undecided.values()):
@@ -68,11 +72,14 @@ def next_looks(
         changed = any((name, seed) in outdated for name in arms for seed in last.seeds)
         wave = replace(last, arms=arms, look=last.look + 1, prices={}, supporting=supporting, rule_changed=changed)
         # A planned look has its own share of the error rate, whichever seeds it is judged on.
-        kept = () if changed else last.seeds
+        kept, size = () if changed else last.seeds, 2 * len(last.seeds)
         if wave.look > planned_looks:  # the earlier seeds led to this look, so they cannot also be its evidence
-            kept, confidence = (), 1 - (1 - last.confidence) / _UNPLANNED_STRICTNESS
-            wave = replace(wave, confidence=confidence, after_results=True)
-        seeds = kept + new_seeds([*waves, *added], last.stage, 2 * len(last.seeds) - len(kept))
+            wave = replace(wave, confidence=1 - (1 - last.confidence) / _UNPLANNED_STRICTNESS, after_results=True)
+            seeds = new_seeds([*waves, *added], last.stage, size)
+        else:
+            own = (look.seeds for look in waves if look.stage == last.stage and set(judged) & set(look.judged))
+            taken = set[int]().union(*own, *((unusable or {}).get(name, ()) for name in arms))
+            seeds = kept + shared_seeds([*waves, *added], last.stage, size - len(kept), taken)
         added.append(replace(wave, seeds=seeds))
     return added
 

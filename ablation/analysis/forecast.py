@@ -1,8 +1,9 @@
 """The smallest difference that a plan is likely to detect, before anything has run."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import ceil, sqrt
 from pathlib import Path
 from statistics import fmean
 
@@ -15,11 +16,14 @@ from ablation.stats.intervals import Spread, items_to_see, size_to_detect
 from ablation.study.record.imported import is_imported, read_import
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
-from ablation.study.record.waves import trainable
+from ablation.study.record.waves import Wave, trainable
 from ablation.study.store import read_study
 
 # The least and the most by which a run's success varied in studies of SmolLM2-135M.
 _RUN_DEVIATIONS = 0.039, 0.085
+_WORTH_SAYING = 0.75  # of the planned items
+
+WIDENING = 0.05
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class Prior:
     item: float
     source: str
     least_seed: float | None = None  # if the spread is known only as a range, of which `seed` is the top
+    noise: float = 0.0  # these two are known only from an earlier study's items
+    items: int = 1
+
+    def design(self, seeds: int, items: int, *, at_best: bool = False) -> Spread:
+        seed = self.least_seed if at_best and self.least_seed else self.seed
+        return Spread(seed, self.item, seeds, self.items, self.noise).on_items(items)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +50,17 @@ class Forecast:
     detectable: float | None  # None with too few seeds for a verdict
     at_best: float | None  # at the bottom of the prior's range
     to_halve: Spread | None  # the seeds and items that would halve it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """What it takes to detect `study.detect` at the last planned look."""
+
+    stage: int
+    first_seeds: int
+    seeds: int
+    items: int
+    fewest_seeds: int  # at the bottom of the prior's range
 
 
 def read_prior(settings: StudyConfig) -> Prior:
@@ -58,17 +79,51 @@ def read_prior(settings: StudyConfig) -> Prior:
 
 def forecasts(plan: Plan, prior: Prior) -> Iterator[Forecast]:
     """For each planned look at each stage that compares arms."""
-    for wave in plan.waves:
-        if wave.purpose != "look" or not trainable(plan.arm(wave.stage, name) for name in wave.arms[1:]):
-            continue
+    for wave in _comparing_looks(plan):
         for look in range(plan.config.study.looks):
-            design = Spread(prior.seed, prior.item, len(wave.seeds) * 2**look, plan.estimate.items)
+            design = prior.design(len(wave.seeds) * 2**look, plan.estimate.items)
             found = design.detectable(wave.confidence) if design.seeds >= MIN_SEEDS else None
             halving = size_to_detect(design, found / 2, wave.confidence) if found else None
             best = found and prior.least_seed and replace(design, seed=prior.least_seed).detectable(wave.confidence)
             yield Forecast(
                 stage=wave.stage, look=look + 1, seeds=design.seeds, detectable=found, at_best=best, to_halve=halving
             )
+
+
+def design_to_detect(plan: Plan, prior: Prior, difference: float) -> Design | None:
+    """For the last stage that compares arms. None if there is none, or if no number of seeds would do."""
+    if not (looks := _comparing_looks(plan)):
+        return None
+    most, least = (
+        size_to_detect(prior.design(MIN_SEEDS, plan.estimate.items, at_best=at_best), difference, looks[-1].confidence)
+        for at_best in (False, True)
+    )
+    if not (most and least):
+        return None
+    growth = 2 ** (plan.config.study.looks - 1)
+    first, fewest = (max(MIN_SEEDS, ceil(each.seeds / growth)) for each in (most, least))
+    return Design(
+        stage=looks[-1].stage, first_seeds=first, seeds=first * growth, items=most.items, fewest_seeds=fewest * growth
+    )
+
+
+def enough_items(plan: Plan, prior: Prior) -> int | None:
+    """The fewest items that widen the intervals by at most `WIDENING`, if an earlier study shows that to be fewer."""
+    if not (prior.noise and (looks := _comparing_looks(plan))):
+        return None
+    seeds, planned = max(MIN_SEEDS, len(plan.seeds) * 2 ** (plan.config.study.looks - 1)), plan.estimate.items
+    bound = (1 + WIDENING) * prior.design(seeds, planned).half_width(looks[-1].confidence)
+
+    def is_enough(items: int) -> bool:
+        return prior.design(seeds, items).half_width(looks[-1].confidence) <= bound
+
+    fewest = bisect_left(range(planned), True, lo=2, key=is_enough)
+    return fewest if fewest <= _WORTH_SAYING * planned else None
+
+
+def _comparing_looks(plan: Plan) -> list[Wave]:
+    looks = (wave for wave in plan.waves if wave.purpose == "look")
+    return [look for look in looks if trainable(plan.arm(look.stage, name) for name in look.arms[1:])]
 
 
 def items_for_equivalence(plan: Plan) -> int | None:
@@ -89,12 +144,13 @@ def _measured(folder: Path, metric: Metric, name: str) -> Prior:
         words = metric = "sampled" if metric == "curve" != study.plan.config.study.metric else metric
         spreads = _spreads(study, 2, metric) or _spreads(study, 1, metric)
     require(spreads, f"{name} has no comparison on {MIN_SEEDS} seeds or more to measure the spread from.")
-    seed, item = (sqrt(fmean(getattr(each, part) ** 2 for each in spreads)) for part in ("seed", "item"))
+    parts = ("seed", "item", "noise")
+    seed, item, noise = (sqrt(fmean(getattr(each, part) ** 2 for each in spreads)) for part in parts)
     require(seed, f"The runs of {name} never differed, so they say nothing of the spread.")
     source = (
         f"differences in {words} success vary by {seed:.2g} between seeds and {item:.2g} between items, as in {name}"
     )
-    return Prior(seed, item, source)
+    return Prior(seed, item, source, noise=noise, items=spreads[0].items)
 
 
 def _spreads(study: Study, stage: int, metric: Metric) -> list[Spread]:

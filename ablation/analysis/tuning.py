@@ -1,11 +1,19 @@
-"""Chooses each arm's candidate by its dev success. No held-out result is read here."""
+"""Tunes each arm by its dev success, with the rule of `race.py`. No held-out result is read here."""
 
-from dataclasses import dataclass
-from statistics import fmean
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
+from ablation.analysis.race import WHOLE_SEEDS, Race, RaceRound, Scores, Values
+from ablation.config import RunConfig
+from ablation.errors import UsageError
+from ablation.records import mean_or_none
+from ablation.storage.schema import from_plain, to_plain
+from ablation.study.record.plan import Plan
+from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Arm, TunedChoice
+from ablation.study.record.waves import Addition, Arm, Candidate, TunedChoice, TuningRun, tuning_seeds, tuning_wave
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,44 +21,123 @@ class CandidateResult:
     arm: str
     candidate: str  # its overrides
     values: dict[str, Any]  # by tuned key
-    seed_success: tuple[float, ...]  # on dev; a run that diverged scores 0, and one that failed is absent
+    seed_success: tuple[
+        float, ...
+    ]  # on dev, of its whole runs; one that diverged scores 0, and one that failed is absent
     dev_success: float | None
     chosen: bool
+    short_seed_success: tuple[float, ...] = ()  # the same of its short runs
+    short_success: float | None = None
+    beyond_grid: bool = False
 
 
 def candidate_results(study: Study, arm: Arm) -> list[CandidateResult]:
     """None for a stage-1 arm, which takes the choice of stage 2's baseline."""
     runs, choice, results = study.tuning_runs_of(arm), study.plan.choices.get(arm.key), []
+    short, whole = _scores(runs, is_short=True), _scores(runs, is_short=False)
     for index, candidate in enumerate(arm.candidates if runs else ()):
-        own = [run.result for run in runs if run.job.candidate == index and run.result.is_final]
-        successes = tuple(result.dev_success or 0.0 for result in own)
+        early, late = (tuple(score for score in own.get(index, ()) if score is not None) for own in (short, whole))
         results.append(
             CandidateResult(
                 arm=arm.name,
                 candidate=" ".join(candidate.overrides),
                 values=candidate.values,
-                seed_success=successes,
-                dev_success=fmean(successes) if successes else None,
+                seed_success=late,
+                dev_success=mean_or_none(late),
                 chosen=choice is not None and choice.candidate == index,
+                short_seed_success=early,
+                short_success=mean_or_none(early),
+                beyond_grid=candidate.is_beyond,
             )
         )
     return results
 
 
-def due_choices(study: Study) -> dict[str, TunedChoice]:
-    """By `Arm.key`, for the arms whose tuning runs have all ended. Of equal candidates, the first wins."""
-    plan, choices = study.plan, {}
-    for arm in (arm for arm in plan.arms if arm.candidates and arm.key not in plan.choices):
+def due_tuning(study: Study) -> Addition | None:
+    """The next round of every arm that needs one. Choices wait for the last, so that the arms' looks start together."""
+    plan = study.plan
+    waiting = [arm for arm in plan.arms if arm.candidates and arm.key not in {*plan.choices, *plan.dropped}]
+    rounds = {arm.key: found for arm in waiting if (found := _next_round(study, arm))}
+    trials: list[TuningRun] = []
+    further: dict[str, tuple[Candidate, ...]] = {}
+    for arm in (arm for arm in waiting if arm.key in rounds):
+        trials += _trials(plan, arm, rounds[arm.key])
+        if values := rounds[arm.key].beyond:
+            takers = [arm, *(each for each in plan.stage(1) if each.candidates and arm is plan.stage(2)[0])]
+            further |= {each.key: (_candidate(each, values),) for each in takers}
+    if trials:
+        trials.sort(key=lambda trial: trial.seed)
+        return Addition(waves=(tuning_wave(trials),), candidates=further)
+    choices = {}
+    for arm in waiting:
         tuned = arm if arm.stage == 2 else plan.stage(2)[0]
-        results = [run.result for run in study.tuning_runs_of(tuned)]
-        successes = [candidate.dev_success for candidate in candidate_results(study, tuned)]
-        known = [success for success in successes if success is not None]
         if tuned.key in plan.choices:
             choices[arm.key] = plan.choices[tuned.key]
-        elif known and not any(result.status == "interrupted" for result in results):
-            lost = sum(not result.is_final for result in results)
-            choices[arm.key] = TunedChoice(candidate=successes.index(max(known)), lost_runs=lost)
-    return choices
+        elif (last := rounds.get(tuned.key)) and last.chosen is not None:
+            lost = sum(not run.result.is_final for run in study.tuning_runs_of(tuned))
+            choices[arm.key] = TunedChoice(candidate=last.chosen, lost_runs=lost, capped=last.capped)
+    return Addition(choices=choices) if choices else None
+
+
+def _next_round(study: Study, arm: Arm) -> RaceRound | None:
+    """None while any of its runs is unfinished, or if all of them have failed."""
+    runs, settings = study.tuning_runs_of(arm), study.plan.config.study
+    if any(run.result.status == "interrupted" for run in runs) or not any(run.result.is_final for run in runs):
+        return None
+    race = Race(
+        candidates=[candidate.values for candidate in arm.candidates],
+        short=_scores(runs, is_short=True),
+        whole=_scores(runs, is_short=False),
+        seeds=settings.tune_seeds,
+        margin=settings.margin,
+        left=study.plan.tuning_left(arm),
+    )
+    while (values := (found := race.next_round()).beyond) and not _can_take(arm, values):
+        race = replace(race, barred=[*race.barred, values])
+    return found
+
+
+def _scores(runs: list[Run], *, is_short: bool) -> Scores:
+    scores = defaultdict(list)
+    for run in sorted(runs, key=lambda run: run.job.seed):
+        if run.job.is_short == is_short and run.job.candidate is not None:
+            scores[run.job.candidate].append((run.result.dev_success or 0.0) if run.result.is_final else None)
+    return dict(scores)
+
+
+def _trials(plan: Plan, arm: Arm, found: RaceRound) -> list[TuningRun]:
+    """Whole runs have seeds of their own, so that a lucky start is not counted twice."""
+    count = plan.config.study.tune_seeds
+    seeds = tuning_seeds(plan.seeds, count + WHOLE_SEEDS)
+    short = (TuningRun(arm=arm.name, candidate=each, seed=seeds[seed], is_short=True) for each, seed in found.short)
+    return [*short, *(TuningRun(arm=arm.name, candidate=each, seed=seeds[count + seed]) for each, seed in found.whole)]
+
+
+def _can_take(arm: Arm, values: Values) -> bool:
+    """Only if they are valid, and no other key was worked out from them: no config file is read after planning."""
+    with suppress(UsageError, KeyError):
+        _candidate(arm, values)
+        return all(_candidate(arm, each.values).config == each.config for each in _differing_in_numbers(arm, values))
+    return False
+
+
+def _candidate(arm: Arm, values: Values) -> Candidate:
+    model = _differing_in_numbers(arm, values)[0]
+    plain, overrides = to_plain(model.config), []
+    for (key, value), override in zip(values.items(), model.overrides, strict=True):
+        if value != model.values[key]:
+            *parents, name = key.split(".")
+            node = plain
+            for parent in parents:
+                node = node[parent]
+            node[name], override = value, f"{override.partition('=')[0]}={value}"
+        overrides.append(override)
+    return Candidate(overrides=tuple(overrides), values=values, config=from_plain(RunConfig, plain), is_beyond=True)
+
+
+def _differing_in_numbers(arm: Arm, values: Values) -> list[Candidate]:
+    fixed = {key: value for key, value in values.items() if type(value) not in (int, float)}
+    return [each for each in arm.candidates if all(each.values[key] == value for key, value in fixed.items())]
 
 
 def edge_keys(results: list[CandidateResult]) -> dict[str, str]:

@@ -30,6 +30,8 @@ _STOCK_TIMEOUT_MIN = 60
 
 Arms = dict[str, tuple[str, ...]]  # an arm's name -> its overrides
 
+Grid = dict[str, list[str]]  # a tuned key -> an override for each of its values
+
 MAX_SETTINGS = 64
 
 _SETTING_KEYS = (*FROZEN_GROUPS, "runtime", "budget.steps", "budget.run_hours")
@@ -59,16 +61,16 @@ def _request_of(parsed: Sequence[Override], overrides: Sequence[str], config_dir
     config = freeze(composed, [Path(config_dir)] if config_dir else [])
     given = {override.key_or_group for override in parsed}
     seeds = _seeds(config, sweeps.get("seed"), "seed" in given)
-    settings = _take_tuned(sweeps, config.study.tune)
+    grid = _take_tuned(sweeps, config.study.tune)
     stages = {
         stage: crossed([choices for key, choices in sweeps.items() if stage_of(key) == stage], len(seeds))
         or _without_given(named, given)
         for stage, named in ((1, config.study.stage1), (2, config.study.stage2))
     }
     runs = len(seeds) * max(1, sum(map(len, stages.values())))
-    runs += config.study.tune_seeds * len(settings) * max(1, len(stages[2]))
+    runs += config.study.tune_seeds * bool(grid) * prod(map(len, grid.values())) * max(1, len(stages[2]))
     require(runs <= MAX_RUNS, f"That is {runs} runs, and a study holds at most {MAX_RUNS}.")
-    arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, settings, seeds[0])
+    arms, warnings = _compose_arms(_Composer(shared, config_dir), stages, grid, seeds[0], config_dir)
     for stage, named in (1, config.study.stage1), (2, config.study.stage2):
         if not any(stage_of(key) == stage for key in sweeps):
             _require_comparison(stage, named, arms, given)
@@ -100,19 +102,53 @@ def last_of_each_key(overrides: Sequence[str]) -> list[Override]:
     return list({override.key_or_group: override for override in parse_overrides(overrides)}.values())
 
 
-def tuned_arm(arm: Arm, settings: Sequence[tuple[str, ...]], compose: Callable[[Sequence[str]], RunConfig]) -> Arm:
-    """`arm` with a candidate for each setting of the tuned keys, unless it sets one of those keys itself.
+def tuned_arm(
+    stage: int,
+    name: str,
+    overrides: tuple[str, ...],
+    grid: Grid,
+    compose: Callable[[Sequence[str]], RunConfig],
+    config_dir: str | None,
+) -> Arm:
+    """An arm with a candidate for each setting of the tuned keys, unless it gives one of those keys a single value.
 
-    `compose` gives the arm's config with further overrides.
+    `compose` gives the config of the arm's overrides and a candidate's.
     """
-    parsed = [{override.key_or_group: override.value() for override in parse_overrides(each)} for each in settings]
-    if not parsed or any(override.key_or_group in parsed[0] for override in parse_overrides(arm.overrides)):
-        return arm
+    own = parse_overrides(overrides)
+    grid = grid_of(overrides, grid, config_dir)
+    if not grid or any(override.key_or_group in grid and not override.is_sweep_override() for override in own):
+        return Arm(stage=stage, name=name, overrides=overrides, config=compose(first_values(overrides, config_dir)))
     candidates = tuple(
-        Candidate(overrides=overrides, values=values, config=compose(overrides))
-        for overrides, values in zip(settings, parsed, strict=True)
+        Candidate(
+            overrides=setting,
+            values={override.key_or_group: override.value() for override in parse_overrides(setting)},
+            config=compose([*without_lists(overrides), *setting]),
+        )
+        for setting in crossed(list(grid.values()), 1).values()
     )
-    return replace(arm, config=candidates[0].config, candidates=candidates)
+    return Arm(stage=stage, name=name, overrides=overrides, config=candidates[0].config, candidates=candidates)
+
+
+def grid_of(overrides: Sequence[str], grid: Grid, config_dir: str | None) -> Grid:
+    """`grid`, with the lists that an arm has of its own."""
+    own = {
+        each.key_or_group: choices_of(each, config_dir)
+        for each in parse_overrides(overrides)
+        if each.is_sweep_override()
+    }
+    for key, choices in own.items():
+        require(key in grid, f"An arm lists several values of {key}. That is for a key in study.tune; give it one.")
+        _require_different(key, choices)
+        require(
+            len(choices) == len(grid[key]),
+            f"An arm has {len(choices)} candidates of its own for {key}, and the others have {len(grid[key])}. Give it "
+            "as many, so that no arm is tuned harder than another.",
+        )
+    return grid | own
+
+
+def without_lists(overrides: Sequence[str]) -> list[str]:
+    return [str(each.input_line) for each in parse_overrides(overrides) if not each.is_sweep_override()]
 
 
 def first_values(overrides: Sequence[str], config_dir: str | None) -> list[str]:
@@ -190,33 +226,34 @@ class _Composer:
 
 
 def _compose_arms(
-    composer: _Composer, stages: dict[int, Arms], settings: list[tuple[str, ...]], seed: int
+    composer: _Composer, stages: dict[int, Arms], grid: Grid, seed: int, config_dir: str | None
 ) -> tuple[list[Arm], list[str]]:
-    def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
-        return replace(composer.config([*own, *setting]), seed=seed)
+    def compose(other_stage: Sequence[str], own: Sequence[str]) -> RunConfig:
+        return replace(composer.config([*without_lists(other_stage), *own]), seed=seed)
 
     baselines = {stage: next(iter(arms.values()), ()) for stage, arms in stages.items()}
+    # Stage 1 takes what stage 2's baseline chooses, so it has that arm's candidates.
+    is_fixed = any(each.key_or_group in grid for each in parse_overrides(without_lists(baselines[2])))
+    grids = {1: {} if is_fixed else grid_of(baselines[2], grid, config_dir), 2: grid}
     arms, warnings = [], []
     for stage, named in stages.items():
         seen: dict[str, str] = {}
         for name, overrides in (named or {"baseline": ()}).items():
-            own = [*baselines[3 - stage], *overrides]
-            arm = Arm(stage=stage, name=name, overrides=overrides, config=compose(own))
-            arm = tuned_arm(arm, settings, partial(compose, own))
+            arm = tuned_arm(stage, name, overrides, grids[stage], partial(compose, baselines[3 - stage]), config_dir)
             if (twin := seen.setdefault(identity(arm), name)) != name:
                 warnings.append(f"The stage-{stage} arm '{name}' is the same as '{twin}' here, so it is left out.")
                 continue
             arms.append(arm)
-            if settings and not arm.candidates:
+            if grid and stage == 2 and not arm.candidates:
                 warnings.append(f"The arm '{name}' sets a tuned key itself, so it is not tuned.")
     # With only stage 1 varied, stage 2 would repeat its winner. It stays if there is tuning, which is done on it.
-    only_first = not (stages[2] or settings) and sum(arm.stage == 1 for arm in arms) > 1
+    only_first = not (stages[2] or grid) and sum(arm.stage == 1 for arm in arms) > 1
     return [arm for arm in arms if arm.stage == 1 or not only_first], warnings
 
 
-def _take_tuned(sweeps: dict[str, list[str]], keys: tuple[str, ...]) -> list[tuple[str, ...]]:
-    """Takes the tuned keys out of `sweeps`, and returns every setting of them."""
-    lists = []
+def _take_tuned(sweeps: dict[str, list[str]], keys: tuple[str, ...]) -> Grid:
+    """Takes the tuned keys out of `sweeps`."""
+    grid = {}
     for key in dict.fromkeys(keys):
         require(
             stage_of(key) == 2,
@@ -224,13 +261,17 @@ def _take_tuned(sweeps: dict[str, list[str]], keys: tuple[str, ...]) -> list[tup
         )
         hint = suggest(key, sweeps) if get_close_matches(key, sweeps) else f"Add its candidates, as in {key}=a,b,c."
         require(key in sweeps, f"study.tune names {key}, which is not swept. {hint}")
-        values = [override.value() for override in parse_overrides(sweeps[key])]
-        require(
-            len(values) > 1 and all(values.count(value) == 1 for value in values),
-            f"study.tune needs two or more candidates for {key}, all different.",
-        )
-        lists.append(sweeps.pop(key))
-    return list(crossed(lists, 1).values())
+        _require_different(key, sweeps[key])
+        grid[key] = sweeps.pop(key)
+    return grid
+
+
+def _require_different(key: str, choices: list[str]) -> None:
+    values = [override.value() for override in parse_overrides(choices)]
+    require(
+        len(values) > 1 and all(values.count(value) == 1 for value in values),
+        f"study.tune needs two or more candidates for {key}, all different.",
+    )
 
 
 def _first_value(sweep: Override, config_dir: str | None) -> str:
@@ -281,7 +322,11 @@ def crossed(sweeps: list[list[str]], seeds: int) -> Arms:
 
 def _without_given(named: Arms, given: set[str]) -> Arms:
     """A key that the baseline sets is the stage's subject, and naming it on the command line fixes it for all arms."""
-    keys = {name: [override.key_or_group for override in parse_overrides(arm)] for name, arm in named.items()}
+    # A list is an arm's own grid, which the command line's list for that key does not replace.
+    keys = {
+        name: [None if override.is_sweep_override() else override.key_or_group for override in parse_overrides(arm)]
+        for name, arm in named.items()
+    }
     fixed = given.intersection(next(iter(keys.values()), ()))
     arms = {
         name: tuple(override for override, key in zip(arm, keys[name], strict=True) if key not in fixed)

@@ -14,6 +14,7 @@ COMMANDS = (
     "resume",
     "extend",
     "cancel",
+    "drop",
     "report",
     "eval",
     "import-trl",

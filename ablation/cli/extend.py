@@ -5,24 +5,24 @@ import shlex
 from argparse import ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ablation.analysis.comparisons import compare_arms, foreign_runs
 from ablation.analysis.decisions import default_stage, further_looks
-from ablation.cli.arms import changer, choices_of, crossed, last_of_each_key, stage_of, tuned_arm
-from ablation.cli.compose import split_arguments
+from ablation.cli.arms import changer, choices_of, crossed, last_of_each_key, stage_of, tuned_arm, without_lists
+from ablation.cli.compose import parse_overrides, split_arguments
 from ablation.cli.resume import require_unchanged
 from ablation.cli.terminal import Terminal
 from ablation.cli.views import say, show_addition
-from ablation.config import LORA, STAGE_GROUPS, RunConfig
+from ablation.config import LORA, STAGE_GROUPS
 from ablation.errors import UsageError, require
 from ablation.runner import finish
 from ablation.study.launch import slurm
 from ablation.study.launch.control import reopen
 from ablation.study.planning.arms import warnings_of_added
 from ablation.study.planning.extension import extend, require_finished, with_arms
+from ablation.study.planning.reusing import why_the_baseline_runs_again
 from ablation.study.planning.sweep import naming
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
@@ -34,7 +34,7 @@ Add hours to a finished study, and spend them on its next look or on a new arm. 
 
   ablate extend DIR budget.hours=2                   doubles the seeds of the baseline and the undecided arms
   ablate extend DIR budget.hours=2 --stage 1         the same for stage 1
-  ablate extend DIR objective=dapo budget.hours=2    adds an arm, beside new runs of its baseline
+  ablate extend DIR objective=dapo budget.hours=2    adds an arm, beside the baseline's existing runs
 
 What the study has not spent counts too. On Slurm, study.wait=false returns once the jobs are submitted."""
 
@@ -67,6 +67,8 @@ def main(argv: list[str]) -> int:
             _require_own_runs(study)
             if arm_overrides:
                 addition = with_arms(study, _read_added_arms(study.plan, arm_overrides, config_dir))
+                baselines = study.plan.stage(addition.arms[0].stage)[:1]
+                notes += filter(None, (why_the_baseline_runs_again(study, baseline) for baseline in baselines))
             else:
                 addition = _next_look(study, arguments.stage or default_stage(study))
         if addition.waves:
@@ -124,23 +126,29 @@ def _read_added_arms(plan: Plan, overrides: Sequence[str], config_dir: str | Non
         len(set(stages.values())) == 1, f"{' and '.join(stages)} are not of one stage. Add one stage's arms at a time."
     )
     stage = int(next(iter(stages.values())) or 0)
-    lists = [choices_of(each, config_dir) if each.is_sweep_override() else [str(each.input_line)] for each in parsed]
+    # Beside other keys, a list for a tuned key is the new arm's own grid.
+    tuned = plan.config.study.tune if set(stages) - set(plan.config.study.tune) else ()
+    own_grid = [each for each in parsed if each.is_sweep_override() and each.key_or_group in tuned]
+    lists = [
+        choices_of(each, config_dir) if each.is_sweep_override() else [str(each.input_line)]
+        for each in parsed
+        if each not in own_grid
+    ]
     # A study that varied stage 1 alone has no baseline for stage 2 yet.
     missing = [] if plan.stage(stage) else [Arm(stage=stage, name="baseline", overrides=(), config=plan.config)]
     baseline = (plan.stage(stage) or missing)[0]
     shared = [
         *plan.overrides,
-        *(line for number in STAGE_GROUPS for arm in plan.stage(number)[:1] for line in arm.overrides),
+        *(line for number in STAGE_GROUPS for arm in plan.stage(number)[:1] for line in without_lists(arm.overrides)),
     ]
-    settings = [candidate.overrides for candidate in baseline.candidates]
-    shared += settings[0] if settings else ()
-    change = changer(baseline.config, shared, config_dir)
-
-    def compose(own: Sequence[str], setting: Sequence[str] = ()) -> RunConfig:
-        return change([*own, *setting])
-
+    if stage == 1 and (choice := plan.choices.get(baseline.key)):  # it trains as the other implementations do
+        shared += baseline.candidates[choice.candidate].overrides
+        baseline = replace(baseline, config=plan.tuned_config(baseline), candidates=())
+    settings = zip(*(candidate.overrides for candidate in baseline.grid), strict=True)
+    grid = {parse_overrides(own[:1])[0].key_or_group: list(dict.fromkeys(own)) for own in settings}
+    change = changer(baseline.config, [*shared, *(choices[0] for choices in grid.values())], config_dir)
     arms = [
-        tuned_arm(Arm(stage=stage, name=name, overrides=own, config=compose(own)), settings, partial(compose, own))
+        tuned_arm(stage, name, (*own, *(str(each.input_line) for each in own_grid)), grid, change, config_dir)
         for name, own in crossed(lists, len(plan.seeds)).items()
     ]
     return missing + arms

@@ -31,9 +31,10 @@ Look before you spend
   ablate contrast                                     predicted and measured reward contrast for each group size
 
 Follow a study, or a run
-  ablate status DIR                                   runs, their states and the budget
+  ablate status DIR [--watch]                         each arm so far, the budget and the finish time
   ablate resume DIR [--retry-failed]                  finish it from its frozen plan
   ablate extend DIR budget.hours=2                    more seeds for its undecided arms; with KEY=VALUE, a new arm
+  ablate drop DIR ARM                                 stop paying for one arm
   ablate cancel DIR                                   checkpoint and stop its jobs
   ablate report DIR                                   write runs.csv, verdict.json and the report again
 
@@ -47,6 +48,7 @@ Settings are Hydra overrides, key=value
   Common keys  model.name  budget.hours  budget.steps  seed  sampling.group_size  optimizer.lr
                decoding.max_tokens  task=file task.train=PATH task.held_out=PATH  hydra.run.dir  hydra.sweep.dir
                study.metric=curve  study.looks  budget.run_hours  study.prior  task.suites.NAME=PATH
+               study.reuse=[DIR]  study.detect
                objective.minibatches  optimizer.schedule  sampling.temperature  model.lora.rank  reward.functions
 
 Flags

@@ -7,18 +7,21 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from ablation.analysis.forecast import Forecast, Prior, forecasts, items_for_equivalence, read_prior
+from ablation.analysis.forecast import (
+    Prior,
+    read_prior,
+)
 from ablation.cli.arms import choices_of, first_values, last_of_each_key, read_requests, with_sweeper_params
 from ablation.cli.compose import compose_with_hydra, split_arguments
-from ablation.cli.views import in_hours, say, under_headings
+from ablation.cli.prices import show_design, show_forecasts, show_price
+from ablation.cli.views import say, under_headings
 from ablation.rewards.reward import TriedReward
-from ablation.stats.intervals import POWER
-from ablation.study.budget.estimates import Price, price_plan
+from ablation.study.budget.estimates import price_plan
 from ablation.study.budget.memory import GIB, needs
 from ablation.study.planning.draft import Draft, Request
 from ablation.study.planning.sweep import create_sweep, draft_sweep
 from ablation.study.record.plan import Plan
-from ablation.study.record.waves import trainable
+from ablation.study.record.waves import SHORT_RUNS
 from ablation.study.store import Sweep
 from ablation.tasks.prompts import PromptRuler
 from ablation.text import columns
@@ -34,7 +37,8 @@ smallest difference that it is likely to detect, one prompt as the model will se
   ablate plan study=quick
   ablate plan kernel=reference,fused objective=grpo,dr_grpo seed=0,1,2 budget.hours=8
   ablate plan model=smollm2_135m,smollm2_360m objective=grpo,dr_grpo seed=0,1,2 budget.hours=8    one for each model
-  ablate plan objective=grpo,dr_grpo seed=0,1,2 study.prior=DIR    with the noise that an earlier study measured"""
+  ablate plan objective=grpo,dr_grpo seed=0,1,2 study.prior=DIR    with the noise that an earlier study measured
+  ablate plan objective=grpo,dr_grpo study.detect=0.05             the seeds and hours that would find 0.05"""
 
 
 def main(argv: list[str]) -> int:
@@ -118,9 +122,13 @@ def _show_plan(plan: Plan, prior: Prior) -> None:
     if suites := config.task.named_suites:
         say(f"Also scored on: {', '.join(suites)}\n")
     _show_arms(plan)
+    for note in plan.reuse_notes:
+        say(note)
     _show_memory(plan)
-    _show_price(plan, price)
-    _show_forecasts(plan, price, prior)
+    show_price(plan, price)
+    show_forecasts(plan, price, prior)
+    if config.study.detect:
+        show_design(plan, price, prior, config.study.detect)
     for warning in plan.warnings:
         say(f"Warning: {warning}")
 
@@ -159,16 +167,25 @@ def _reward_table(tried: TriedReward) -> str:
 
 def _show_arms(plan: Plan) -> None:
     counts = Counter((job.arm.key, job.is_tuning) for job in plan.paid_jobs if job.kind == "run")
+    reused = Counter(job.arm.key for name in plan.free_jobs if (job := plan.jobs[name]).kind == "run")
     rows = [("stage", "arm", "runs", "options")]
     for arm in plan.arms:
         runs, tuning = counts[arm.key, False], counts[arm.key, True]
-        note = "  (interpreted: gated only)" if arm.interpreted else "" if runs else "  (gated only)"
+        trains = plan.trains(arm.stage) and not arm.interpreted
+        note = "  (interpreted: gated only)" if arm.interpreted else "" if trains else "  (gated only)"
         options = " ".join(arm.gates or arm.overrides) or "the baseline"
-        note += f"  (against {plan.baseline_of(arm).name})" if arm.against and runs else ""
-        rows.append((str(arm.stage), arm.name, f"{runs} + {tuning} tuning" if tuning else str(runs), options + note))
+        note += f"  (against {plan.baseline_of(arm).name})" if arm.against and trains else ""
+        further = (f" + {count} {kind}" for kind, count in (("reused", reused[arm.key]), ("tuning", tuning)) if count)
+        rows.append((str(arm.stage), arm.name, f"{runs}{''.join(further)}", options + note))
     say(columns(rows))
-    if candidates := next((arm.candidates for arm in plan.stage(2) if arm.candidates), ()):
-        say(f"Each arm keeps its best on dev of: {'; '.join(' '.join(each.overrides) for each in candidates)}")
+    grids = {arm.name: "; ".join(" ".join(each.overrides) for each in arm.grid) for arm in plan.stage(2) if arm.grid}
+    if grids:
+        first = plan.arm(2, next(iter(grids)))
+        say(f"Each arm keeps its best on dev of: {grids[first.name]}")
+        for name in (name for name, grid in grids.items() if grid != grids[first.name]):
+            say(f"{name} has its own: {grids[name]}")
+        cap = plan.tuning_cap(first) / SHORT_RUNS
+        say(f"Tuning goes on past an edge, and costs an arm at most {cap:.3g} whole runs (study.tune_cap).")
 
 
 def _show_memory(plan: Plan) -> None:
@@ -183,64 +200,3 @@ def _show_memory(plan: Plan) -> None:
         say(f"A GPU has {sizing.device_bytes / GIB:.1f} GiB.")
     elif on_gpu:
         say("A GPU's memory is not known here. To have it checked, give study.device_memory_gb or study.measured.")
-
-
-def _show_price(plan: Plan, price: Price) -> None:
-    budget = plan.config.budget
-    starting = plan.estimate.startup + plan.estimate.engine_start
-    training = max(0.0, price.allowance - plan.config.runtime.world_size * starting)
-    counts = sorted(int(training / step) for step in plan.estimate.steps.values())
-    spread = " to ".join(dict.fromkeys(f"{count:,}" for count in (counts[0], counts[-1])))
-    fits = f"at most {budget.steps}" if budget.steps else f"about {spread}"
-    rows = [
-        ("estimated price", "hours", ""),
-        ("base evaluation, gate, timing", in_hours(price.checks), ""),
-        ("training", in_hours(price.runs * price.allowance), f"{price.runs} runs x {price.allowance:,.0f} s allowance"),
-        ("evaluations", in_hours(price.runs * price.evaluation_reserve), f"x {price.evaluation_reserve:,.0f} s"),
-        ("contingency", in_hours(price.contingency), "for restarts"),
-    ]
-    left = budget.device_seconds - price.contingency - price.checks
-    if budget.run_hours and (left := left - price.runs * (price.allowance + price.evaluation_reserve)) > 0:
-        rows.append(("left for later looks", in_hours(left), "what no look needs is not spent"))
-    rows.append(("total", f"{budget.hours:.3f}", f"device-hours; {fits} steps a run"))
-    say(f"\n{columns(rows)}\nThe allowance is settled from measured costs before the first run.")
-    if device := plan.estimate.measured_on:
-        say(f"Times and memory are from what `ablate doctor` measured on {device}, in {plan.config.study.measured}.")
-
-
-def _show_forecasts(plan: Plan, price: Price, prior: Prior) -> None:
-    found = list(forecasts(plan, prior))
-    if not found:
-        return
-    rows = [("stage", "look", "seeds", "detects", "to halve that", "if no arm is decided before it")]
-    for each in found:
-        halving = "" if not each.to_halve else f"{each.to_halve.seeds:,} seeds"
-        if each.to_halve and each.to_halve.items > plan.estimate.items:
-            halving += f" and eval.items={each.to_halve.items}"
-        detects = " to ".join(f"{end:.3f}" for end in (each.at_best, each.detectable) if end) or "nothing"
-        rows.append((str(each.stage), str(each.look), str(each.seeds), detects, halving, _cost(plan, price, each)))
-    say(
-        f"\nThe smallest difference in success that each look is likely to detect ({POWER:.0%} power), "
-        f"if {prior.source}:\n{columns(rows if plan.config.study.looks > 1 else [row[:-1] for row in rows])}"
-    )
-    if needed := items_for_equivalence(plan):
-        say(
-            f"{plan.estimate.items:,} held-out items are too few to call two arms `equivalent` for answering alike. "
-            f"Within study.margin={plan.config.study.margin:g}, that takes {needed:,}."
-        )
-    if plan.config.study.looks == 1:
-        say("With study.looks=2 or 3, `ablate extend` could build on these runs. Now it would start on new seeds.")
-
-
-def _cost(plan: Plan, price: Price, forecast: Forecast) -> str:
-    """The most that a later look costs, and whether this budget buys it."""
-    if forecast.look == 1:
-        return ""
-    budget = plan.config.budget
-    run = min(price.allowance, 3600 * price.run_hours_for_all_steps) if budget.steps else price.allowance
-    arms = len(trainable(plan.stage(forecast.stage)))
-    each_run = (run + price.evaluation_reserve) / (1 - budget.contingency)
-    through_it = price.checks + (price.runs + arms * (forecast.seeds - len(plan.seeds))) * each_run
-    bought = forecast.stage == 2 and through_it <= budget.device_seconds
-    when = "within this budget" if bought else "with `ablate extend`"
-    return f"{in_hours(arms * forecast.seeds // 2 * each_run)} more hours, {when}"

@@ -15,6 +15,7 @@ from ablation.report.text import counted
 from ablation.storage.files import read_lines
 from ablation.study.budget.settlement import OVERDRAFT
 from ablation.study.record.ledger import Attempt
+from ablation.study.record.plan import Job
 from ablation.study.record.results import MODEL
 from ablation.study.record.study import Study
 from ablation.study.store import Sweep
@@ -113,14 +114,15 @@ def _ending_line(study: Study, attempt: Attempt) -> str:
 def _progress_lines(study: Study) -> list[str]:
     running = [attempt for attempt in study.open_attempts if attempt.last_charge]
     lines = [_running_line(study, attempt) for attempt in running[:_SHOWN_JOBS]]
-    planned = sum(not study.reason_to_skip(job) for job in study.plan.jobs_of("run"))
+    planned = [job for job in study.plan.jobs_of("run") if not study.reason_to_skip(job)]
     done = sum(
-        1 for job in study.plan.jobs_of("run") if (ending := study.last_ending(job)) and ending.status != "interrupted"
+        ending.status != "interrupted" if (ending := study.last_ending(job)) else bool(study.reused_from(job))
+        for job in planned
     )
     queued = len(study.open_attempts) - len(running)
     return [
         *lines,
-        f"{done} of {planned} runs done, {f'{queued} jobs queued, ' if queued else ''}{_budget_left(study)}",
+        f"{done} of {len(planned)} runs done, {f'{queued} jobs queued, ' if queued else ''}{_budget_left(study)}",
     ]
 
 
@@ -136,9 +138,13 @@ def _budget_left(study: Study) -> str:
     return f"budget left {max(0.0, hours - study.spent_hours):.3f} of {hours:.4g} h"
 
 
+def _was_dropped(study: Study, job: Job) -> bool:
+    return job.kind == "run" and bool(study.reason_to_skip(job))
+
+
 def _show_problems(study: Study) -> None:
     for job in study.plan.jobs.values():
-        if (ending := study.last_ending(job)) and ending.status != "completed":
+        if (ending := study.last_ending(job)) and ending.status != "completed" and not _was_dropped(study, job):
             say(f"{job.name} {ending.status}: {ending.cause}\n  See {study.attempts_of(job)[-1].log}")
 
 

@@ -33,12 +33,13 @@ def under_headings(by_setting: Mapping[str, T]) -> Iterator[T]:
 def show_addition(addition: Addition, screen: Console | None = None, setting: str = "") -> None:
     if addition.choices:
         say("Tuning has chosen on dev.", screen)
+    for key in addition.dropped:
+        say(f"{key.partition('/')[2]} was dropped.", screen)
     for wave in addition.waves:
-        what = "Tuning" if wave.purpose == "tuning" else f"Stage {wave.stage}, look {wave.look}"
-        say(
-            f"{what}{f', with {setting}' if setting else ''}: {', '.join(wave.arms)}, on {len(wave.seeds)} seeds.",
-            screen,
-        )
+        what, size = f"Stage {wave.stage}, look {wave.look}", f"on {len(wave.seeds)} seeds"
+        if wave.purpose == "tuning":
+            what, size = "Tuning", f"in {len(wave.trials)} runs"
+        say(f"{what}{f', with {setting}' if setting else ''}: {', '.join(wave.arms)}, {size}.", screen)
         if wave.rule_changed:
             say("The scoring rule has changed, so the baseline runs again, and only new runs decide this look.", screen)
 

@@ -217,6 +217,19 @@ class RunConfig:
         """Its settings, if it samples for training."""
         return VllmOption.of(self.rollout.options) if self.rollout.option is VllmOption else None
 
+    @property
+    def demands(self) -> dict[str, int]:
+        """What the gate takes from the runs that an option will serve."""
+        objective, sampling = self.objective, self.sampling
+        return {
+            self.model.lora.layout: 1,
+            "entropy": int(objective.entropy_bonus > 0),
+            "whole rows": int(objective.ratio_level != "token"),
+            "tokens": self.for_training().decoding.max_tokens,
+            "group": sampling.group_size,
+            "rows": sampling.group_size * sampling.prompts_per_step,
+        }
+
     def can_be_timed(self, device: str) -> bool:
         """As far as planning can tell. Only the gate finds that a user's kernel runs in Triton's interpreter."""
         return device != "cpu" or self.as_run().kernel.option.is_timed_on_cpu

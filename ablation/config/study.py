@@ -9,6 +9,7 @@ from ablation.errors import require
 Metric = Literal["sampled", "greedy", "curve"]
 
 _MAX_LOOKS = 10
+_MAX_TUNING = 1000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,10 @@ class BudgetConfig:
     def device_seconds(self) -> float:
         return self.hours * 3600
 
+    @property
+    def run_seconds(self) -> float | None:
+        return self.run_hours and 3600 * self.run_hours
+
 
 @dataclass(frozen=True, kw_only=True)
 class StudyConfig:
@@ -54,6 +59,9 @@ class StudyConfig:
     looks: int = 1  # each later one doubles the seeds of the arms that are still undecided
     tune: tuple[str, ...] = ()  # swept keys whose values are every arm's candidates, and not arms
     tune_seeds: int = 2  # runs of each candidate
+    tune_cap: float | None = None  # the most that an arm's tuning costs, in whole runs; null is what its grid would
+    reuse: tuple[str, ...] | str = ()  # earlier studies' folders
+    detect: float | None = None  # a difference in success: planning says what it would take to find
     prior: float | str | None = None  # the deviation of a run's success, or an earlier study's folder
     timing_repeats: int = 5
     head_timing_share: float = 0.02  # of the budget: the most that is spent on timing kernels by themselves
@@ -68,6 +76,14 @@ class StudyConfig:
         require(0 <= self.margin < 1, f"study.margin must be at least 0 and below 1, not {self.margin}.")
         require(1 <= self.looks <= _MAX_LOOKS, f"study.looks must be from 1 to {_MAX_LOOKS}, not {self.looks}.")
         require(self.tune_seeds >= 1, f"study.tune_seeds must be at least 1, not {self.tune_seeds}.")
+        require(
+            self.tune_cap is None or 0 < self.tune_cap <= _MAX_TUNING,
+            f"study.tune_cap is a number of runs, above 0 and at most {_MAX_TUNING}, or null; not {self.tune_cap}.",
+        )
+        require(
+            self.detect is None or 0 < self.detect < 1,
+            f"study.detect is a difference in success, above 0 and below 1, such as 0.05; not {self.detect}.",
+        )
         require(
             not isinstance(self.prior, float) or 0 < self.prior <= 0.5,
             "study.prior is an earlier study's folder, or the standard deviation of a run's success, "

@@ -181,18 +181,19 @@ def signal_curves(
 @_drawn
 def tuning_curves(axes: Axes, tuning: dict[str, list[CandidateResult]], key: str, colour: dict[str, str]) -> None:
     """The values of `key` stand at equal distances, numbers in their order."""
-    values = [result.values[key] for result in next(iter(tuning.values()))]
+    values = [result.values[key] for results in tuning.values() for result in results]
     values = sorted(values) if all(type(value) in (int, float) for value in values) else values
     names = list(dict.fromkeys(map(str, values)))
     for arm, results in tuning.items():
-        scored = [(names.index(str(each.values[key])), each) for each in results if each.dev_success is not None]
-        best = {
-            place: max(each.dev_success or 0.0 for at, each in scored if at == place) for place in sorted(dict(scored))
-        }
-        axes.plot(list(best), list(best.values()), "-o", color=colour[arm], lw=1.8, ms=4)
-        for place, result in scored:
+        places = [names.index(str(each.values[key])) for each in results]
+        for field, style in ("short_success", "--."), ("dev_success", "-o"):
+            scored = [(place, getattr(each, field)) for place, each in zip(places, results, strict=True)]
+            best = dict(sorted(point for point in scored if point[1] is not None))
+            axes.plot(list(best), list(best.values()), style, color=colour[arm], lw=1.8, ms=4)
+        for place, result in zip(places, results, strict=True):
             if result.chosen:
-                axes.plot([place], [result.dev_success or 0.0], "o", ms=11, mfc="none", mec=colour[arm], mew=1.5)
+                success = result.short_success if result.dev_success is None else result.dev_success
+                axes.plot([place], [success or 0.0], "o", ms=11, mfc="none", mec=colour[arm], mew=1.5)
     axes.update_datalim([(0, 0), (0, _LEAST_RANGE)])
     axes.set_xticks(range(len(names)), list(map(_label, names)), rotation=0 if len(names) <= 6 else 45)
     axes.set(xlabel=_label(key), ylabel="Dev success")

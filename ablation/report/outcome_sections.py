@@ -93,14 +93,16 @@ def success(findings: Findings, tables: Tables) -> Iterator[Block]:
 
 def tuning(findings: Findings) -> Iterator[Block]:
     results = [result for own in findings.tuning.values() for result in own]
-    if not any(result.seed_success for result in results):
+    if not any(result.seed_success or result.short_seed_success for result in results):
         return
     yield Text(
-        "Every arm tried the same candidates, on the same seeds and allowance, and kept its best on the dev split."
+        "Every arm was tuned on the dev split by one rule, from as many candidates, on the same seeds and under the "
+        "same cap."
     )
     colour = figures.colours(findings.stage(2))
     caption = (
-        "Mean dev success of each arm at each value, with any other tuned key at its best. Rings mark the choices."
+        "Mean dev success of each arm at each value, with any other tuned key at its best. Dashed lines are short "
+        "runs, solid ones whole runs, and rings mark the choices."
     )
     yield Box(
         "grid",
@@ -111,8 +113,10 @@ def tuning(findings: Findings) -> Iterator[Block]:
     )
     columns = {
         "Arm": lambda result: result.arm,
-        "Candidate": lambda result: result.candidate,
-        "Runs": lambda result: len(result.seed_success),
+        "Candidate": lambda result: result.candidate + (" (past the grid)" if result.beyond_grid else ""),
+        "Short runs": lambda result: len(result.short_seed_success),
+        "Their dev success": lambda result: number(result.short_success),
+        "Whole runs": lambda result: len(result.seed_success),
         "Dev success": lambda result: number(result.dev_success),
         "Chosen": lambda result: "yes" if result.chosen else "",
     }

@@ -10,10 +10,10 @@ from ablation.gate.results import Check, GateResult
 from ablation.records import Example
 from ablation.report import figures
 from ablation.report.document import Block, Box, Code, Figure, Heading, TableBlock, Text, clipped, folded_if_long, table
-from ablation.report.scoreboard import flat, stage_settings, written
+from ablation.report.scoreboard import stage_settings, written
 from ablation.report.tables import Tables
-from ablation.report.text import ABSENT, counted, number
-from ablation.storage.schema import to_plain
+from ablation.report.text import ABSENT, counted, listed, number
+from ablation.storage.schema import flat, to_plain
 from ablation.study.planning.arms import warnings_of_added
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
@@ -36,6 +36,9 @@ def gate(study: Study, tables: Tables) -> Iterator[Block]:
     if not options:
         return
     yield Text("The gate checks that each stage-1 option is still the same algorithm as the plain reference.")
+    checks = (job for job in study.plan.jobs.values() if job.kind != "run")
+    if reused := [job.option or "the timing" for job in checks if study.reused_from(job)]:
+        yield Text(f"Reused from an earlier study, which had the same code and settings: {listed(reused)}.")
     if len(tables.gate):
         caption = "Each dot is a check that passed, and each cross one that failed. The line is the bound."
         yield Figure("gate", caption, figures.gate_errors(tables.gate))
@@ -101,7 +104,12 @@ def runs(findings: Findings, tables: Tables) -> Iterator[Block]:
     statuses = Counter(run.result.status for run in study.runs)
     unmatched = sum(not run.matched for run in study.runs)
     tally = ", ".join(f"{count} {status}" for status, count in statuses.items())
-    yield Text(f"{counted(len(study.runs), 'run')}: {tally}." + (f" Not matched: {unmatched}." if unmatched else ""))
+    marked = {
+        "Not matched": unmatched,
+        "Reused, and charged nothing": sum(bool(run.result.reused_from) for run in study.runs),
+    }
+    marks = "".join(f" {mark}: {count}." for mark, count in marked.items() if count)
+    yield Text(f"{counted(len(study.runs), 'run')}: {tally}.{marks}")
     yield from _failures(study)
     yield Heading("Every run")
     columns = {
@@ -142,7 +150,9 @@ def _run_note(findings: Findings, run: Run) -> str:
     metric = findings.study.plan.config.study.metric
     notes = [
         differs and f"Not compared: it differs from the study in {', '.join(differs)}.",
-        run.job.is_tuning and f"Tuning: a dev success of {number(run.result.dev_success)}.",
+        run.result.reused_from and f"Reused from {run.result.reused_from}.",
+        run.job.is_tuning
+        and f"Tuning{', a short run' if run.job.is_short else ''}: a dev success of {number(run.result.dev_success)}.",
         "Diverged, and scores 0." if run.result.diverged else collapsed and "Collapsed.",
         run.mismatch and f"Not matched. {run.mismatch}",
         was_evaluated and not run.evaluation and "Its held_out.json is missing.",
@@ -207,7 +217,7 @@ def _judged(example: Example) -> str:
 def setup(study: Study) -> Iterator[Block]:
     plan = study.plan
     yield Code(plan.command, f"The command that repeats this {plan.noun}")
-    yield from (Code(added.command, "It was extended with") for added in plan.additions if added.command)
+    yield from (Code(added.command, "It was changed with") for added in plan.additions if added.command)
     yield from (Code(warning, "The plan warned") for warning in (*plan.warnings, *warnings_of_added(plan.arms)))
     yield Heading("Arms")
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}

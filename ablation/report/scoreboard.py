@@ -15,7 +15,7 @@ from ablation.report.document import Cell, Scoreboard, ScoreRow, clipped
 from ablation.report.sentences import all_caveats, arm_caveats, metric_words, tuning_sentences
 from ablation.report.text import ABSENT, bounds, factor, listed, number, percent, signed
 from ablation.stats.intervals import Interval
-from ablation.storage.schema import to_plain
+from ablation.storage.schema import flat, to_plain
 from ablation.study.record.plan import Plan
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -33,6 +33,8 @@ def scoreboards(findings: Findings) -> dict[int, Scoreboard]:
 
 
 def verdict_word(found: Comparison) -> str:
+    if found.dropped and not found.word:
+        return "dropped"
     return (
         "refused" if found.refused else "failed the gate" if found.gate_passed is False else found.word or "no verdict"
     )
@@ -174,13 +176,6 @@ def fixed_groups(study: Study, arms: list[Arm]) -> list[str]:
     own = [group.replace(LORA, "adapter") for group in stage_settings(plan, arms[0]) if group not in varied]
     own = [group for group in own if group != "adapter" or plan.config.model.lora.rank]
     return ["model", "task", "evaluation", *(STAGE_GROUPS[2] if stage == 1 else ["implementation"]), *own]
-
-
-def flat(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in settings.items():
-        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return found
 
 
 def written(settings: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """The verdicts in words: for each arm, what changed, what stayed fixed, what it did, and what weakens that."""
 
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 
@@ -16,6 +17,7 @@ from ablation.report.scoring_warnings import contrast_caveats, scoring_warnings
 from ablation.report.text import bounds, counted, difference, listed, number, percent, ratio, signed, tokens
 from ablation.stats.intervals import POWER, Interval, size_to_detect
 from ablation.study.budget.estimates import USEFUL_STEPS
+from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
 from ablation.text import printable
@@ -144,13 +146,20 @@ def tuning_sentences(findings: Findings, arm: str) -> list[str]:
     if not chosen:
         return []
     sentences = [f"On dev, {arm} chose {chosen.candidate} of {counted(len(results), 'candidate')}."]
-    if len({result.dev_success for result in results}) == 1:
+    if all(
+        len({getattr(result, score) for result in results} - {None}) < 2 for score in ("short_success", "dev_success")
+    ):
         sentences.append("Warning: they all scored the same, so it kept the first.")
     sentences += [
         f"Warning: its best {key} is at the edge of the range, the {end} tried, so a better value may lie beyond it."
         for key, end in edge_keys(results).items()
     ]
-    if lost := plan.choices[plan.arm(2, arm).key].lost_runs:
+    choice = plan.choices[plan.arm(2, arm).key]
+    if choice.capped:
+        sentences.append(
+            "Warning: it reached study.tune_cap before a candidate had held its lead, and kept the best so far."
+        )
+    if lost := choice.lost_runs:
         sentences.append(f"Warning: {counted(lost, 'tuning run')} had failed, and played no part in the choice.")
     return sentences
 
@@ -325,7 +334,21 @@ def arm_caveats(findings: Findings, arm: ArmSummary) -> list[str]:
         return []
     study = findings.study
     runs = [run for run in study.runs_of(study.plan.arm(arm.stage, arm.arm)) if run.job.seed in arm.seeds]
-    name, rules = study.plan.called(arm.arm), rules_of(runs)
+    return [*_reused(study, arm.arm, runs), *_doubts_of_gain(study, arm.arm, runs)]
+
+
+def _reused(study: Study, arm: str, runs: list[Run]) -> Iterator[str]:
+    sources = [source for run in runs if (source := run.result.reused_from)]
+    twins = [study.plan.jobs[source].arm for source in sources if source in study.plan.jobs]
+    places = [f"{twin.name} in stage {twin.stage}" for twin in twins] + ["an earlier study"] * (
+        len(sources) - len(twins)
+    )
+    for place, count in Counter(places).items():
+        yield f"{arm} reuses {counted(count, 'run')} of {place}."
+
+
+def _doubts_of_gain(study: Study, arm: str, runs: list[Run]) -> list[str]:
+    name, rules = study.plan.called(arm), rules_of(runs)
     if len(rules) > 1:
         return [f"The success of {name} averages runs of {len(rules)} scoring rules, so it is given no gain."]
     if study.base and not study.base_for(*rules):
@@ -345,9 +368,12 @@ def run_caveats(study: Study, found: Comparison) -> list[str]:
         for move in (against_the_baseline(study, found) if found.difference else ())
     ]
     caveats += contrast_caveats(study, arm, baseline)
-    if found.after_results:
-        what = "look" if found.look > study.plan.config.study.looks else "arm"
-        caveats.append(f"This {what} was decided on after results were seen, so it is judged on new seeds alone.")
+    if found.look > study.plan.config.study.looks:
+        caveats.append("This look was decided on after results were seen, so it is judged on new seeds alone.")
+    elif found.after_results:
+        caveats.append("This arm was decided on after results were seen, and its interval is widened for that.")
+    if found.dropped and found.seeds:
+        caveats.append(f"{arm.name} was dropped, so this is from the last look that it completed.")
     if found.rule_changed:
         caveats.append(
             f"The scoring rule changed during the study, so {baseline.name} was run again, and no run from before the "

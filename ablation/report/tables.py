@@ -69,7 +69,16 @@ class Tables(Mapping[str, pd.DataFrame]):
     @cached_property
     def runs(self) -> pd.DataFrame:
         runs, arms = self._study.runs, self._findings.arms
-        nested = ("traceback", "constant_terms", "hardware", "library_versions", "hashes", "config")
+        nested = (
+            "traceback",
+            "constant_terms",
+            "hardware",
+            "library_versions",
+            "hashes",
+            "config",
+            "code",
+            "loaded_code",
+        )
         return frame_of_records(RunResult, (run.result for run in runs), without=nested).assign(
             attempts=[len(run.attempts) for run in runs],
             matched=[run.matched for run in runs],

@@ -30,6 +30,12 @@ class Spread:
     item: float  # of the items' own effects, without their sampling noise
     seeds: int
     items: int
+    noise: float = 0.0  # of one item on one seed; `seed` includes its mean over the items
+
+    def on_items(self, items: int) -> "Spread":
+        """As it would be if so many items were evaluated."""
+        of_runs = max(0.0, self.seed**2 - self.noise**2 / self.items)
+        return replace(self, seed=sqrt(of_runs + self.noise**2 / items) if self.noise else self.seed, items=items)
 
     def parts(self, confidence: float) -> tuple[float, float]:
         """The seeds' and the items' part of the half-width."""
@@ -59,12 +65,12 @@ def spread(baseline: ArrayLike, candidate: ArrayLike) -> Spread:
 def _spread(differences: np.ndarray) -> Spread:
     seeds, items = differences.shape
     by_seed, by_item = differences.mean(1), differences.mean(0)
-    item_variance = 0.0
+    item_variance = residual_square = 0.0
     if items > 1:
         residuals = differences - by_seed[:, None] - by_item + differences.mean()
         residual_square = (residuals**2).sum() / ((seeds - 1) * (items - 1))
         item_variance = max(0.0, by_item.var(ddof=1) - residual_square / seeds)
-    return Spread(float(by_seed.std(ddof=1)), sqrt(item_variance), seeds, items)
+    return Spread(float(by_seed.std(ddof=1)), sqrt(item_variance), seeds, items, sqrt(residual_square))
 
 
 def compare(baseline: ArrayLike, candidate: ArrayLike, *, confidence: float = 0.95) -> Interval:

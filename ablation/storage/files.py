@@ -23,7 +23,7 @@ _JSON_END = b"\n}\n"  # only the outermost brace is not indented
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only once it is whole and on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = _scratch_beside(path)
+    scratch = scratch_beside(path)
     try:
         yield scratch
         with scratch.open("rb+") as file:
@@ -33,7 +33,7 @@ def replacing(path: Path) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def _scratch_beside(path: Path) -> Path:
+def scratch_beside(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
@@ -49,7 +49,7 @@ def remove_partial(path: Path) -> None:
 @contextmanager
 def replacing_from_folder(path: Path) -> Iterator[Path]:
     """`replacing`, for a writer that keeps a scratch file of its own beside the one that it is given."""
-    folder = _scratch_beside(path)
+    folder = scratch_beside(path)
     try:
         with replacing(folder / path.name) as scratch:
             yield scratch

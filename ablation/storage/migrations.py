@@ -138,6 +138,15 @@ def _waves(plan: Record) -> Iterator[Record]:
 
 
 def _arms(record: Record, version: int, device: str) -> None:
+    # Formats 2 to 5 tune in one round, in which every candidate runs whole on every seed.
+    for wave in (wave for wave in record.get("waves", ()) if wave["purpose"] == "tuning"):
+        candidates = {arm["name"]: arm["candidates"] for arm in record["arms"] if arm["stage"] == 2}
+        wave["trials"] = [
+            {"arm": name, "candidate": index, "seed": seed}
+            for seed in wave["seeds"]
+            for name in wave["arms"]
+            for index in range(len(candidates[name]))
+        ]
     for config in _configs(record):
         _config(config, version)
         if device == "cuda":  # "auto" would let a job that cannot use its GPU train on the CPU

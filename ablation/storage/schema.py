@@ -57,6 +57,14 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(to_plain(value), sort_keys=True).encode()).hexdigest()
 
 
+def flat(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested plain data, by dotted key."""
+    found: dict[str, Any] = {}
+    for key, value in settings.items():
+        found |= flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return found
+
+
 def unknown_key(schema: Any, dotted: str, prefix: str = "") -> str | None:
     """Why `schema` has no place for a dotted key, if so. One that is stored in a form of its own takes any."""
     key, _, rest = dotted.partition(".")

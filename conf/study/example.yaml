@@ -9,18 +9,18 @@ defaults:
 hydra:
   sweeper:
     params:
-      optimizer.lr: 1e-5,2e-5,4e-5
+      optimizer.lr: 2e-5,4e-5,8e-5
 
 budget:
-  hours: 3.4
+  hours: 2.6
   run_hours: 0.025
   contingency: 0.01
 sampling:
   prompts_per_step: 4
-# Two problems of each of the task's 32 levels. Runs differ far more than items do, so the hours go to seeds.
+# One problem of each of the task's 32 levels. Runs differ far more than items do, so the hours go to seeds.
 eval:
-  items: 64
-  dev_items: 64
+  items: 32
+  dev_items: 32
 
 study:
   metric: curve

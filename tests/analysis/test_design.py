@@ -12,7 +12,7 @@ import pytest
 
 from ablation.analysis.decisions import next_looks
 from ablation.analysis.verdicts import is_decided, rule
-from ablation.study.record.waves import Wave, confidence_level
+from ablation.study.record.waves import Arm, Wave, added_level, confidence_level
 
 MARGIN = 0.02
 
@@ -131,3 +131,64 @@ def test_extending_without_the_correction_would_not_do(monkeypatch):
     false = simulate(EQUAL, 4000, 5, 3)[2]
     print(f"\nuncorrected for its looks: {false:.1%}")
     assert false > 0.05
+
+
+def adds_until_one_wins(runs, luck):
+    return 0.0
+
+
+def adds_if_the_baseline_was_unlucky(runs, luck):
+    return 0.0 if runs[0].mean() < EQUAL.baseline else None
+
+
+def copies_the_luckiest_arm(runs, luck):
+    """A small change to that arm shares most of its luck on these seeds."""
+    return 0.9 * luck[1 + np.argmax([run.mean() for run in runs[1:]])]
+
+
+def false_verdicts_on_added_arms(user, studies, planned, seeds, level=added_level, most=10):
+    """No arm differs from the baseline, whose runs all of them share. The user has seen every run so far."""
+    rng, false = np.random.default_rng(0), 0
+    for _ in range(studies):
+        shared, luck = rng.normal(size=seeds), list(rng.normal(size=(1 + planned, seeds)))
+
+        def run(own, shared=shared):
+            return (EQUAL.baseline + EQUAL.deviation * (shared + own) / np.sqrt(2)).clip(0, 1)[:, None]
+
+        arms = [Arm(stage=2, name=str(index), overrides=(), config=None) for index in range(1 + planned)]
+        while len(arms) <= planned + most and (inherited := user(list(map(run, luck)), luck)) is not None:
+            luck.append(inherited + np.sqrt(1 - 0.81 * np.any(inherited)) * rng.normal(size=seeds))
+            arms.append(replace(arms[0], added=len(arms)))
+            if rule(run(luck[0]), run(luck[-1]), level(arms, 1, 1), MARGIN).verdict in ("better", "worse"):
+                false += 1
+                break
+    return false / studies
+
+
+def counting_arms_alone(arms, studies, looks):
+    return confidence_level(len(arms) - 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("user", [adds_until_one_wins, adds_if_the_baseline_was_unlucky, copies_the_luckiest_arm])
+@pytest.mark.parametrize(("planned", "seeds"), [(1, 5), (3, 10)])
+def test_arms_added_after_seeing_results_rarely_get_a_false_verdict(user, planned, seeds):
+    false = false_verdicts_on_added_arms(user, 2000, planned, seeds)
+    print(f"\n{planned} planned, {seeds} seeds, a user who {user.__name__}: a false verdict in {false:.1%}")
+    assert false <= 0.05
+
+
+@pytest.mark.long
+def test_a_level_that_only_counts_the_added_arms_would_not_do():
+    false = false_verdicts_on_added_arms(adds_until_one_wins, 2000, 1, 10, counting_arms_alone)
+    print(f"\nwith Bonferroni's level for the arms so far: {false:.1%}")
+    assert false > 0.05
+
+
+@pytest.mark.parametrize("batches", [[3, 1, 1, 1], [1, 2, 5, 1], [1] * 200])
+def test_all_added_arms_together_risk_no_more_than_the_planned_ones(batches):
+    arms, risk = [Arm(stage=2, name="baseline", overrides=(), config=None)], []
+    for number, size in enumerate(batches):
+        arms += [replace(arms[0], added=number)] * size
+        risk.append(size * (1 - added_level(arms, 1, 1)))
+    assert risk[0] == pytest.approx(0.05) and sum(risk[1:]) == pytest.approx(0.05 * (1 - batches[0] / sum(batches)))

@@ -9,6 +9,7 @@ from ablation.analysis.verdicts import rule
 from ablation.cli.main import dispatch
 from ablation.config import StudyConfig
 from ablation.errors import UsageError
+from ablation.stats.intervals import spread
 
 
 @pytest.fixture
@@ -56,3 +57,18 @@ def test_an_earlier_study_gives_the_spread_that_it_measured(forecast, first_exam
     shutil.copy(first_example / "plan.json", tmp_path)
     with pytest.raises(UsageError, match="no comparison on 3 seeds"):
         read_prior(StudyConfig(prior=str(tmp_path)))
+
+
+def test_the_spread_on_fewer_items_is_that_of_evaluating_fewer():
+    rng = np.random.default_rng(0)
+    table = rng.normal(0, 0.05, (4000, 1)) + rng.normal(0, 0.3, (4000, 64))
+    whole, part = (spread(np.zeros_like(each), each) for each in (table, table[:, :16]))
+    assert whole.on_items(16).seed == pytest.approx(part.seed, rel=0.03) and part.seed > 1.4 * whole.seed
+
+
+def test_planning_sizes_the_evaluation_from_an_earlier_studys_spread(tiny_model, first_example, capsys):
+    dispatch(["plan", f"model.name={tiny_model}", "objective=grpo,dapo", "seed=0,1,2", f"study.prior={first_example}"])
+    items = int(re.search(r"eval.items=(\d+) would widen", capsys.readouterr().out)[1])
+    prior = read_prior(StudyConfig(prior=str(first_example)))
+    fewer, advised, planned = (prior.design(3, count).half_width(0.95) for count in (items - 1, items, 128))
+    assert advised <= 1.05 * planned < fewer

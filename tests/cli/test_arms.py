@@ -89,7 +89,7 @@ def test_the_command_line_overrides_a_preset():
     assert found.command == "ablate -m study=quick budget.hours=1 seed=5,6 model.name=mine"
 
 
-@pytest.mark.parametrize(("preset", "runs", "on_slurm"), [("gpu", 18, False), ("cluster", 50, True)])
+@pytest.mark.parametrize(("preset", "runs", "on_slurm"), [("gpu", 15, False), ("cluster", 45, True)])
 def test_the_gpu_presets_plan(preset, runs, on_slurm, tiny_model, monkeypatch):
     shipped = request(f"study={preset}")
     assert {(arm.config.task.name, arm.config.model.name[:4]) for arm in shipped.arms} == {("gsm8k", "Qwen")}

@@ -11,16 +11,22 @@ from ablation.bench.timing import ArmTiming
 from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
 from ablation.gate.results import Check, GateResult
+from ablation.host import machine
 from ablation.records import Evaluation, ItemOutcome
 from ablation.storage.files import write_json
 from ablation.storage.schema import to_plain
 from ablation.study.launch.schedule import advance, reserve_jobs
 from ablation.study.planning.sweep import create_sweep
+from ablation.study.record.identity import code_of
 from ablation.study.record.ledger import Charge, Ending
 from ablation.study.record.plan import append, with_additions
 from ablation.study.record.processes import STOP_SIGNALS, Process
 from ablation.study.record.results import BaseResult, RunResult, TimingResult
+from ablation.study.record.reuse import Reuse
 from ablation.study.record.scoring_rule import scoring_rule
+
+HARDWARE = machine.hardware() | {"device": machine.hardware()["cpu"], "device_type": "cpu"}
+VERSIONS = machine.library_versions()
 
 
 class Rehearsal:
@@ -60,9 +66,12 @@ class Rehearsal:
             for attempt in self.launch(*due):
                 job = self.study.plan.jobs[attempt.reservation.job]
                 path = self._study.job_folder(job) / "result.json"
+                if job.kind != "base":
+                    checked = Reuse.of(self.study).checked(job)
+                    write_json(path.with_name("checked.json"), checked)
                 if job.kind == "base":
                     base = BaseResult(
-                        evaluation=self.EVALUATION, startup_seconds=4.0, hardware={}, scoring_rule=self._rule
+                        evaluation=self.EVALUATION, startup_seconds=4.0, hardware=HARDWARE, scoring_rule=self._rule
                     )
                     write_json(self._study.folder / "base.json", base)
                 elif job.kind == "gate":
@@ -77,12 +86,15 @@ class Rehearsal:
     def complete(self, attempt, evaluation=None, **changes):
         study, terms = self._latest_plan(), attempt.reservation
         job = study.plan.jobs[terms.job]
-        result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=9)
+        config = study.config_of(job)
+        steps = config.budget.steps if job.is_short and config.budget.steps else 9
+        result = RunResult(stage=job.arm.stage, arm=job.arm.name, seed=job.seed, status="completed", steps=steps)
         result = replace(result, allowance=terms.allowance, allowance_used=terms.allowance, evaluation_seconds=5.0)
-        described = {"hashes": study.plan.hashes_of(job.arm), "config": to_plain(study.config_of(job))}
-        described["scoring_rule"] = self._rule
+        described = {"hashes": study.plan.hashes_of(job.arm), "config": to_plain(config)}
+        described |= {"scoring_rule": self._rule, "code": code_of(config), "library_versions": VERSIONS}
+        described["hardware"] = HARDWARE | {"threads": config.runtime.threads}
         success = {"split": "dev"} if job.is_tuning else {"held_out_success": 0.5}
-        result = replace(result, **described | success | {"hardware": {"device": "A"}} | changes)
+        result = replace(result, **described | success | changes)
         if not job.is_tuning:
             write_json(study.job_folder(job) / "held_out.json", evaluation or self.EVALUATION)
         write_json(study.job_folder(job) / "result.json", result)

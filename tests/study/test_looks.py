@@ -136,20 +136,16 @@ def test_a_look_past_the_last_has_new_seeds_alone_and_says_so(rehearse, extend):
     assert "beyond the planned ones" in (play.study.folder / "report.md").read_text(encoding="utf-8")
 
 
-def test_an_added_arm_runs_beside_new_baseline_runs_and_repeats_no_check(rehearse, extend):
+def test_an_added_arm_is_set_against_the_baselines_runs_and_repeats_no_check(rehearse, extend):
     play = finished(rehearse, "kernel=reference,fused", *ARMS, *FIXED, "optimizer.lr=3e-6")
     earlier = comparison(play, "objective=dapo")
     extend(play, "sampling=curriculum", "sampling.group_size=4", "budget.hours=0.1")
-    assert play.due() == [
-        f"stage2-{arm}-seed{seed}"
-        for seed in (3, 4, 5)
-        for arm in ("objective-grpo", "sampling-curriculum-sampling.group_size-4")
-    ]
+    assert play.due() == [f"stage2-sampling-curriculum-sampling.group_size-4-seed{seed}" for seed in (0, 1, 2)]
     config = play.study.config_of(play.train(noisy)[1])
     assert (config.sampling.name, config.sampling.group_size, config.optimizer.lr) == ("curriculum", 4, 3e-6)
     assert f"kernel={config.kernel.name}" == play.study.winner and check_unchanged(play.study) == []
     found = comparison(play, "sampling=curriculum,sampling.group_size=4")
-    assert (found.seeds, found.after_results, found.confidence) == ((3, 4, 5), True, 1 - 0.05 / 3)
+    assert (found.seeds, found.after_results, found.confidence) == ((0, 1, 2), True, 1 - 0.05 / 3)
     assert comparison(play, "objective=dapo") == earlier
     assert any(
         "arm was decided on after results were seen" in line for line in write_report(play.study.folder).sentences
@@ -162,7 +158,7 @@ def test_an_added_implementation_trains_once_its_new_option_has_passed_the_gate(
     extend(play, "kernel=reference")
     assert play.due() == ["gate-kernel-reference"]
     play.pass_checks(failing)
-    assert len(play.train(noisy)) == (0 if failing else 6)
+    assert len(play.train(noisy)) == (0 if failing else 3)
     found = comparison(play, "kernel=reference", stage=1)
     assert (found.gate_passed, found.verdict is None, play.study.winner) == (not failing, bool(failing), "baseline")
     assert not draw_findings(play.study).unfinished_runs and write_report(play.study.folder).sentences
@@ -171,8 +167,8 @@ def test_an_added_implementation_trains_once_its_new_option_has_passed_the_gate(
 def test_a_study_of_stage_1_alone_can_grow_a_stage_2(rehearse, extend):
     play = finished(rehearse, "kernel=reference,fused", "seed=0,1,2", *FIXED)
     extend(play, "objective=dapo,dr_grpo")
-    play.train(noisy)
-    assert seeds_of(play) == {"baseline": [3, 4, 5], "dapo": [3, 4, 5], "dr_grpo": [3, 4, 5]}
+    assert len(play.train(noisy)) == 6
+    assert seeds_of(play) == {"baseline": [0, 1, 2], "dapo": [0, 1, 2], "dr_grpo": [0, 1, 2]}
 
 
 def test_an_added_arm_is_warned_of_its_idle_key_once_and_the_report_keeps_the_warning(rehearse, extend, capsys):

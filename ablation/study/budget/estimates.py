@@ -4,14 +4,15 @@ The estimates only decide whether a budget is worth starting on. The allowance i
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ablation.config import DecodingConfig, RunConfig
 from ablation.records import CURVE_MARKS
 from ablation.storage.schema import digest
 from ablation.study.record.plan import Estimate, Job, Plan
-from ablation.study.record.waves import Arm, implementations, trainable
+from ablation.study.record.waves import FINALISTS, SHORT_RUNS, Arm, implementations, trainable
 
 USEFUL_STEPS = 3
 
@@ -22,13 +23,14 @@ _CURVE_COPYING = 1e-8  # seconds a parameter, for the handful of copies of the w
 _KEEPING = 1e-8  # seconds a parameter, to store the trained weights before they are evaluated
 _HEAD_TIMING_STEPS = 4  # what timing a kernel by itself usually costs, in whole steps
 _DECODED_ROWS = 256  # that an evaluation decodes at once
+_CONTENDERS = 3  # that tuning screens on all its seeds: the leader, and a neighbour on each side
 _VLLM_START = 90.0  # seconds to load, compile and capture its graphs
 _EAGER_VLLM_START = 40.0
 
 
 @dataclass(frozen=True)
 class _Speed:
-    """In seconds. The CPU's are fitted to SmolLM2-135M on one thread; the GPU's are a guess from peak rates."""
+    """In seconds. The CPU's are fitted to SmolLM2-135M and the pocket model on one thread; the GPU's are a guess."""
 
     imports: float
     load: float  # a parameter
@@ -36,7 +38,36 @@ class _Speed:
     decode: float  # a decoding step, whatever its size
 
 
-_SPEEDS = {"cpu": _Speed(5.0, 2e-8, 4.5e-11, 0.005), "cuda": _Speed(12.0, 3e-9, 8e-14, 0.02)}
+_SPEEDS = {"cpu": _Speed(5.0, 2e-8, 4.5e-11, 0.0015), "cuda": _Speed(12.0, 3e-9, 8e-14, 0.02)}
+
+
+class Load(NamedTuple):
+    """Runs that are to be paid for."""
+
+    whole: int
+    short: int = 0  # of tuning
+
+    @classmethod
+    def of(cls, plan: Plan, jobs: Iterable[Job], *, at_cap: bool = True) -> "Load":
+        """The runs among `jobs`, and those that the tuning among them will add: up to its cap, or at the least."""
+        runs = [job for job in jobs if job.kind == "run"]
+        short = sum(job.is_short for job in runs)
+        tuned = {job.arm.key: job.arm for job in runs if job.is_tuning}.values()
+        repeats = (plan.config.study.tune_seeds - 1) * _CONTENDERS
+        room = [plan.tuning_left(arm) - SHORT_RUNS * FINALISTS for arm in tuned]
+        further = sum(room if at_cap else (min(repeats, each) for each in room))
+        return cls(len(runs) - short + FINALISTS * len(tuned), short + further)
+
+    @property
+    def allowances(self) -> float:
+        return self.whole + self.short / SHORT_RUNS
+
+    def seconds(self, plan: Plan, allowance: float, reserve: float) -> float:
+        """A short run is evaluated at its end alone, and stores no weights."""
+        costs = plan.estimate
+        at_the_end = _reserve(replace(costs, mark=0.0, copying=0.0, saving=0.0)) / _reserve(costs)
+        beyond_shares = self.whole * reserve + self.short * (at_the_end * reserve + plan.short_startup)
+        return self.allowances * allowance + beyond_shares
 
 
 @dataclass(frozen=True)
@@ -45,13 +76,17 @@ class Price:
 
     checks: float
     contingency: float
-    runs: int
-    allowance: float  # of each run
+    load: Load
+    allowance: float  # of each whole run
     evaluation_reserve: float
     smallest_hours: float  # the budget that buys the slowest arm a useful number of steps
     hours_for_all_steps: float  # and the one that buys it `budget.steps`
     smallest_run_hours: float  # the allowance that buys it a useful number of steps
     run_hours_for_all_steps: float
+
+    @property
+    def runs(self) -> int:
+        return sum(self.load)
 
 
 def estimate_costs(
@@ -157,31 +192,43 @@ def check_cost(plan: Plan, job: Job) -> float:
 
 
 def price_plan(plan: Plan) -> Price:
-    checks = sum(check_cost(plan, job) for job in plan.jobs.values() if job.kind != "run")
+    checks = sum(check_cost(plan, job) for job in plan.paid_jobs if job.kind != "run")
     checks += plan.base_cost_in_run(plan.estimate.evaluation + plan.estimate.mark)
-    runs = sum(job.kind == "run" for job in plan.paid_jobs)
-    return divide_budget(plan.config, plan.estimate, checks, runs)
+    return divide_budget(plan, plan.estimate, checks, Load.of(plan, plan.paid_jobs))
 
 
-def divide_budget(config: RunConfig, costs: Estimate, checks: float, runs: int) -> Price:
-    """`runs` are those of the first look, and of tuning."""
-    budget, devices = config.budget, config.runtime.world_size
+def divide_budget(plan: Plan, costs: Estimate, checks: float, load: Load) -> Price:
+    """`load` has the runs of the first look, and of tuning."""
+    budget, devices = plan.config.budget, plan.config.runtime.world_size
     contingency = budget.contingency * budget.device_seconds
-    evaluations = costs.dev_excess * (costs.evaluation + len(CURVE_MARKS) * costs.mark)
-    reserve = devices * (1.1 * evaluations + costs.copying + costs.saving + 0.5)
-    allowance = (budget.device_seconds - contingency - checks) / runs - reserve
-    if budget.run_hours:  # if the checks cost more than expected, the contingency gives way first
-        allowance = min(3600 * budget.run_hours, allowance + contingency / runs)
+    reserve = devices * _reserve(costs)
+    runs, reserves = load.allowances or 1.0, load.seconds(plan, 0.0, reserve)
+    allowance = (budget.device_seconds - contingency - checks - reserves) / runs
+    if budget.run_seconds:  # if the checks cost more than expected, the contingency gives way first
+        allowance = min(budget.run_seconds, allowance + contingency / runs)
 
     def run_hours_for(steps: int) -> float:
         return (devices * (costs.startup + costs.engine_start) + steps * max(costs.steps.values())) / 3600
 
     def hours_for(run_hours: float) -> float:
-        return (checks / 3600 + runs * (run_hours + reserve / 3600)) / (1 - budget.contingency)
+        return ((checks + reserves) / 3600 + runs * run_hours) / (1 - budget.contingency)
 
     useful, whole = run_hours_for(min(budget.steps or USEFUL_STEPS, USEFUL_STEPS)), run_hours_for(budget.steps or 0)
     smallest = hours_for(budget.run_hours or useful)
-    return Price(checks, contingency, runs, allowance, reserve, smallest, hours_for(whole), useful, whole)
+    return Price(checks, contingency, load, allowance, reserve, smallest, hours_for(whole), useful, whole)
+
+
+def _reserve(costs: Estimate) -> float:
+    """The wall seconds that a run needs beyond its allowance."""
+    evaluations = costs.dev_excess * (costs.evaluation + len(CURVE_MARKS) * costs.mark)
+    return 1.1 * evaluations + costs.copying + costs.saving + 0.5
+
+
+def hours_of(plan: Plan, price: Price, load: Load, checks: float = 0.0) -> float:
+    """With their contingency. Under `budget.steps` a run is expected to end before its allowance does."""
+    budget = plan.config.budget
+    run = min(price.allowance, 3600 * price.run_hours_for_all_steps) if budget.steps else price.allowance
+    return (checks + load.seconds(plan, run, price.evaluation_reserve)) / (1 - budget.contingency) / 3600
 
 
 def shortfall(config: RunConfig, price: Price) -> str | None:

@@ -10,9 +10,10 @@ from statistics import fmean
 from ablation.config import RunConfig
 from ablation.config.support import check_supported
 from ablation.errors import UsageError
-from ablation.study.budget.estimates import check_cost, divide_budget, shortfall
+from ablation.study.budget.estimates import Load, Price, check_cost, divide_budget, shortfall
 from ablation.study.record.plan import Job, with_implementation
 from ablation.study.record.results import BaseResult, Settlement
+from ablation.study.record.reuse import Reuse
 from ablation.study.record.runs import holds_trained_weights
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Addition, Arm, Wave
@@ -30,7 +31,6 @@ def settle(study: Study, base: BaseResult) -> Settlement:
     checks = sum(attempt.device_seconds for attempt in study.attempts if attempt.ending)
     checks += plan.base_cost_in_run(base.evaluation.seconds + base.mark_seconds)
     winner, reason = choose_winner(study)
-    runs = sum(not study.reason_to_skip(job) for job in plan.jobs_of("run"))
     steps = {name: fmean(study.timed_steps(name) or [guess]) for name, guess in plan.estimate.steps.items()}
     costs = replace(
         plan.estimate,
@@ -39,7 +39,15 @@ def settle(study: Study, base: BaseResult) -> Settlement:
         mark=base.mark_seconds,
         steps=steps,
     )
-    price = divide_budget(plan.config, costs, checks, runs)
+
+    def priced(allowance: float | None) -> Price:
+        free = Reuse(study, winner, allowance).free if plan.compares else set()
+        paid = (job for job in plan.jobs_of("run") if not (job.name in free or study.reason_to_skip(job)))
+        return divide_budget(plan, costs, checks, Load.of(plan, paid))
+
+    price = priced(asked := plan.config.budget.run_seconds)
+    if asked and price.allowance < asked:  # and then no earlier study's run has had that allowance
+        price = priced(None)
     # Budget is spent by now, and the first start-up is the slowest, so only a hopeless allowance is refused.
     hopeless = price.allowance < devices * min(costs.startup, plan.estimate.startup)
     return Settlement(
@@ -137,17 +145,19 @@ class RunTerms:
 
     def __init__(self, study: Study, settlement: Settlement) -> None:
         self._study, self._settlement = study, settlement
-        self._kept = {job.name: study.kept_seconds(job) for job in study.waiting_runs}
+        free = Reuse.of(study).free
+        waiting = [job for job in study.waiting_runs if job.name not in free]
+        self._kept = {job.name: study.kept_seconds(job) for job in waiting}
         # A trained model's answers can be longer than the base model's, which the reserve was measured on.
         completed = [run for run in study.runs if run.result.status == "completed" and not run.job.is_tuning]
         measured = fmean([run.result.evaluation_seconds for run in completed] or [0.0])
         self._evaluation = max(settlement.evaluation_reserve, measured)
-        claims = sum(self._claim(job, self._kept[job.name]) for job in study.waiting_runs)
+        claims = sum(self._claim(job, self._kept[job.name]) for job in waiting)
         available = study.uncommitted - sum(map(self._overhead, self._kept.values()))
         self._share = max(0.0, available / claims) if claims else 1.0
 
     def amounts(self, job: Job) -> dict[str, float]:
-        kept, allowance = self._kept[job.name], self._settlement.allowance
+        kept, allowance = self._kept.get(job.name, 0.0), self._allowance(job)
         if holds_trained_weights(self._study.job_folder(job)):  # it trained on what its earlier attempts were granted
             earlier = (attempt.reservation.allowance for attempt in reversed(self._study.attempts_of(job)))
             granted, reserved = next(filter(None, earlier), allowance), _EVALUATION_HEADROOM * self._overhead(kept)
@@ -167,11 +177,15 @@ class RunTerms:
 
     def hours_for(self, addition: Addition) -> float:
         """What the new jobs of an addition claim, with a contingency of their own."""
-        plan = self._study.plan
-        new = [job for name, job in plan.grown(addition).jobs.items() if name not in plan.jobs]
-        gates = sum(job.kind == "gate" for job in new)
-        seconds = gates * self._study.spending["gate"] / len(plan.jobs_of("gate")) if gates else 0.0
-        seconds += sum(self._claim(job, 0.0) + self._evaluation for job in new if job.kind == "run")
+        study, plan = self._study, self._study.plan.grown(addition)
+        free = Reuse.of(replace(study, plan=plan)).free
+        new = [job for name, job in plan.jobs.items() if name not in study.plan.jobs and name not in free]
+        usual_gate = study.spending["gate"] / len(study.plan.jobs_of("gate")) if study.gates else 0.0
+        seconds = sum(usual_gate or check_cost(plan, job) for job in new if job.kind == "gate")
+        seconds += sum(self._claim(job, 0.0) + self._evaluation for job in new if job.wave and not job.is_tuning)
+        if tuning := [job for job in new if job.is_tuning]:
+            load, whole = Load.of(plan, tuning), self._claim(replace(tuning[0], is_short=False), 0.0)
+            seconds += load.seconds(plan, whole, self._evaluation)
         return seconds / (1 - plan.config.budget.contingency) / 3600
 
     def _needed(self, wave: Wave, name: str) -> float:
@@ -184,10 +198,15 @@ class RunTerms:
         return min(allowance, _STEPS_HEADROOM * slowest)
 
     def _claim(self, job: Job, kept: float) -> float:
-        allowance = self._settlement.allowance
-        expected = job.wave.prices.get(job.arm.name, allowance) if job.wave else allowance
+        allowance = self._allowance(job)
+        whole = self._settlement.allowance
+        price = job.wave.prices.get(job.arm.name, whole) if job.wave else whole
+        expected = min(allowance, job.share * price + job.is_short * self._study.plan.short_startup)
         # A run that has outlasted its price still needs something to finish on.
         return max(0.0, expected - kept, min(allowance - kept, expected / 2) if expected < allowance else 0.0)
+
+    def _allowance(self, job: Job) -> float:
+        return self._study.plan.allowance_of(job, self._settlement.allowance)
 
     def _overhead(self, kept: float) -> float:
         return self._evaluation + (self._settlement.restart_reserve if kept else 0.0)

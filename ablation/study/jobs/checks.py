@@ -24,7 +24,8 @@ from ablation.storage.schema import digest
 from ablation.study.budget.estimates import head_timing_cap
 from ablation.study.evaluate import evaluate, evaluate_mark
 from ablation.study.record.plan import SPLITS, Job, with_implementation
-from ablation.study.record.results import BASE, BASE_DEV, RESULT, BaseResult, TimingResult
+from ablation.study.record.results import BASE, BASE_DEV, CHECKED, RESULT, BaseResult, TimingResult
+from ablation.study.record.reuse import Reuse
 from ablation.study.record.scoring_rule import scoring_rule
 from ablation.study.record.study import Study
 from ablation.tasks.store import read_train
@@ -46,13 +47,13 @@ def base_job(study: Study, job: Job, launched: float) -> None:
 def gate_job(study: Study, job: Job, launched: float) -> None:
     from ablation.gate.run import check_option
 
-    config, arms = job.arm.config, [arm for arm in study.plan.arms if not (arm.stage == 2 and study.exclusion(arm))]
+    config = job.arm.config
     if job.arm.stage == 2:  # it was added later, and trains on the winner
-        config, arms = with_implementation(config, study.plan.arm(1, str(study.winner)).config), [job.arm]
+        config = with_implementation(config, study.plan.arm(1, str(study.winner)).config)
     config, folder = _as_checked(config), study.job_folder(job)
     prepare_process(config.runtime)
-    folder.mkdir(parents=True, exist_ok=True)
-    group, others = job.option.partition("=")[0], [each for arm in arms for each in arm.configs]
+    _note_what_is_checked(study, job)
+    group, others = job.option.partition("=")[0], [each for arm in study.served_by(job) for each in arm.configs]
     write_on_main(folder / RESULT, check_option(group, config, study.folder / SPLITS, folder, others))
 
 
@@ -61,11 +62,18 @@ def timing_job(study: Study, job: Job, launched: float) -> None:
 
     config = job.arm.config
     prepare_process(config.runtime)
-    configs = {arm.name: _as_checked(arm.config) for arm in study.reread().contenders}
+    study = study.reread()
+    _note_what_is_checked(study, job)
+    configs = {arm.name: _as_checked(arm.config) for arm in study.contenders}
     goal = HeadGoal(study.plan.looks_at(job.arm)[0].confidence, head_timing_cap(config))
     arms, heads = time_arms(configs, study.folder / SPLITS, config.study.timing_repeats, goal)
     result = TimingResult(arms=arms, heads=heads, hardware=describe_hardware(config))
     write_on_main(study.job_folder(job) / RESULT, result)
+
+
+def _note_what_is_checked(study: Study, job: Job) -> None:
+    reuse = Reuse(study, None, None, device=describe_hardware(job.arm.config)["device"])
+    write_on_main(study.job_folder(job) / CHECKED, reuse.checked(job))
 
 
 def evaluate_base(study: Study, config: RunConfig, policy: Policy, startup_seconds: float, split: Split) -> BaseResult:

@@ -3,7 +3,6 @@
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -22,6 +21,8 @@ from ablation.study.evaluate import evaluate, evaluate_mark
 from ablation.study.jobs.checks import build_components, describe_hardware, evaluate_base, write_on_main
 from ablation.study.jobs.curve import CurveRecorder
 from ablation.study.jobs.device_watch import DeviceWatch
+from ablation.study.record.code import loaded_by_name
+from ablation.study.record.identity import code_of, product_code
 from ablation.study.record.ledger import Ending, Reservation
 from ablation.study.record.plan import SPLITS, Job
 from ablation.study.record.results import (
@@ -44,11 +45,15 @@ from ablation.training.progress import Expected
 from ablation.training.ranks import Ranks
 from ablation.training.run import load_run_policy, save_model, train
 
+# Hashed as they load: a fork server keeps this code for hours, while the files may be edited or upgraded.
+product_code()
+product_code(with_checks=True)
+
 
 def run_job(study: Study, job: Job, reservation: Reservation, launched: float, watch: DeviceWatch) -> Ending:
     config, folder, data = study.config_of(job), study.job_folder(job), study.folder / SPLITS
     prepare_process(config.runtime)
-    ranks, rule = Ranks.current(), scoring_rule(study.folder, config.verifier)
+    ranks, rule, code = Ranks.current(), scoring_rule(study.folder, config.verifier), code_of(config)
     policy = load_run_policy(config)
     folder.mkdir(parents=True, exist_ok=True)
     allowance, counted_from = reservation.allowance, launched
@@ -76,7 +81,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
             steps = train(config, policy, read_train(data), folder, clock, dev_success, expected, recorder, device_use)
             used = clock.spent()
         start = time.monotonic()
-        if steps and not trained:  # a kill from here on costs only the evaluation
+        if steps and not (trained or job.is_short):  # a kill from here on costs only the evaluation
             with suppress(OSError):  # a disk without room for them is no reason to lose the result
                 save_trained(folder / CHECKPOINT, policy, steps, used)
         outcome |= _evaluate(study, job, config, policy, recorder, steps, start)
@@ -108,17 +113,11 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
         hashes=study.plan.hashes_of(job.arm),
         config=to_plain(config),
         scoring_rule=rule,
+        code=code,
+        loaded_code=loaded_by_name(study.folder, config),
         **taken | outcome,
     )
-    if (untrained := study.base_for(rule)) and job.split == "held_out":
-        base = untrained.evaluation
-        result = replace(
-            result,
-            base_held_out_success=base.success(config.study.metric),
-            base_held_out_sampled=_successes(base).get("sampled"),
-            base_held_out_greedy=base.success("greedy"),
-        )
-    write_json(folder / RESULT, result)
+    write_json(folder / RESULT, result.beside(study.base_for(rule), config.study.metric))
     remove_checkpoint(folder / CHECKPOINT)
     return Ending(status="failed" if result.diverged else "completed", cause=result.cause, traceback=result.traceback)
 

@@ -1,12 +1,15 @@
-"""Cancels a study, and clears it to be resumed."""
+"""Cancels a study, drops an arm of it, and clears it to be resumed."""
 
 import time
+from collections.abc import Sequence
 
 from ablation.storage.files import write_json
 from ablation.study.launch import local, slurm
 from ablation.study.launch.schedule import advance
+from ablation.study.record.plan import append_all
 from ablation.study.record.results import RESULT
 from ablation.study.record.study import CONTROL, Control, Study
+from ablation.study.record.waves import Addition, Arm
 
 _CHECKPOINT_WAIT_SECONDS = 60.0
 
@@ -29,6 +32,20 @@ def cancel(study: Study) -> Study:
     if study.plan.slurm is not None:
         slurm.cancel(list(slurm.own_queue(study)))
     return reconcile(study)
+
+
+def drop(studies: Sequence[Study], arm: Arm, command: str) -> None:
+    """End an arm in all of `studies`. If it was dropped before, this only stops what still runs of it."""
+    addition = Addition(dropped=(arm.key,), command=command)
+    # A running study may append at the same moment.
+    while remaining := [study for study in map(Study.reread, studies) if arm.key not in study.plan.dropped]:
+        append_all((study.plan, study.folder, addition) for study in remaining)
+    for study in map(Study.reread, studies):
+        jobs = ((attempt, study.plan.jobs[attempt.reservation.job]) for attempt in study.open_attempts)
+        unwanted = [attempt for attempt, job in jobs if job.kind == "run" and study.reason_to_skip(job)]
+        for attempt in unwanted:
+            attempt.stop_file.touch()
+        slurm.cancel([attempt.slurm_job for attempt in unwanted if attempt.slurm_job and not attempt.last_charge])
 
 
 def reconcile(study: Study) -> Study:

@@ -29,11 +29,8 @@ class ForkServer:
     """It starts with the first job that needs it, whose supervisor is charging all the while."""
 
     def __init__(self, study: Study) -> None:
-        plan = study.plan
         self._study = study
-        # A single run has nobody to share the imports with, and torchrun starts its ranks itself.
-        is_useful = len(plan.jobs) > 1 and plan.config.runtime.world_size == 1
-        self._is_usable = plan.config.study.fork_server and is_useful and sys.platform == "linux"
+        self._is_usable = study.plan.forks_jobs and sys.platform == "linux"
         self._process: subprocess.Popen[bytes] | None = None
         self._door: socket.socket | None = None
 

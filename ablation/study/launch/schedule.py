@@ -14,6 +14,7 @@ from ablation.study.record.ledger import Attempt, Ending, Reservation, read_atte
 from ablation.study.record.plan import Job
 from ablation.study.record.processes import Process
 from ablation.study.record.results import RESULT, SETTLEMENT
+from ablation.study.record.reuse import Reuse, copy_check, copy_run
 from ablation.study.record.runs import holds_trained_weights
 from ablation.study.record.study import Study
 
@@ -24,27 +25,48 @@ BUDGET_SPENT = "The budget ran out before it could start."
 
 
 def advance(study: Study, slurm_queue: Collection[str] | None = None) -> tuple[Study, list[Job]]:
-    """Close the attempts that died, settle the allowance once the checks are in, and list the jobs to launch.
+    """Close the attempts that died, settle the allowance, copy what need not run, and list the jobs to launch.
 
     `slurm_queue` holds the ids of Slurm's jobs, listed after `study` was read.
     """
     dead = [attempt for attempt in study.open_attempts if not is_alive(attempt, slurm_queue)]
     for attempt in dead:
         close(study, attempt, Ending(status="interrupted", cause="It was killed, or lost with its machine."))
-    study = study.reread() if dead else study
+    study = _with_copied_checks(study.reread() if dead else study)
     if study.base and not (study.settlement or study.refusal or study.open_attempts or _awaited_checks(study)):
         write_json(study.folder / SETTLEMENT, settle(study, study.base))
+        study = study.reread()
+    if study.settlement and not _is_halted(study) and (finished := Reuse.of(study).finished):
+        for name, found in finished.items():
+            copy_run(study, study.plan.jobs[name], found)
         study = study.reread()
     return study, due_jobs(study)
 
 
+def _with_copied_checks(study: Study) -> Study:
+    """The timing is due only after the gates, so this may take two turns."""
+    while study.plan.reuse and study.base and not (study.settlement or _is_halted(study)):
+        reuse, checks = Reuse.of(study), filter(study.is_untouched, _awaited_checks(study))
+        if not (copies := [(job, found) for job in checks if (found := reuse.earlier_check(job))]):
+            break
+        for job, found in copies:
+            copy_check(study, job, found)
+        study = study.reread()
+    return study
+
+
+def _is_halted(study: Study) -> bool:
+    return bool(study.control.cancelled or study.refusal or changed_code(study.folder, study.plan.arms))
+
+
 def due_jobs(study: Study) -> list[Job]:
-    if study.control.cancelled or study.refusal or changed_code(study.folder, study.plan.arms):
+    if _is_halted(study):
         return []
     # A run without checks before it settles its own allowance.
     may_train = study.settlement or "base" not in study.plan.jobs
     ready = [job for job in study.waiting_runs if not study.plan.awaits_choice(job)] if may_train else []
-    return [job for job in _awaited_checks(study) or ready if _may_start(study, job)]
+    free = Reuse.of(study).free if ready else set()
+    return [job for job in _awaited_checks(study) or ready if job.name not in free and _may_start(study, job)]
 
 
 def still_due(study: Study, jobs: Iterable[Job]) -> list[Job]:
@@ -139,7 +161,9 @@ def _awaited_checks(study: Study) -> list[Job]:
         for job in study.plan.jobs.values()
         if job.kind != "run" and not (study.is_done(job) or study.has_failed(job))
     ]
-    first = [job for job in unresolved if job.kind != "timing"]
+    # Which checks can be reused is known only once the base model's job has named the device.
+    first = [job for job in unresolved if job.kind == "base" and study.plan.reuse]
+    first = first or [job for job in unresolved if job.kind != "timing"]
     return first or (unresolved if len(study.contenders) > 1 else [])
 
 

@@ -30,7 +30,7 @@ from ablation.study.record.processes import (
     own_age,
 )
 from ablation.study.record.results import read_whole
-from ablation.study.record.study import Study
+from ablation.study.record.study import DROPPED, Study
 
 _POLL_SECONDS = 0.2
 _STOP_GRACE_SECONDS = 600.0  # to finish a step and write a checkpoint
@@ -221,8 +221,9 @@ def main(folder: Path, name: str) -> int:
         attempt = slurm.attempt_after_requeue(study.reread(), attempt)
     if attempt is None:
         return 0
-    if study.control.cancelled:
-        close(study, attempt, Ending(status="interrupted", cause="The study was cancelled."))
+    is_dropped = (job := study.plan.jobs[attempt.reservation.job]).kind == "run" and job.arm.key in study.plan.dropped
+    if study.control.cancelled or is_dropped:
+        close(study, attempt, Ending(status="interrupted", cause=DROPPED if is_dropped else "The study was cancelled."))
         return 0
     supervisor = Supervisor(study, attempt)
     ending = supervisor.run()

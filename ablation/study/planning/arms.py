@@ -34,7 +34,7 @@ def changed(arm: Arm, change: Callable[[RunConfig], RunConfig]) -> Arm:
 
 def identity(arm: Arm) -> str:
     """Equal for arms that would train alike."""
-    return digest([config.as_run() for config in arm.configs])
+    return digest([config.as_run() for config in arm.planned_configs])
 
 
 def with_baselines(arms: Sequence[Arm], settings: StudyConfig) -> tuple[list[Arm], list[str]]:
@@ -89,25 +89,12 @@ def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
 
 def with_own_gate(arm: Arm, winner: Arm, gated: Sequence[RunConfig]) -> Arm:
     """An added stage-2 arm has the winner's update gated again, if it asks more of it than the `gated` configs did."""
-    seen = list(map(_demands, gated))
-    asked = (demand for config in arm.configs for demand in _demands(config).items())
+    seen = [config.demands for config in gated]
+    asked = (demand for config in arm.configs for demand in config.demands.items())
     if all(size <= max(each.get(name, 0) for each in seen) for name, size in asked):
         return arm
     options = (option for option in winner.gates if option.startswith(("update=", "trainer=")))
     return replace(arm, gates=tuple(f"{option} for {arm.name}" for option in options))
-
-
-def _demands(config: RunConfig) -> dict[str, int]:
-    """What the gate takes from the runs that an update will serve."""
-    objective, sampling = config.objective, config.sampling
-    return {
-        config.model.lora.layout: True,
-        "entropy": objective.entropy_bonus > 0,
-        "whole rows": objective.ratio_level != "token",
-        "tokens": config.for_training().decoding.max_tokens,
-        "group": sampling.group_size,
-        "rows": sampling.group_size * sampling.prompts_per_step,
-    }
 
 
 def _gated_groups(config: RunConfig) -> tuple[str, ...]:
@@ -126,11 +113,10 @@ def with_effects(arms: Sequence[Arm]) -> tuple[list[Arm], list[str]]:
         if arm.stage == 2 and arm is not opening:
             baseline = baseline_of(arm, arms)
             # Tuning may give two arms any pair of their candidates, so only like candidates prove an arm empty.
-            pairs = list(zip(baseline.configs, arm.configs, strict=False))
+            usual, own = baseline.planned_configs, arm.planned_configs
+            pairs = list(zip(usual, own, strict=False))
             changed = {key: why for pair in pairs for key, why in _changes(*pair, implementations).items() if why}
-            is_empty = len(arm.configs) == len(baseline.configs) and all(
-                all(_changes(*pair, implementations).values()) for pair in pairs
-            )
+            is_empty = len(own) == len(usual) and all(all(_changes(*pair, implementations).values()) for pair in pairs)
             if said := _sentences(changed):
                 arm = replace(arm, no_effect=said) if is_empty else arm
                 outcome = f"It would train as '{baseline.name}' does, and gets no verdict." if is_empty else ""

@@ -18,6 +18,7 @@ from ablation.study.planning.arms import changed, with_effects, with_gates
 from ablation.study.planning.measured import with_measurements
 from ablation.study.planning.model_files import FoundModel, find_model, read_architecture, read_shape
 from ablation.study.planning.problems import check_arm, check_training_data, refused_fast_paths, unknown_keys
+from ablation.study.planning.reusing import read_sources, with_their_allowance
 from ablation.study.planning.rewards import RewardTrials, try_rewards
 from ablation.study.record.plan import Plan, Sizing, group_hashes, hash_arms, with_implementation
 from ablation.study.record.waves import Arm, Wave, implementations, planned_waves, single_wave, trainable
@@ -105,7 +106,13 @@ def unpriced_draft(request: Request) -> Draft:
     def pinned(config: RunConfig) -> RunConfig:
         return replace(config, model=replace(model.config, lora=config.model.lora), runtime=runtime)
 
-    arms, idle_keys = with_effects([changed(arm, pinned) for arm in request.arms])
+    require(
+        not (request.single and first.study.reuse),
+        "study.reuse takes runs into a study, and this is a single run. Add -m, or leave that key out.",
+    )
+    sources = read_sources(first)
+    arms, adopted = with_their_allowance([changed(arm, pinned) for arm in request.arms], sources)
+    arms, idle_keys = with_effects(arms)
     if request.single:
         waves: tuple[Wave, ...] = (single_wave(arms[0], request.seeds[0], request.split),)
     else:
@@ -153,6 +160,8 @@ def unpriced_draft(request: Request) -> Draft:
         sources=splits.sources,
         settings=request.settings,
         sizing=sizing,
+        reuse=tuple(dict.fromkeys(str(study.folder.resolve()) for study in sources)),
+        reuse_notes=tuple(adopted),
     )
     return Draft(plan, splits, model, rewards)
 

@@ -15,17 +15,17 @@ from ablation.study.planning.placement import check_fit
 from ablation.study.planning.problems import check_arm, check_training_data, refused_fast_paths, unknown_keys
 from ablation.study.planning.rewards import try_rewards
 from ablation.study.record.plan import SPLITS, append_all, hash_arms
+from ablation.study.record.reuse import Reuse
 from ablation.study.record.study import Study
 from ablation.study.record.waves import (
     MAX_RUNS,
     Addition,
     Arm,
     Wave,
-    confidence_level,
-    family_size,
-    new_seeds,
+    added_level,
+    screening_waves,
+    shared_seeds,
     trainable,
-    tuning_waves,
 )
 from ablation.tasks.store import read_train
 
@@ -47,7 +47,10 @@ def require_finished(study: Study, slurm_queue: set[str] | None) -> RunTerms:
 
 
 def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
-    """New arms of one stage, beside new runs of its baseline. A stage that had no arms gets its baseline first."""
+    """New arms of one stage, on the seeds where its baseline's runs still compare.
+
+    A stage that had no arms gets its baseline first.
+    """
     plan, stage = study.plan, arms[0].stage
     arms = with_gates([*plan.arms, *(replace(arm, added=len(plan.additions) + 1) for arm in arms)], plan.device)
     arms = with_effects(arms)[0]
@@ -65,17 +68,17 @@ def with_arms(study: Study, arms: Sequence[Arm]) -> Addition:
     if stage == 2:
         gated = [config for arm in plan.arms if arm.stage == 1 or not study.exclusion(arm) for config in arm.configs]
         added = [with_own_gate(arm, plan.arm(1, str(study.winner)), gated) for arm in added]
+    unusable = Reuse.of(study).unusable_seeds(baseline)
     look = Wave(
         purpose="look",
         stage=stage,
         arms=tuple(dict.fromkeys(arm.name for arm in (baseline, *added))),
-        seeds=new_seeds(plan.waves, stage, len(plan.seeds)),
-        confidence=confidence_level(family_size(family) * plan.settings, plan.config.study.looks),
+        seeds=shared_seeds(plan.waves, stage, len(plan.seeds), unusable),
+        confidence=added_level(family, plan.settings, plan.config.study.looks),
         after_results=True,
         rule_changed=any(study.is_outdated(run.result) for run in study.runs_of(baseline)),
     )
-    tuning_seeds = next((wave.seeds for wave in plan.waves if wave.purpose == "tuning"), ())
-    waves = *tuning_waves(added, tuning_seeds), look
+    waves = *screening_waves(added, plan.seeds), look
     addition = Addition(waves=waves, arms=tuple(added), arm_hashes=hash_arms(added))
     check_fit(launching_plan(study).grown(addition))
     return addition
@@ -109,10 +112,11 @@ def extend(additions: Sequence[tuple[Study, RunTerms, Addition]], hours: float) 
 
 
 def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
-    check_arm(arm, study.plan.config)
+    check_arm(arm, study.plan.tuned_config(study.plan.arms[0]))
     for other in earlier:
+        as_chosen = replace(other, config=study.plan.tuned_config(other), candidates=())
         require(
-            other.name != arm.name and identity(other) != identity(arm),
+            other.name != arm.name and identity(arm) not in (identity(other), identity(as_chosen)),
             f"The study already has '{arm.name}', as the arm '{other.name}'. For more seeds, give budget.hours alone.",
         )
     require(not arm.no_effect, f"'{arm.name}' would train as its baseline does, since {arm.no_effect}")

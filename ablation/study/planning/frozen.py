@@ -6,12 +6,18 @@ from pathlib import Path
 from ablation.config.pocket import is_pocket
 from ablation.errors import UsageError, require
 from ablation.host import machine
-from ablation.host.source import Module, is_own, modules_along
 from ablation.storage.files import digest_file, read_as_stored
 from ablation.storage.migrations import arm_digests
 from ablation.storage.schema import digest
 from ablation.study.planning.model_files import find_model, fingerprint
-from ablation.study.record.code import CodeChanged, changed_code, freeze_source, frozen_parts, frozen_sources
+from ablation.study.record.code import (
+    CodeChanged,
+    changed_code,
+    freeze_source,
+    frozen_parts,
+    frozen_sources,
+    own_modules,
+)
 from ablation.study.record.plan import PLAN, SPLITS, Plan, addition_path, group_hashes
 from ablation.study.record.study import Study
 from ablation.study.record.waves import Arm
@@ -21,25 +27,10 @@ _START_ANEW = "Results from before and after would not compare. Put it back, or 
 
 def freeze_code(study: Path, arms: Iterable[Arm]) -> None:
     try:
-        for module in own_modules(arms):
+        for module in own_modules(frozen_parts(arms)):
             freeze_source(study, module, module.path.read_bytes())
     except CodeChanged as error:
         raise UsageError(str(error)) from None
-
-
-def own_modules(arms: Iterable[Arm]) -> set[Module]:
-    """Those among the arms' options, with the local modules that they import."""
-    parts = frozen_parts(arms)
-    folders = sorted({part.import_path for part in parts if part.import_path})
-    waiting = {part.target for part in parts}
-    packages = {target.replace(":", ".").partition(".")[0] for target in waiting}
-    found: set[Module] = set()
-    while waiting:
-        for module in modules_along(waiting.pop(), folders):
-            if module not in found and is_own(module, packages):
-                found.add(module)
-                waiting.update(module.imports())
-    return found
 
 
 def check_unchanged(study: Study) -> list[str]:
@@ -52,7 +43,7 @@ def check_unchanged(study: Study) -> list[str]:
     )
     if changed := changed_code(study.folder, study.plan.arms):
         raise UsageError(changed)
-    if not frozen_sources(study.folder) and own_modules(plan.arms):
+    if not frozen_sources(study.folder) and own_modules(frozen_parts(plan.arms)):
         notes.append("This study holds no frozen copy of your own code, which is therefore frozen as it is now.")
     for name, expected in plan.sources.items():
         if (path := Path(plan.working_dir, name)).is_file():

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from ablation.errors import UsageError, require
 from ablation.records import STEPS
@@ -16,6 +17,7 @@ from ablation.study.launch import slurm_options
 from ablation.study.planning.draft import Draft, Request, fitting_draft, too_large, with_hours
 from ablation.study.planning.frozen import freeze_code, split_files_hash
 from ablation.study.planning.model_files import fingerprint
+from ablation.study.planning.reusing import with_reuse
 from ablation.study.record.code import CODE
 from ablation.study.record.ledger import LEDGER
 from ablation.study.record.plan import PLAN, SETTINGS, SPLITS, Plan
@@ -33,7 +35,7 @@ def draft_sweep(requests: Mapping[str, Request], *, fetch_weights: bool) -> dict
     drafts, seen = {}, dict[str, str]()
     for name, request in requests.items():
         with naming(name):
-            drafts[name] = fitting_draft(request)
+            drafts[name] = _with_reuse(fitting_draft(request))
         twin = seen.setdefault(digest([arm.config for arm in drafts[name].plan.arms]), name)
         require(twin == name, f"The settings {twin} and {name} are the same here. Another override may undo them.")
     plans = {name: draft.plan for name, draft in drafts.items()}
@@ -44,6 +46,16 @@ def draft_sweep(requests: Mapping[str, Request], *, fetch_weights: bool) -> dict
         with naming(name):
             drafts[name] = with_hours(drafts[name], share * hours, fetch_weights=fetch_weights)
     return drafts
+
+
+def _with_reuse(draft: Draft) -> Draft:
+    """Another study's runs are known by the hashes of stored files, so the draft is then stored on trial."""
+    plan = draft.plan
+    if not plan.compares:
+        return draft
+    with TemporaryDirectory() as scratch:
+        study = store_draft(draft, Path(scratch)) if plan.reuse else Study(Path(scratch), plan, [])
+        return replace(draft, plan=with_reuse(plan, study))
 
 
 def _require_enough(hours: float, plans: Mapping[str, Plan], prices: Mapping[str, Price]) -> None:

@@ -2,12 +2,15 @@
 
 import hashlib
 import importlib
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
-from ablation.config import Component
-from ablation.host.source import Module, modules_along
+from ablation.config import Component, RunConfig
+from ablation.host.source import Module, is_own, modules_along
 from ablation.storage.files import claim, digest_file, replacing
 from ablation.study.record.results import read_record
 from ablation.study.record.waves import Arm
@@ -54,8 +57,44 @@ def frozen_sources(study: Path) -> list[Source]:
 
 
 def frozen_parts(arms: Iterable[Arm]) -> list[Component]:
+    return [part for arm in arms for config in arm.configs for part in _parts(config)]
+
+
+def _parts(config: RunConfig) -> list[Component]:
     """A tracker changes no result, so its code may be mended at any time."""
-    return [part for arm in arms for config in arm.configs for group, part in config.components() if group != "tracker"]
+    return [part for group, part in config.components() if group != "tracker"]
+
+
+def own_modules(parts: Sequence[Component]) -> set[Module]:
+    """The user's modules among these options, with the local modules that they import."""
+    folders = sorted({part.import_path for part in parts if part.import_path})
+    packages = {part.target.replace(":", ".").partition(".")[0] for part in parts}
+    waiting = {part.target for part in parts if not part.is_shipped}
+    found: set[Module] = set()
+    while waiting:
+        for module in modules_along(waiting.pop(), folders):
+            if module not in found and is_own(module, packages):
+                found.add(module)
+                waiting.update(module.imports())
+    return found
+
+
+def own_code(config: RunConfig) -> dict[str, str]:
+    """The hash of each of the user's modules that a run names or imports, and the version of each library of theirs."""
+    modules = own_modules(_parts(config))
+    code = {f"your module {module.name}": digest_file(module.path) for module in modules}
+    for package in {name.partition(".")[0] for module in modules for name in module.imports()} - {""}:
+        with suppress(metadata.PackageNotFoundError):
+            code[package] = metadata.version(package)
+    return code
+
+
+def loaded_by_name(study: Path, config: RunConfig) -> dict[str, str]:
+    """By path, the hashes of the modules that this process has imported, and that `own_code` could not foresee."""
+    if not (loaded := [source for source in frozen_sources(study) if source.module in sys.modules]):
+        return {}
+    foreseen = {module.name for module in own_modules(_parts(config))}
+    return {source.path: source.sha256 for source in loaded if source.module not in foreseen}
 
 
 def changed_code(study: Path, arms: Iterable[Arm]) -> str | None:

@@ -1,5 +1,6 @@
 """The plan: all that a study's jobs need. It is frozen before the first one starts, and grows only by additions."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,17 @@ from ablation.gate.results import SHARDING
 from ablation.records import Split
 from ablation.storage.files import claim, read_json
 from ablation.storage.schema import digest, from_plain, to_plain
-from ablation.study.record.waves import Addition, Arm, TunedChoice, Wave, baseline_of, implementations, trainable
+from ablation.study.record.waves import (
+    FINALISTS,
+    SHORT_RUNS,
+    Addition,
+    Arm,
+    TunedChoice,
+    Wave,
+    baseline_of,
+    implementations,
+    trainable,
+)
 
 PLAN = "plan.json"
 ADDITIONS = "additions"
@@ -93,6 +104,7 @@ class Job:
     seed: int = 0  # of a run
     wave: Wave | None = None  # the first that holds a run
     candidate: int | None = None  # of a tuning run
+    is_short: bool = False  # a tuning run that gets only a share of the allowance, or of the steps
 
     @property
     def split(self) -> Split:
@@ -101,6 +113,10 @@ class Job:
     @property
     def is_tuning(self) -> bool:
         return self.candidate is not None
+
+    @property
+    def share(self) -> float:
+        return 1 / SHORT_RUNS if self.is_short else 1.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,6 +142,9 @@ class Plan:
     sources: dict[str, str] = field(default_factory=dict)  # the hash of each data file that was read, by its path
     settings: int = 1  # the studies of its sweep over a frozen key, itself included
     sizing: Sizing | None = None  # None if planning estimated no memory
+    reuse: tuple[str, ...] = ()  # the folders of the studies that `study.reuse` names
+    free_jobs: tuple[str, ...] = ()  # those that planning expects to be copied, and not run
+    reuse_notes: tuple[str, ...] = ()  # what planning found to reuse, and what it nearly did
     additions: tuple[Addition, ...] = ()  # stored apart; `arms`, `waves` and `arm_hashes` include theirs
 
     @property
@@ -172,8 +191,46 @@ class Plan:
         """An arm's config, with its first candidate until tuning has chosen one."""
         return arm.configs[self.choices[arm.key].candidate] if arm.key in self.choices else arm.config
 
+    def config_of(self, job: Job, winner: str | None) -> RunConfig:
+        """What a run trains with, once stage 1 has its `winner` and tuning has chosen."""
+        tuned = self.tuned_config(job.arm) if job.candidate is None else job.arm.configs[job.candidate]
+        config = replace(tuned, seed=job.seed)
+        config = _shortened(config) if job.is_short else config
+        if job.is_tuning and config.study.metric == "greedy":  # nothing would show its samples
+            config = replace(config, eval=replace(config.eval, samples=0))
+        return with_implementation(config, self.arm(1, winner).config) if job.arm.stage == 2 and winner else config
+
+    @property
+    def is_tuning(self) -> bool:
+        return any(arm.candidates and arm.key not in {*self.choices, *self.dropped} for arm in self.arms)
+
+    def tuning_cap(self, arm: Arm) -> int:
+        """In short runs. Grids are of one size, so it is the same for every arm."""
+        grid = len(arm.grid) * self.config.study.tune_seeds
+        return max(int(SHORT_RUNS * (self.config.study.tune_cap or grid)), grid + SHORT_RUNS * FINALISTS)
+
+    def tuning_left(self, arm: Arm) -> int:
+        trials = (trial for wave in self.waves for trial in wave.trials if trial.arm == arm.name)
+        return self.tuning_cap(arm) - sum(1 if trial.is_short else SHORT_RUNS for trial in trials)
+
+    @property
+    def short_startup(self) -> float:
+        """The device-seconds that a short run gets beyond its share, so that starting does not use that up."""
+        startup = self.estimate.engine_start + (0.0 if self.forks_jobs else self.estimate.startup)
+        return self.config.runtime.world_size * startup
+
+    def allowance_of(self, job: Job, whole: float) -> float:
+        """Under `budget.steps`, it is the steps that make a run short."""
+        is_cut = job.is_short and not self.config.budget.steps
+        return min(whole, job.share * whole + self.short_startup) if is_cut else whole
+
     def awaits_choice(self, job: Job) -> bool:
         return bool(job.arm.candidates) and not job.is_tuning and job.arm.key not in self.choices
+
+    @cached_property
+    def dropped(self) -> set[str]:
+        """By `Arm.key`."""
+        return {key for addition in self.additions for key in addition.dropped}
 
     @cached_property
     def jobs(self) -> dict[str, Job]:
@@ -188,9 +245,16 @@ class Plan:
 
     @property
     def paid_jobs(self) -> list[Job]:
-        """All but the runs of arms that are gated only."""
-        training = {arm.key for arm in trainable(self.arms)}
-        return [job for job in self.jobs.values() if job.kind != "run" or job.arm.key in training]
+        """All but the runs of arms that are gated only, and the jobs that are reused."""
+        training, free = {arm.key for arm in trainable(self.arms)}, set(self.free_jobs)
+        jobs = (job for job in self.jobs.values() if job.name not in free)
+        return [job for job in jobs if job.kind != "run" or job.arm.key in training]
+
+    @property
+    def forks_jobs(self) -> bool:
+        """A single run has nobody to share the imports with, and torchrun starts its ranks itself."""
+        is_useful = not self.single and self.config.runtime.world_size == 1
+        return self.config.study.fork_server and is_useful and self.slurm is None
 
     @property
     def trainable_implementations(self) -> list[Arm]:
@@ -205,7 +269,7 @@ class Plan:
     def grown(self, addition: Addition) -> "Plan":
         return replace(
             self,
-            arms=self.arms + addition.arms,
+            arms=tuple(map(addition.widened, self.arms)) + addition.arms,
             waves=self.waves + addition.waves,
             arm_hashes=self.arm_hashes | addition.arm_hashes,
             additions=(*self.additions, addition),
@@ -274,21 +338,32 @@ class Plan:
 
     def _runs(self, wave: Wave) -> Iterator[Job]:
         """Seed by seed, so that drift hits all arms alike."""
-        for seed in wave.seeds:
+        for trial in wave.trials:
+            arm = self.arm(wave.stage, trial.arm)
+            name = f"tune-{self._arm_labels[arm.key]}-try{trial.candidate + 1}-seed{trial.seed}"
+            yield Job("run", name, arm, seed=trial.seed, wave=wave, candidate=trial.candidate, is_short=trial.is_short)
+        for seed in () if wave.purpose == "tuning" else wave.seeds:
             for arm in (self.arm(wave.stage, name) for name in wave.arms):
-                label = self._arm_labels[arm.key]
-                if wave.purpose == "tuning":
-                    for index in range(len(arm.candidates)):
-                        name = f"tune-{label}-try{index + 1}-seed{seed}"
-                        yield Job("run", name, arm, seed=seed, wave=wave, candidate=index)
-                else:
-                    name = "run" if wave.purpose == "single" else f"stage{wave.stage}-{label}-seed{seed}"
-                    yield Job("run", name, arm, seed=seed, wave=wave)
+                name = (
+                    "run" if wave.purpose == "single" else f"stage{wave.stage}-{self._arm_labels[arm.key]}-seed{seed}"
+                )
+                yield Job("run", name, arm, seed=seed, wave=wave)
 
 
 def with_implementation(config: RunConfig, winner: RunConfig) -> RunConfig:
     """`config` with the stage-1 options of `winner`."""
     return replace(config, **{group: getattr(winner, group) for group in STAGE_GROUPS[1]})
+
+
+def _shortened(config: RunConfig) -> RunConfig:
+    """It is scored at its end alone, and keeps no weights."""
+    steps, metric = config.budget.steps, config.study.metric
+    return replace(
+        config,
+        budget=replace(config.budget, steps=steps and math.ceil(steps / SHORT_RUNS)),
+        study=replace(config.study, metric="sampled" if metric == "curve" else metric),
+        runtime=replace(config.runtime, save_model=False),
+    )
 
 
 def group_hashes(config: RunConfig | dict[str, Any]) -> dict[str, str]:

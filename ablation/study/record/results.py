@@ -1,6 +1,6 @@
 """What jobs store when they end, and what the study decides between its checks and its runs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal, TypeVar
@@ -22,6 +22,7 @@ MODEL = "model"
 BASE = "base.json"
 BASE_DEV = "base_dev.json"
 SETTLEMENT = "settlement.json"
+CHECKED = "checked.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,15 @@ class TimingResult:
     arms: dict[str, ArmTiming]
     hardware: dict[str, Any]
     heads: dict[str, HeadTiming] = field(default_factory=dict)  # by arm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Checked:
+    """What a gate or the timing ran on, so that a later study can tell whether it would only repeat it."""
+
+    identity: str
+    demands: dict[str, int]  # the most of `RunConfig.demands` among the runs that a gate served
+    reused_from: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,6 +128,9 @@ class RunResult:
     evaluated_wrong_length: float | None = None  # and of the others
     checkpoint_seconds: float | None = None  # of wall time, summed over the steps
     constant_terms: dict[str, float | None] = field(default_factory=dict)  # of the reward: one value in every step
+    reused_from: str | None = None  # the run that it is a copy of: a job of this study, or another study's folder
+    code: dict[str, str] = field(default_factory=dict)  # hashes of this product's source and of the user's
+    loaded_code: dict[str, str] = field(default_factory=dict)  # by path: modules imported by a computed name
     hardware: dict[str, Any] = field(default_factory=dict)  # `machine.hardware()`, with "device" and "threads"
     library_versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
@@ -134,6 +147,16 @@ class RunResult:
     def is_final(self) -> bool:
         """Whether it is a finding, which no retry may replace."""
         return self.status == "completed" or self.diverged
+
+    def beside(self, base: BaseResult | None, metric: str) -> "RunResult":
+        """With the base model's successes, if there are any to set it against."""
+        found = base.evaluation if base and self.split == "held_out" else None
+        return replace(
+            self,
+            base_held_out_success=found.success(metric) if found else None,
+            base_held_out_sampled=found.success("sampled") if found and found.has_samples else None,
+            base_held_out_greedy=found.success("greedy") if found else None,
+        )
 
 
 def read_record(schema: type[T], path: Path) -> T | None:

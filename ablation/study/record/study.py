@@ -11,15 +11,17 @@ from ablation.errors import OUT_OF_MEMORY, require
 from ablation.gate.results import GateResult
 from ablation.storage.files import is_cut_short
 from ablation.study.record.ledger import Attempt, Ending, read_attempt, read_attempts
-from ablation.study.record.plan import PLAN, Job, Plan, with_additions, with_implementation
+from ablation.study.record.plan import PLAN, Job, Plan, with_additions
 from ablation.study.record.results import (
     BASE,
+    CHECKED,
     CURVE,
     DEV,
     HELD_OUT,
     RESULT,
     SETTLEMENT,
     BaseResult,
+    Checked,
     RunResult,
     Settlement,
     TimingResult,
@@ -31,6 +33,7 @@ from ablation.study.record.scoring_rule import OWN, scoring_rule
 from ablation.study.record.waves import Arm
 
 CONTROL = "control.json"
+DROPPED = "Its arm was dropped."
 SPENDING_KINDS = ("base", "gate", "timing", "training", "evaluation", "restarts", "failures")
 _EVALUATIONS = (HELD_OUT, DEV, CURVE)
 
@@ -209,12 +212,44 @@ class Study:
             baseline = below
         return baseline
 
+    def served_by(self, gate: Job) -> list[Arm]:
+        """The arms whose sizes a gate tries."""
+        if gate.arm.stage == 2:
+            return [gate.arm]
+        return [arm for arm in self.plan.arms if not (arm.stage == 2 and self.exclusion(arm))]
+
+    def has_passed(self, check: Job) -> bool:
+        if check.kind == "gate":
+            return check.option in self.gates and self.gates[check.option].passed
+        return bool(self.timings) and not any(timing.error for timing in self.timings.values())
+
+    def reused_from(self, job: Job) -> str | None:
+        """What a job is a copy of, if it did not run."""
+        if job.kind == "run":
+            return result.reused_from if (result := self._stored_result(job)) else None
+        return checked.reused_from if (checked := read_whole(Checked, self.job_folder(job) / CHECKED)) else None
+
+    def is_untouched(self, job: Job) -> bool:
+        return not (self._attempts_by_job[job.name] or self.job_folder(job).exists())
+
     def reason_to_skip(self, job: Job) -> str | None:
-        """Why a run will not train, if so. A baseline's new runs are only there for the arms added beside them."""
-        if (exclusion := self.exclusion(job.arm)) or not (job.wave and job.wave.after_results):
-            return exclusion
-        added = (self.plan.arm(job.wave.stage, name) for name in job.wave.judged)
-        return "The arms that it was to be compared with cannot train." if all(map(self.exclusion, added)) else None
+        """Why a run will not train, if so. After its first look, a baseline runs only for the arms beside it."""
+        if reason := self._reason_to_stop(job.arm):
+            return reason
+        if not job.wave or job.wave.purpose != "look" or not (job.wave.after_results or job.wave.look > 1):
+            return None
+        is_needed = (job.arm.key, job.seed) in self._needed_runs
+        return None if is_needed else "The arms that it was to be compared with do not train."
+
+    def _reason_to_stop(self, arm: Arm) -> str | None:
+        return DROPPED if arm.key in self.plan.dropped else self.exclusion(arm)
+
+    @cached_property
+    def _needed_runs(self) -> set[tuple[str, int]]:
+        looks = (wave for wave in self.plan.waves if wave.purpose == "look")
+        judged = ((self.plan.arm(look.stage, name), look) for look in looks for name in look.judged or look.arms)
+        going = ((arm, look) for arm, look in judged if not self._reason_to_stop(arm))
+        return {(side.key, seed) for arm, look in going for side in (arm, self.baseline_of(arm)) for seed in look.seeds}
 
     @cached_property
     def waiting_runs(self) -> list[Job]:
@@ -228,7 +263,7 @@ class Study:
     @cached_property
     def contenders(self) -> list[Arm]:
         """The planned stage-1 arms that nothing has excluded so far."""
-        return [arm for arm in self.plan.stage(1) if not (arm.added or self.exclusion(arm))]
+        return [arm for arm in self.plan.stage(1) if not (arm.added or self._reason_to_stop(arm))]
 
     @cached_property
     def refusal(self) -> str | None:
@@ -244,16 +279,11 @@ class Study:
 
     def config_of(self, job: Job) -> RunConfig:
         """What a run trains with. That is known only once there is a winner, and tuning has chosen."""
-        tuned = self.plan.tuned_config(job.arm) if job.candidate is None else job.arm.configs[job.candidate]
-        config = replace(tuned, seed=job.seed)
-        if job.arm.stage == 2 and self.winner:
-            return with_implementation(config, self.plan.arm(1, self.winner).config)
-        return config
+        return self.plan.config_of(job, self.winner)
 
     @cached_property
     def runs(self) -> list[Run]:
         """Every planned run, whatever became of it, in the order of launch."""
-        allowance = self.usual.allowance
         problems = len(self.base.evaluation.problem_scores()) if self.base else 0
         return [
             Run(
@@ -261,8 +291,8 @@ class Study:
                 self.job_folder(job),
                 result,
                 tuple(self.attempts_of(job)),
-                share=result.allowance_used / allowance if allowance else None,
-                mismatch=self.usual.mismatch(result),
+                share=result.allowance_used / given if (given := self._usual_for(job).allowance) else None,
+                mismatch=self._usual_for(job).mismatch(result),
                 item_count=problems,
             )
             for job, result in self._run_results
@@ -272,6 +302,12 @@ class Study:
     def usual(self) -> Usual:
         allowance = self.settlement.allowance if self.settlement else None
         return Usual.among([result for _, result in self._run_results], allowance, self.plan.config.budget.steps)
+
+    def _usual_for(self, job: Job) -> Usual:
+        if not (job.is_short and self.usual.allowance):
+            return self.usual
+        allowance = self.plan.allowance_of(job, self.usual.allowance)
+        return replace(self.usual, allowance=allowance, steps=self.config_of(job).budget.steps)
 
     def runs_of(self, arm: Arm) -> list[Run]:
         """An arm's runs in every look, without those of its tuning."""
@@ -372,7 +408,7 @@ class Study:
         if not attempts:
             skipped = self.reason_to_skip(job) or self.refusal
             return replace(result, status="skipped" if skipped else "interrupted", cause=skipped or "Not started yet.")
-        return replace(
+        result = replace(
             result,
             **summarise_steps(self.job_folder(job)),
             status="failed" if ending and ending.status == "failed" else "interrupted",
@@ -380,3 +416,5 @@ class Study:
             cause=ending.cause if ending else "Not finished yet.",
             traceback=ending.traceback if ending else None,
         )
+        skipped = self.reason_to_skip(job) if self.plan.dropped else None
+        return replace(result, status="skipped", cause=skipped) if skipped else result

@@ -1,14 +1,16 @@
 """A study is a list of waves: arms x seeds, each with a purpose. Waves are appended, and never rewritten."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
-from itertools import count, islice
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, chain, count, groupby, islice
 from typing import Any, Literal
 
 from ablation.config import STAGE_GROUPS, RunConfig
 from ablation.records import Split
 
 MAX_RUNS = 10_000
+SHORT_RUNS = 6  # that make a whole one; tuning screens its candidates with them
+FINALISTS = 2  # the candidates that then take whole runs
 
 _FIRST_TUNING_SEED = 1_000_000  # far from the seeds that later looks count on to
 
@@ -20,6 +22,7 @@ class Candidate:
     overrides: tuple[str, ...]
     values: dict[str, Any]  # by key
     config: RunConfig
+    is_beyond: bool = False  # tuning added it, past an edge of the grid
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +43,28 @@ class Arm:
         return f"{self.stage}/{self.name}"
 
     @property
+    def grid(self) -> list[Candidate]:
+        """The candidates that were planned."""
+        return [candidate for candidate in self.candidates if not candidate.is_beyond]
+
+    @property
+    def planned_configs(self) -> list[RunConfig]:
+        return [candidate.config for candidate in self.grid] or [self.config]
+
+    @property
     def configs(self) -> list[RunConfig]:
         """All that it may train with."""
         return [candidate.config for candidate in self.candidates] or [self.config]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningRun:
+    """One run of tuning."""
+
+    arm: str
+    candidate: int
+    seed: int
+    is_short: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,10 +78,11 @@ class Wave:
     split: Split = "held_out"
     look: int = 1
     confidence: float = 0.95  # of each of a look's intervals
-    after_results: bool = False  # it was decided on after results were seen, and shares no run with what was planned
+    after_results: bool = False  # it was decided on after results were seen
     prices: dict[str, float] = field(default_factory=dict)  # by arm, if a run is expected to need less than it may use
     supporting: tuple[str, ...] = ()  # arms after the first that run only as the baselines of others
     rule_changed: bool = False  # it starts over on new seeds, since another scoring rule scored the runs before it
+    trials: tuple[TuningRun, ...] = ()  # the runs of a round of tuning, in which each arm may try other candidates
 
     @property
     def judged(self) -> tuple[str, ...]:
@@ -73,6 +96,7 @@ class TunedChoice:
 
     candidate: int
     lost_runs: int = 0  # tuning runs that had failed, and so played no part
+    capped: bool = False  # its cap ended the tuning before a candidate had held its lead
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,8 +107,14 @@ class Addition:
     arms: tuple[Arm, ...] = ()
     arm_hashes: dict[str, str] = field(default_factory=dict)  # by `Arm.key`
     choices: dict[str, TunedChoice] = field(default_factory=dict)  # by `Arm.key`
+    candidates: dict[str, tuple[Candidate, ...]] = field(default_factory=dict)  # further ones, by `Arm.key`
+    dropped: tuple[str, ...] = ()  # by `Arm.key`
     hours: float = 0.0
     command: str | None = None  # None if the study decided on it by itself
+
+    def widened(self, arm: Arm) -> Arm:
+        further = self.candidates.get(arm.key)
+        return replace(arm, candidates=arm.candidates + further) if further else arm
 
 
 def implementations(arms: Sequence[Arm]) -> list[Arm]:
@@ -104,9 +134,18 @@ def baseline_of(arm: Arm, arms: Sequence[Arm]) -> Arm:
     return baseline_of(named, own) if named.interpreted and named is not own[0] else named
 
 
-def confidence_level(comparisons: int, looks: int = 1) -> float:
+def confidence_level(comparisons: float, looks: int = 1) -> float:
     """What each interval needs, for all of a stage's to hold together at 95% whichever looks are taken."""
     return 1 - 0.05 / (comparisons * looks)
+
+
+def added_level(arms: Sequence[Arm], studies: int, looks: int) -> float:
+    """For the newest of a stage's `arms`. However many are added, all their intervals hold together at 95%.
+
+    If the first question had m comparisons, those from k on may err m / k as often as it, and share that out.
+    """
+    sizes = list(accumulate(len(list(batch)) for _, batch in groupby(trainable(arms[1:]), lambda arm: arm.added)))
+    return confidence_level(sizes[-1] * (sizes[-2] / sizes[0] if sizes[1:] else 1) * studies, looks)
 
 
 def family_size(arms: Sequence[Arm]) -> int:
@@ -120,7 +159,7 @@ def planned_waves(arms: Sequence[Arm], seeds: tuple[int, ...], studies: int = 1)
     The intervals hold together with those of the other `studies` of a sweep over a frozen key.
     """
     settings = arms[0].config.study
-    waves = tuning_waves(arms, unused_seeds(seeds, _FIRST_TUNING_SEED, settings.tune_seeds))
+    waves = screening_waves(arms, seeds)
     for stage in STAGE_GROUPS:
         own = [arm for arm in arms if arm.stage == stage]
         if len(own) > (stage == 1):
@@ -134,10 +173,32 @@ def single_wave(arm: Arm, seed: int, split: Split = "held_out") -> Wave:
     return Wave(purpose="single", stage=arm.stage, arms=(arm.name,), seeds=(seed,), split=split)
 
 
-def tuning_waves(arms: Iterable[Arm], seeds: tuple[int, ...]) -> list[Wave]:
-    """Stage 1 keeps the algorithm fixed, so its arms take what the baseline of stage 2 chose."""
-    names = tuple(arm.name for arm in arms if arm.stage == 2 and arm.candidates)
-    return [Wave(purpose="tuning", stage=2, arms=names, seeds=seeds, split="dev")] if names else []
+def screening_waves(arms: Sequence[Arm], look_seeds: Sequence[int]) -> list[Wave]:
+    """The first round of tuning. Stage 1 keeps the algorithm fixed, so its arms take what stage 2's baseline chose."""
+    (seed,) = tuning_seeds(look_seeds, 1)
+    trials = [
+        TuningRun(arm=arm.name, candidate=index, seed=seed, is_short=True)
+        for arm in arms
+        for index in range(len(arm.candidates) if arm.stage == 2 else 0)
+    ]
+    return [tuning_wave(trials)] if trials else []
+
+
+def tuning_wave(trials: Sequence[TuningRun]) -> Wave:
+    names, seeds = (tuple(dict.fromkeys(getattr(trial, key) for trial in trials)) for key in ("arm", "seed"))
+    return Wave(purpose="tuning", stage=2, arms=names, seeds=seeds, split="dev", trials=tuple(trials))
+
+
+def tuning_seeds(look_seeds: Sequence[int], size: int) -> tuple[int, ...]:
+    return unused_seeds(look_seeds, _FIRST_TUNING_SEED, size)
+
+
+def shared_seeds(waves: Sequence[Wave], stage: int, size: int, unusable: Container[int]) -> tuple[int, ...]:
+    """The seeds of earlier looks come first, since the baseline may have run on them already."""
+    looked = dict.fromkeys(seed for wave in waves if wave.purpose == "look" for seed in wave.seeds)
+    usable = [seed for seed in looked if seed not in unusable]
+    new = (seed for seed in new_seeds(waves, stage, size + len(looked)) if seed not in looked)
+    return tuple(islice(chain(usable, new), size))
 
 
 def new_seeds(waves: Sequence[Wave], stage: int, size: int) -> tuple[int, ...]:

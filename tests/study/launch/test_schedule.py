@@ -32,11 +32,11 @@ def test_checks_come_first_then_the_timing_then_runs_seed_by_seed(rehearse):
     assert play.study.attempts[-1].reservation.job == "timing"
     assert play.due() == [
         *(f"stage1-kernel-{kernel}-seed{seed}" for seed in (0, 1) for kernel in ("reference", "fused")),
-        *(f"stage2-objective-{objective}-seed{seed}" for seed in (0, 1) for objective in ("grpo", "dr_grpo")),
+        *(f"stage2-objective-dr_grpo-seed{seed}" for seed in (0, 1)),
     ]
     assert {run.result.status for run in play.study.runs if "triton" in run.result.arm} == {"skipped"}
-    # 7 checks of 10 s, 5% of contingency, and 8 runs that each reserve 1.1 x 5 + 0.5 s for their evaluation
-    assert play.study.settlement.allowance == pytest.approx((3600 - 70 - 180) / 8 - 6)
+    # 7 checks of 10 s, 5% of contingency, and 6 runs that each reserve 1.1 x 5 + 0.5 s for their evaluation
+    assert play.study.settlement.allowance == pytest.approx((3600 - 70 - 180) / 6 - 6)
 
 
 @pytest.mark.parametrize(

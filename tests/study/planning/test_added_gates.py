@@ -39,7 +39,7 @@ def test_the_winners_update_is_gated_with_the_new_arm_before_it_trains(finished,
 def test_only_an_arm_that_passes_or_needs_no_gate_trains(finished, extend):
     extend(finished, "model.lora.rank=2,4")
     finished.pass_checks(failing=["update=packed for model.lora.rank=2"])
-    assert {job.arm.name for job in finished.train(lambda job: 0.5)} == {"objective=grpo", "model.lora.rank=4"}
+    assert {job.arm.name for job in finished.train(lambda job: 0.5)} == {"model.lora.rank=4"}
     (failed,) = (each for each in compare_arms(finished.study, {}) if each.arm == "model.lora.rank=2")
     causes = {run.result.cause for run in finished.study.runs if run.job.arm.name == failed.arm}
     assert not (failed.seeds or failed.is_open) and causes == {"update=packed for model.lora.rank=2 failed the gate."}

@@ -91,7 +91,7 @@ def test_nothing_launches_while_a_module_is_gone(rehearse, mine, name, stored, e
     refused_until_it_is_back(lambda: dispatch(["resume", str(play.study.folder)]))
     assert len(play.train(lambda job: 0.5)) == 6
     refused_until_it_is_back(lambda: extend(play, "reward=overlong", "budget.hours=2"))
-    assert extend(play, "reward=overlong", "budget.hours=2") == 0 and len(play.due()) == 6
+    assert extend(play, "reward=overlong", "budget.hours=2") == 0 and len(play.due()) == 3
 
 
 def test_a_module_may_move_along_the_import_path(rehearse, mine, tmp_path):

@@ -39,7 +39,8 @@ def test_its_stored_files_give_the_verdicts_that_were_published(rebuilt, first_e
     for found, published in zip(new["comparisons"], kept["comparisons"], strict=True):
         assert (found["arm"], found["verdict"]) == (published["arm"], published["verdict"])
         assert found["all_runs_difference"]["mean"] == pytest.approx(published["difference"]["mean"])
-        assert found["spread"] == pytest.approx(published["spread"]) or found["judged_pairs"] < len(found["seeds"])
+        spread = {part: found["spread"][part] for part in published["spread"]}
+        assert spread == pytest.approx(published["spread"]) or found["judged_pairs"] < len(found["seeds"])
 
 
 def test_its_report_compares_the_fast_path_with_trl_at_equal_time_and_at_equal_steps(rebuilt):

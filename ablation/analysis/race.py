@@ -1,0 +1,147 @@
+"""The rule of tuning: which runs an arm's candidates take next, and which of them it keeps.
+
+Short runs rank the candidates, and find where the best lies. They flatter a rate that collapses later, so the leader
+must then hold its place against a rival in whole runs. No result is kept between rounds: each replays the race.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from math import inf
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from ablation.stats.intervals import COLLAPSED, runs_under
+from ablation.study.record.waves import FINALISTS, SHORT_RUNS
+
+Values = dict[str, Any]  # of the tuned keys
+Scores = Mapping[int, Sequence[float | None]]  # by candidate and then by seed; None is a run that failed
+
+WHOLE_SEEDS = 2  # the most that a duel takes
+
+_DIGITS = 3  # of a value past the edge
+
+
+@dataclass(frozen=True, kw_only=True)
+class RaceRound:
+    """Runs are given as a candidate and the number of its seed. A round without any has chosen."""
+
+    short: Sequence[tuple[int, int]] = ()
+    whole: Sequence[tuple[int, int]] = ()
+    beyond: Values | None = None  # a new candidate, which is numbered after the others
+    chosen: int | None = None
+    capped: bool = False  # the cap ended the race
+
+
+@dataclass(frozen=True, kw_only=True)
+class Race:
+    candidates: Sequence[Values]
+    short: Scores
+    whole: Scores
+    seeds: int  # the short runs of a candidate that is in contention
+    margin: float  # a lead inside it is a tie
+    left: int  # of the cap, in short runs
+    barred: Sequence[Values] = field(default_factory=list)  # past the edge, and not valid
+
+    def next_round(self) -> RaceRound:
+        if not any(self.short.values()):
+            return RaceRound(chosen=self._best_known())
+        screening = None if self.whole else self._screening()
+        if screening and len(screening.short) + SHORT_RUNS * FINALISTS <= self.left:
+            return screening
+        duel = self._duels()
+        return duel if SHORT_RUNS * len(duel.whole) <= self.left else RaceRound(chosen=self._best_known(), capped=True)
+
+    def _screening(self) -> RaceRound | None:
+        """The leader and its neighbours get all their seeds. Then an edge that is not clearly worse moves out."""
+        leader = self._ranked[0]
+        near = [self.candidates.index(values) for values in self._neighbours(leader) if values in self.candidates]
+        lacking = [(each, seed) for each in (leader, *near) for seed in range(len(self.short[each]), self.seeds)]
+        if lacking:
+            return RaceRound(short=lacking)
+        if len(set(self._early.values())) == 1:  # nothing says which way is up
+            return None
+        for each in self._ranked:
+            is_close = len(self.short[each]) >= self.seeds and self._early[each] >= self._early[leader] - self.margin
+            if is_close and (values := self._past_the_edge(each)):
+                return RaceRound(short=[(len(self.candidates), seed) for seed in range(self.seeds)], beyond=values)
+        return None
+
+    def _duels(self) -> RaceRound:
+        """A rival takes the lead only by winning on two seeds, and a new leader is challenged in its turn."""
+        leader, *rivals = self._ranked
+        while rivals:
+            rival = rivals.pop(0)
+            for seed in range(WHOLE_SEEDS):
+                if lacking := [(each, seed) for each in (leader, rival) if len(self.whole.get(each, ())) <= seed]:
+                    return RaceRound(whole=lacking)
+                own, other = (_known(self.whole[each][seed]) for each in (leader, rival))
+                if not other > own + self.margin:
+                    break
+            else:
+                leader = rival
+                if values := self._past_the_edge(leader):
+                    return RaceRound(whole=[(len(self.candidates), 0)], beyond=values)
+                rivals.sort(key=lambda each: each in self.short)  # first, those that were added for whole runs alone
+                continue
+            # Both may have collapsed, and then a candidate that was only screened is better than either.
+            if all(self._late(leader) + self.margin >= self._early[each] for each in rivals):
+                break
+        return RaceRound(chosen=leader)
+
+    def _best_known(self) -> int:
+        return max(self._ranked, key=lambda each: self._late(each) if each in self.whole else self._early[each])
+
+    @cached_property
+    def _ranked(self) -> list[int]:
+        """Seeds differ in luck, so candidates that have run on all of them come first. Of equals, the first wins."""
+
+        def rank(each: int) -> tuple[bool, bool, float]:
+            return self._early[each] > -inf, len(self.short.get(each, ())) >= self.seeds, self._early[each]
+
+        return sorted(range(len(self.candidates)), key=rank, reverse=True)
+
+    @cached_property
+    def _early(self) -> dict[int, float]:
+        return {each: _without_collapses(self.short.get(each, ())) for each in range(len(self.candidates))}
+
+    def _late(self, candidate: int) -> float:
+        return _without_collapses(self.whole[candidate])
+
+    def _past_the_edge(self, candidate: int) -> Values | None:
+        return next(
+            (each for each in self._neighbours(candidate) if each not in (*self.candidates, *self.barred)), None
+        )
+
+    def _neighbours(self, candidate: int) -> Iterator[Values]:
+        own = self.candidates[candidate]
+        for key, value in own.items():
+            yield from (own | {key: other} for other in _next_to(value, [each[key] for each in self.candidates]))
+
+
+def _next_to(value: Any, tried: list[Any]) -> list[Any]:
+    """Real numbers go on past the ends by the ratio there. A whole number may be a size, which needs planning."""
+    if not all(type(each) in (int, float) for each in tried):
+        return [other for index, other in enumerate(tried) if other != value and other not in tried[:index]]
+    line = sorted(set(tried))
+    if any(type(each) is float for each in line):
+        below, above = (
+            [float(f"{end * end / inner:.{_DIGITS}g}")] if end > 0 < inner else []
+            for end, inner in (line[:2], line[:-3:-1])
+        )
+        line = sorted({*below, *line, *above})
+    place = line.index(value)
+    return [*line[place + 1 : place + 2], *line[max(0, place - 1) : place]]
+
+
+def _known(score: float | None) -> float:
+    return -inf if score is None else score
+
+
+def _without_collapses(scores: Sequence[float | None]) -> float:
+    """As in a verdict, so that one run which collapses does not rule a candidate out."""
+    known = [score for score in scores if score is not None]
+    return fmean(compress(known, ~runs_under(COLLAPSED, np.array(known)[:, None]))) if known else -inf

@@ -1,0 +1,98 @@
+"""A run's identity: all that decides its result. Runs that have the same one can stand in for each other.
+
+It is read from what a run records, so a run that has not started is described as its result will describe it.
+"""
+
+from collections.abc import Iterable
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ablation.config import RunConfig
+from ablation.storage.files import digest_file
+from ablation.storage.schema import digest, flat
+from ablation.study.record.code import own_code
+from ablation.study.record.plan import Plan
+from ablation.study.record.results import RunResult
+
+Identity = dict[str, Any]  # by the name that a message gives each part
+
+PRODUCT = "the code of grpo-ablation"
+
+_PACKAGES = ("ablation", "ablation_kernels", "ablation_verifiers")
+# These list what is left out, so that a new key or module counts until someone knows better.
+_NO_PART_OF_A_JOB = ("cli", "report", "analysis", "runner.py", "conf", "study/planning", "study/doctor")
+_ONLY_IN_CHECKS = ("gate", "bench")
+# The model and the task count by their files. The seed is kept apart, since each run of an arm has its own.
+_IDLE_KEYS = ("seed", "task", "gate", "study", "budget", "model.name", "model.revision")
+_IDLE_RUNTIME = ("runtime.device", "runtime.save_model")
+_TIMED_KEYS = ("tracker", "runtime.threads", "runtime.checkpoint_seconds", "runtime.checkpoint_share")
+
+
+@cache
+def product_code(*, with_checks: bool = False) -> str:
+    """A hash of the source that trains and evaluates. A version number would miss an edit, or a faster commit."""
+    own, *others = (Path(str(spec.origin)).parent for name in _PACKAGES if (spec := find_spec(name)))
+    left_out = [own / name for name in _NO_PART_OF_A_JOB + (() if with_checks else _ONLY_IN_CHECKS)]
+    paths = (path for root in (own, *others) for path in sorted(root.rglob("*.py")))
+    return digest([digest_file(path) for path in paths if not any(map(path.is_relative_to, left_out))])
+
+
+def code_of(config: RunConfig) -> dict[str, str]:
+    return {PRODUCT: product_code()} | own_code(config)
+
+
+def identity(plan: Plan, result: RunResult, allowance: float | None) -> Identity:
+    """Of a run of `plan`, but for its seed. `allowance` is None if it is matched on steps, where speed is no part."""
+    keys = flat(_without_labels(result.config))
+    parts = {key: value for key, value in keys.items() if not _is_under(key, _IDLE_KEYS + _IDLE_RUNTIME + _TIMED_KEYS)}
+    parts |= {key: keys.get(key) for key in ("study.metric", "budget.steps")}
+    parts |= {
+        "the evaluated split": result.split,
+        "the data": result.hashes.get("split_files"),
+        "the model's files": result.hashes.get("model_files"),
+        "the scoring rule": result.scoring_rule,
+        "the kind of device": result.hardware.get("device_type"),
+    }
+    parts |= {name: version for name, version in result.library_versions.items() if name != "grpo-ablation"}
+    parts |= {PRODUCT: None} | result.code
+    if allowance is None:
+        return parts
+    return (
+        parts
+        | {key: value for key, value in keys.items() if _is_under(key, _TIMED_KEYS)}
+        | {
+            "the allowance": round(allowance, 3),
+            "the device": result.hardware.get("device"),
+            "the threads": keys.get("runtime.threads") and result.hardware.get("threads"),
+            "the start-up": "forked" if plan.forks_jobs else "with its imports",
+        }
+    )
+
+
+def differences(first: Identity, second: Identity) -> list[str]:
+    return [part for part in first | second if first.get(part) != second.get(part)]
+
+
+def in_words(before: Identity, now: Identity) -> str:
+    """What differs. A hash would tell a reader nothing, so only short values are given."""
+    said = []
+    for part in differences(before, now):
+        old, new = (str(each.get(part)) for each in (before, now))
+        said.append(f"{part} ({old}, now {new})" if max(len(old), len(new)) < 40 else part)
+    return ", ".join(said)
+
+
+def _is_under(key: str, parents: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
+
+
+def _without_labels(node: Any) -> Any:
+    """An option's name and folder say where its keys and its code came from, and both of those count by themselves."""
+    if isinstance(node, list):
+        return list(map(_without_labels, node))
+    if not isinstance(node, dict):
+        return node
+    labels = ("name", "import_path") if "_target_" in node else ()
+    return {key: _without_labels(value) for key, value in node.items() if key not in labels}
