@@ -6,10 +6,10 @@ from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
-from ablation.config import STAGE_GROUPS, RunConfig
+from ablation.config import STAGE_GROUPS, RunConfig, pocket
 from ablation.errors import require, suggest
 from ablation.host.source import keywords_of
-from ablation.records import Problem
+from ablation.records import Problem, prompt_text
 from ablation.storage.schema import to_plain
 from ablation.study.record.waves import Arm, implementations
 from ablation.tasks.items import listing
@@ -91,6 +91,11 @@ def refused_fast_paths(arms: Sequence[Arm], architecture: dict[str, Any]) -> lis
 
 def check_training_data(arms: Sequence[Arm], train: Sequence[Problem]) -> None:
     """Each arm's own length and levels, against the frozen training problems."""
+    model, prompt = arms[0].config.model, prompt_text(train[0])
+    require(
+        not pocket.is_pocket(model) or set(prompt) <= set(pocket.VOCABULARY),
+        f"The pocket model reads only sums such as 4+7+6+5=, and not {prompt[:40]!r}. Add task=sums.",
+    )
     distinct = {(each.sampling.levels, each.sampling.max_tokens): each for arm in arms for each in arm.configs}
     for (levels, length), config in distinct.items():
         problems = of_levels(train, levels)
