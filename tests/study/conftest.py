@@ -26,6 +26,7 @@ from ablation.study.record.reuse import Reuse
 from ablation.study.record.scoring_rule import scoring_rule
 
 HARDWARE = machine.hardware() | {"device": machine.hardware()["cpu"], "device_type": "cpu"}
+FEW_PROBLEMS = "task.sizes={train:64,dev:64,held_out:128}"  # making thousands would be a third of planning
 VERSIONS = machine.library_versions()
 
 
@@ -127,6 +128,7 @@ class Rehearsal:
 def rehearse_in(tiny_model):
     def plan(folder, *overrides, config_dir=None):
         shared = [f"model.name={tiny_model}", "runtime.device=cpu", "budget.hours=1"]
+        shared += [] if any(each.lstrip("+").startswith(("task", "study=")) for each in overrides) else [FEW_PROBLEMS]
         return Rehearsal(create_sweep({"": read_request([*shared, *overrides], config_dir)}, folder).first)
 
     return plan

@@ -3,7 +3,6 @@
 It is read from what a run records, so a run that has not started is described as its result will describe it.
 """
 
-from collections.abc import Iterable
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +45,8 @@ def code_of(config: RunConfig) -> dict[str, str]:
 def identity(plan: Plan, result: RunResult, allowance: float | None) -> Identity:
     """Of a run of `plan`, but for its seed. `allowance` is None if it is matched on steps, where speed is no part."""
     keys = flat(_without_labels(result.config))
-    parts = {key: value for key, value in keys.items() if not _is_under(key, _IDLE_KEYS + _IDLE_RUNTIME + _TIMED_KEYS)}
+    left_out = _under(keys, _IDLE_KEYS + _IDLE_RUNTIME + _TIMED_KEYS)
+    parts = {key: value for key, value in keys.items() if key not in left_out}
     parts |= {key: keys.get(key) for key in ("study.metric", "budget.steps")}
     parts |= {
         "the evaluated split": result.split,
@@ -61,7 +61,7 @@ def identity(plan: Plan, result: RunResult, allowance: float | None) -> Identity
         return parts
     return (
         parts
-        | {key: value for key, value in keys.items() if _is_under(key, _TIMED_KEYS)}
+        | _under(keys, _TIMED_KEYS)
         | {
             "the allowance": round(allowance, 3),
             "the device": result.hardware.get("device"),
@@ -84,8 +84,9 @@ def in_words(before: Identity, now: Identity) -> str:
     return ", ".join(said)
 
 
-def _is_under(key: str, parents: Iterable[str]) -> bool:
-    return any(f"{key}.".startswith(f"{parent}.") for parent in parents)
+def _under(keys: Identity, parents: tuple[str, ...]) -> Identity:
+    starts = tuple(f"{parent}." for parent in parents)
+    return {key: value for key, value in keys.items() if key in parents or key.startswith(starts)}
 
 
 def _without_labels(node: Any) -> Any:

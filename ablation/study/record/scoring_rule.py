@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import ablation_verifiers
 from ablation.config import VerifierConfig
 from ablation.host import machine
 from ablation.study.record.code import frozen_sources
@@ -11,7 +10,7 @@ from ablation.study.record.code import frozen_sources
 VERSION = 1
 OWN = "own"
 
-_PACKAGE = ablation_verifiers.__name__
+_PACKAGE = "ablation_verifiers"  # importing it would cost every job's supervisor a tenth of a second
 
 
 def scoring_rule(study: Path, config: VerifierConfig) -> str:

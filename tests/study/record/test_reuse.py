@@ -51,6 +51,7 @@ def earlier(rehearse_in, tmp_path_factory):
 def drafted(tiny_model):
     def draft(source, *overrides):
         shared = [f"model.name={tiny_model}", "runtime.device=cpu", "budget.hours=1", "seed=0,1,2"]
+        shared.append("task.sizes={train:64,dev:64,held_out:128}")
         request = read_request([*shared, f"study.reuse=[{source}]", *overrides], None)
         return draft_sweep({"": request}, fetch_weights=False)[""].plan
 
