@@ -111,7 +111,9 @@ def write_reports(sweep: Sweep) -> "Report":
 
 def _account_for_runs(sweep: Sweep, display: Display) -> int:
     """Says what became of the runs that have no result, and returns the exit status."""
-    results = (run.result for study in sweep.studies.values() for run in study.runs)
+    results = (
+        run.result for study in sweep.studies.values() for run in study.runs if not study.reason_to_skip(run.job)
+    )
     lost = [result for result in results if result.status in ("failed", "interrupted")]
     unpaid = sum(result.cause == BUDGET_SPENT for result in lost)
     retry = any(result.status == "failed" and not (result.diverged or result.cause == BUDGET_SPENT) for result in lost)

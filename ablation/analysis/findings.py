@@ -93,7 +93,8 @@ class Findings:
 
     @property
     def unfinished_runs(self) -> list[Run]:
-        return [run for run in self.study.runs if not run.result.is_final and run.result.status != "skipped"]
+        wanted = (run for run in self.study.runs if not self.study.reason_to_skip(run.job))
+        return [run for run in wanted if not run.result.is_final and run.result.status != "skipped"]
 
     def stage(self, number: int) -> list[ArmSummary]:
         return [arm for arm in self.arms.values() if arm.stage == number]

@@ -15,12 +15,10 @@ from typing import Any
 import numpy as np
 
 from ablation.stats.intervals import COLLAPSED, runs_under
-from ablation.study.record.waves import FINALISTS, SHORT_RUNS
+from ablation.study.record.waves import DUEL_RUNS, DUEL_SEEDS, SHORT_RUNS
 
 Values = dict[str, Any]  # of the tuned keys
 Scores = Mapping[int, Sequence[float | None]]  # by candidate and then by seed; None is a run that failed
-
-WHOLE_SEEDS = 2  # the most that a duel takes
 
 _DIGITS = 3  # of a value past the edge
 
@@ -50,47 +48,52 @@ class Race:
         if not any(self.short.values()):
             return RaceRound(chosen=self._best_known())
         screening = None if self.whole else self._screening()
-        if screening and len(screening.short) + SHORT_RUNS * FINALISTS <= self.left:
+        if screening and len(screening.short) + SHORT_RUNS * DUEL_RUNS <= self.left:
             return screening
-        duel = self._duels()
-        return duel if SHORT_RUNS * len(duel.whole) <= self.left else RaceRound(chosen=self._best_known(), capped=True)
+        leader, duel = self._duels()
+        if SHORT_RUNS * len(duel.whole) <= self.left:
+            return duel
+        has_fallen = leader in self.whole and self._late(leader) + self.margin < max(self._early.values())
+        return RaceRound(chosen=self._best_known() if has_fallen else leader, capped=True)
 
     def _screening(self) -> RaceRound | None:
         """The leader and its neighbours get all their seeds. Then an edge that is not clearly worse moves out."""
         leader = self._ranked[0]
-        near = [self.candidates.index(values) for values in self._neighbours(leader) if values in self.candidates]
+        near = self._tried_next_to(leader)
         lacking = [(each, seed) for each in (leader, *near) for seed in range(len(self.short[each]), self.seeds)]
         if lacking:
             return RaceRound(short=lacking)
-        if len(set(self._early.values())) == 1:  # nothing says which way is up
-            return None
-        for each in self._ranked:
+        # After the leader, the edge that has waited longest, so that one flat side cannot use up the cap.
+        for each in (leader, *range(len(self.candidates))):
             is_close = len(self.short[each]) >= self.seeds and self._early[each] >= self._early[leader] - self.margin
-            if is_close and (values := self._past_the_edge(each)):
+            # A tie with its neighbour says that the key no longer acts, and not which way is up.
+            is_flat = any(self.short[other] == self.short[each] for other in self._tried_next_to(each))
+            if is_close and not is_flat and (values := self._past_the_edge(each)):
                 return RaceRound(short=[(len(self.candidates), seed) for seed in range(self.seeds)], beyond=values)
         return None
 
-    def _duels(self) -> RaceRound:
+    def _duels(self) -> tuple[int, RaceRound]:
         """A rival takes the lead only by winning on two seeds, and a new leader is challenged in its turn."""
         leader, *rivals = self._ranked
         while rivals:
             rival = rivals.pop(0)
-            for seed in range(WHOLE_SEEDS):
+            for seed in range(DUEL_SEEDS):
                 if lacking := [(each, seed) for each in (leader, rival) if len(self.whole.get(each, ())) <= seed]:
-                    return RaceRound(whole=lacking)
+                    return leader, RaceRound(whole=lacking)
                 own, other = (_known(self.whole[each][seed]) for each in (leader, rival))
                 if not other > own + self.margin:
                     break
             else:
                 leader = rival
                 if values := self._past_the_edge(leader):
-                    return RaceRound(whole=[(len(self.candidates), 0)], beyond=values)
+                    return leader, RaceRound(whole=[(len(self.candidates), 0)], beyond=values)
                 rivals.sort(key=lambda each: each in self.short)  # first, those that were added for whole runs alone
                 continue
             # Both may have collapsed, and then a candidate that was only screened is better than either.
-            if all(self._late(leader) + self.margin >= self._early[each] for each in rivals):
+            # One whose short runs all failed has not been ruled out at all.
+            if all(-inf < self._early[each] <= self._late(leader) + self.margin for each in rivals):
                 break
-        return RaceRound(chosen=leader)
+        return leader, RaceRound(chosen=leader)
 
     def _best_known(self) -> int:
         return max(self._ranked, key=lambda each: self._late(each) if each in self.whole else self._early[each])
@@ -115,6 +118,9 @@ class Race:
         return next(
             (each for each in self._neighbours(candidate) if each not in (*self.candidates, *self.barred)), None
         )
+
+    def _tried_next_to(self, candidate: int) -> list[int]:
+        return [self.candidates.index(values) for values in self._neighbours(candidate) if values in self.candidates]
 
     def _neighbours(self, candidate: int) -> Iterator[Values]:
         own = self.candidates[candidate]

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ablation.analysis.race import WHOLE_SEEDS, Race, RaceRound, Scores, Values
+from ablation.analysis.race import Race, RaceRound, Scores, Values
 from ablation.config import RunConfig
 from ablation.errors import UsageError
 from ablation.records import mean_or_none
@@ -13,7 +13,16 @@ from ablation.storage.schema import from_plain, to_plain
 from ablation.study.record.plan import Plan
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
-from ablation.study.record.waves import Addition, Arm, Candidate, TunedChoice, TuningRun, tuning_seeds, tuning_wave
+from ablation.study.record.waves import (
+    DUEL_SEEDS,
+    Addition,
+    Arm,
+    Candidate,
+    TunedChoice,
+    TuningRun,
+    tuning_seeds,
+    tuning_wave,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,9 +30,7 @@ class CandidateResult:
     arm: str
     candidate: str  # its overrides
     values: dict[str, Any]  # by tuned key
-    seed_success: tuple[
-        float, ...
-    ]  # on dev, of its whole runs; one that diverged scores 0, and one that failed is absent
+    seed_success: tuple[float, ...]  # on dev, of its whole runs; a diverged one scores 0, and a failed one is absent
     dev_success: float | None
     chosen: bool
     short_seed_success: tuple[float, ...] = ()  # the same of its short runs
@@ -74,7 +81,7 @@ def due_tuning(study: Study) -> Addition | None:
         if tuned.key in plan.choices:
             choices[arm.key] = plan.choices[tuned.key]
         elif (last := rounds.get(tuned.key)) and last.chosen is not None:
-            lost = sum(not run.result.is_final for run in study.tuning_runs_of(tuned))
+            lost = sum(not _has_score(run) for run in study.tuning_runs_of(tuned))
             choices[arm.key] = TunedChoice(candidate=last.chosen, lost_runs=lost, capped=last.capped)
     return Addition(choices=choices) if choices else None
 
@@ -101,14 +108,19 @@ def _scores(runs: list[Run], *, is_short: bool) -> Scores:
     scores = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.job.seed):
         if run.job.is_short == is_short and run.job.candidate is not None:
-            scores[run.job.candidate].append((run.result.dev_success or 0.0) if run.result.is_final else None)
+            scores[run.job.candidate].append((run.result.dev_success or 0.0) if _has_score(run) else None)
     return dict(scores)
+
+
+def _has_score(run: Run) -> bool:
+    """A short run whose time ended before its first step has scored only the base model."""
+    return run.result.diverged or (run.result.is_final and bool(run.result.steps or not run.job.is_short))
 
 
 def _trials(plan: Plan, arm: Arm, found: RaceRound) -> list[TuningRun]:
     """Whole runs have seeds of their own, so that a lucky start is not counted twice."""
     count = plan.config.study.tune_seeds
-    seeds = tuning_seeds(plan.seeds, count + WHOLE_SEEDS)
+    seeds = tuning_seeds(plan.seeds, count + DUEL_SEEDS)
     short = (TuningRun(arm=arm.name, candidate=each, seed=seeds[seed], is_short=True) for each, seed in found.short)
     return [*short, *(TuningRun(arm=arm.name, candidate=each, seed=seeds[count + seed]) for each, seed in found.whole)]
 

@@ -19,7 +19,7 @@ from ablation.cli.compose import compose_config, compose_with_hydra, freeze, fre
 from ablation.config import FROZEN_GROUPS, LORA, STAGE_GROUPS, RunConfig
 from ablation.errors import UsageError, require, suggest
 from ablation.storage.schema import from_plain, to_plain, unknown_key
-from ablation.study.planning.arms import identity, with_baselines
+from ablation.study.planning.arms import arm_digest, with_baselines
 from ablation.study.planning.draft import Request
 from ablation.study.planning.sweep import naming
 from ablation.study.record.waves import MAX_RUNS, Arm, Candidate
@@ -240,7 +240,7 @@ def _compose_arms(
         seen: dict[str, str] = {}
         for name, overrides in (named or {"baseline": ()}).items():
             arm = tuned_arm(stage, name, overrides, grids[stage], partial(compose, baselines[3 - stage]), config_dir)
-            if (twin := seen.setdefault(identity(arm), name)) != name:
+            if (twin := seen.setdefault(arm_digest(arm), name)) != name:
                 warnings.append(f"The stage-{stage} arm '{name}' is the same as '{twin}' here, so it is left out.")
                 continue
             arms.append(arm)

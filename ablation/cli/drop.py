@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
     arm = _named_arm(sweep, arguments.arm, arguments.stage)
     studies = [study for study in sweep.studies.values() if any(own.key == arm.key for own in study.plan.arms)]
     for study in studies:
-        _require_nobodys_baseline(study, arm)
+        _require_unneeded(study, arm)
     before = _device_seconds_left(sweep)
     flags = ["--stage", str(arguments.stage)] if arguments.stage else []
     drop(studies, arm, shlex.join(["ablate", "drop", ".", arm.name, *flags]))
@@ -54,11 +54,16 @@ def _named_arm(sweep: Sweep, name: str, stage: int | None) -> Arm:
     return named[0]
 
 
-def _require_nobodys_baseline(study: Study, arm: Arm) -> None:
+def _require_unneeded(study: Study, arm: Arm) -> None:
     first, *others = study.plan.stage(arm.stage)
     require(
         arm.key != first.key,
         f"'{arm.name}' is the baseline of stage {arm.stage}, and cannot be dropped. `ablate cancel` stops the study.",
+    )
+    require(
+        not (arm.stage == 1 and arm.name == study.winner and study.plan.trains(2)),
+        f"'{arm.name}' won stage 1, and all of stage 2 runs on it. To do without it, `ablate cancel` the study and "
+        "start another.",
     )
     for other in (other for other in others if other.key not in study.plan.dropped):
         require(

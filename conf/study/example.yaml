@@ -12,7 +12,7 @@ hydra:
       optimizer.lr: 2e-5,4e-5,8e-5
 
 budget:
-  hours: 2.6
+  hours: 2.7
   run_hours: 0.025
   contingency: 0.01
 sampling:

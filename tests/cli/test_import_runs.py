@@ -272,3 +272,24 @@ def test_the_logs_of_real_trl_runs_import(tiny_model, blank_figures):
     assert dispatch([*command, "--success-column", "eval_rewards/right/mean"]) == 0
     curves = ablation.load_study("out").curves
     assert list(curves.step) == [1, 2, 1, 2] and list(curves.success) == logged["grpo"] + logged["fast"]
+
+
+def test_logs_of_different_test_sets_are_not_compared_unasked():
+    files = verl()
+    for file in (Path(name) for name in files if "new" in name):
+        file.write_text(file.read_text().replace("gsm8k", "math"))
+    with pytest.raises(UsageError, match="different test sets"):
+        gather(files, ImportOptions(baseline="grpo"), "")
+    names = tuple(f"val-core/{source}/acc/mean@4" for source in ("gsm8k", "math"))
+    assert len(gather(files, ImportOptions(baseline="grpo", success_column=names), "").runs) == 6
+
+
+def test_a_row_of_means_is_no_run():
+    with pytest.raises(UsageError, match="except for mean"):
+        gather(long(more="grpo,mean,100,0.41"), ImportOptions(baseline="grpo"), "")
+
+
+def test_a_seed_before_a_star_keeps_all_its_digits():
+    files = wide(name="{}_run12{}_final")
+    runs = gather(files, ImportOptions(baseline="grpo", names="{arm}_run{seed}*"), "").runs
+    assert {run.seed for run in runs} == {120, 121, 122}

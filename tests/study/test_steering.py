@@ -71,6 +71,24 @@ def test_a_drop_between_looks_keeps_the_last_verdict_and_stops_the_baseline_with
     }
 
 
+def test_a_drop_keeps_a_verdict_that_stood_despite_a_failed_run(rehearse):
+    play = rehearse(*ARMS, "seed=range(8)").with_items(32)
+    play.pass_checks()
+    play.end(*play.launch("stage2-objective-dapo-seed1"), 1.0, "failed", cause="boom")
+    play.train(lambda job: (0.05 if job.arm.name == "objective=dapo" else 0.9) + job.seed / 100)
+    drop(play, "objective=dapo")
+    findings = draw_findings(play.study)
+    assert findings.comparisons[2, "objective=dapo"].verdict == "worse" and not findings.unfinished_runs
+    assert conclude(Sweep.of(play.study), Terminal()) == 0
+
+
+def test_the_winner_that_stage_2_runs_on_cannot_be_dropped(rehearse):
+    play = rehearse("kernel=reference,fused", *ARMS)
+    play.pass_checks(step_seconds={"kernel=reference": (2.0, 2.1, 2.0), "kernel=fused": (1.0, 1.1, 1.0)})
+    with pytest.raises(UsageError, match="won stage 1"):
+        drop(play, "kernel=fused")
+
+
 def test_an_arm_can_be_dropped_while_it_is_tuned(rehearse):
     play = started(rehearse, "optimizer.lr=1e-5,2e-5", "study.tune=[optimizer.lr]", runs=1)
     drop(play, "objective=dapo")

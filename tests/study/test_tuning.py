@@ -58,7 +58,7 @@ def test_every_arm_is_screened_on_dev_and_then_trains_with_its_best(rehearse):
 
 
 def test_stage_1_follows_the_baseline_past_the_edge_and_the_cap_is_paid_for(rehearse, extend):
-    play = rehearse("kernel=reference,fused", *TUNED[1:], "study.tune_cap=4")
+    play = rehearse("kernel=reference,fused", *TUNED[1:], "study.tune_cap=6")
     play.pass_checks()
     play.train(lambda job: 0.8 + 0.03 * log10(rate(job)) if job.is_tuning else 0.5)
     study = play.study
@@ -73,6 +73,27 @@ def test_a_short_run_takes_a_sixth_of_the_steps_and_is_scored_at_its_end(rehears
     study = rehearse(*TUNED, "budget.steps=20", "study.metric=curve", "runtime.save_model=true").study
     config = study.config_of(study.plan.jobs_of("run")[0])
     assert (config.budget.steps, config.study.metric, config.runtime.save_model) == (4, "sampled", False)
+
+
+@pytest.mark.parametrize("added", [False, True])
+def test_under_fixed_steps_every_tuning_run_is_granted_the_time_for_its_steps(rehearse, extend, added):
+    def play_out():
+        while due := play.due():
+            for attempt in play.launch(*due):
+                job = play.study.plan.jobs[attempt.reservation.job]
+                needed = 12.0 if job.is_short else 60.0
+                assert attempt.reservation.allowance >= needed, job.name
+                play.complete(
+                    attempt, allowance_used=needed, steps=10 if job.is_short else 60, dev_success=success(job)
+                )
+
+    play = rehearse(*TUNED[1:], "budget.steps=60", "budget.hours=0.25")
+    play.pass_checks()
+    play_out()
+    if added:
+        extend(play, "objective=dr_grpo", "budget.hours=0.12")
+        play_out()
+    assert len(play.study.plan.choices) == 2 + added
 
 
 def test_a_key_that_another_is_worked_out_from_stays_on_its_grid(rehearse):

@@ -12,7 +12,7 @@ from ablation.config import DecodingConfig, RunConfig
 from ablation.records import CURVE_MARKS
 from ablation.storage.schema import digest
 from ablation.study.record.plan import Estimate, Job, Plan
-from ablation.study.record.waves import FINALISTS, SHORT_RUNS, Arm, implementations, trainable
+from ablation.study.record.waves import DUEL_RUNS, FINALISTS, SHORT_RUNS, Arm, implementations, trainable
 
 USEFUL_STEPS = 3
 
@@ -54,9 +54,9 @@ class Load(NamedTuple):
         short = sum(job.is_short for job in runs)
         tuned = {job.arm.key: job.arm for job in runs if job.is_tuning}.values()
         repeats = (plan.config.study.tune_seeds - 1) * _CONTENDERS
-        room = [plan.tuning_left(arm) - SHORT_RUNS * FINALISTS for arm in tuned]
+        room = [plan.tuning_left(arm) - SHORT_RUNS * DUEL_RUNS for arm in tuned]
         further = sum(room if at_cap else (min(repeats, each) for each in room))
-        return cls(len(runs) - short + FINALISTS * len(tuned), short + further)
+        return cls(len(runs) - short + (DUEL_RUNS if at_cap else FINALISTS) * len(tuned), short + further)
 
     @property
     def allowances(self) -> float:
@@ -265,5 +265,7 @@ def steps_warning(config: RunConfig, price: Price) -> str | None:
 
 
 def rounded_up(hours: float, digits: int = 2) -> float:
+    if not hours:
+        return 0.0
     places = digits - 1 - math.floor(math.log10(hours))
     return round(math.ceil(hours * 10**places) / 10**places, places)

@@ -23,6 +23,7 @@ OVERDRAFT = 0.01  # of the budget: worth spending to let a job that is nearly do
 _CHECK_OVERRUN = 10  # times its estimate
 _RUN_OVERRUN_SECONDS = 60.0
 _EVALUATION_HEADROOM = 2.0  # for a run that is only evaluated, since no budget may be left to overrun into
+_SHORT_HEADROOM = 2.0  # over its share, since a short run's steps are rounded up and the first are the slowest
 _STEPS_HEADROOM = 1.25  # over an arm's slowest run so far, so that a slower one still takes all of `budget.steps`
 
 
@@ -153,19 +154,19 @@ class RunTerms:
         measured = fmean([run.result.evaluation_seconds for run in completed] or [0.0])
         self._evaluation = max(settlement.evaluation_reserve, measured)
         claims = sum(self._claim(job, self._kept[job.name]) for job in waiting)
-        available = study.uncommitted - sum(map(self._overhead, self._kept.values()))
+        available = study.uncommitted - sum(self._overhead(job, self._kept[job.name]) for job in waiting)
         self._share = max(0.0, available / claims) if claims else 1.0
 
     def amounts(self, job: Job) -> dict[str, float]:
         kept, allowance = self._kept.get(job.name, 0.0), self._allowance(job)
         if holds_trained_weights(self._study.job_folder(job)):  # it trained on what its earlier attempts were granted
             earlier = (attempt.reservation.allowance for attempt in reversed(self._study.attempts_of(job)))
-            granted, reserved = next(filter(None, earlier), allowance), _EVALUATION_HEADROOM * self._overhead(kept)
+            granted, reserved = next(filter(None, earlier), allowance), _EVALUATION_HEADROOM * self._overhead(job, kept)
         else:
             training = min(self._share * self._claim(job, kept), max(0.0, allowance - kept))
-            if not kept:  # start-up comes out of the allowance, so it cannot be less
+            if not (kept or job.is_short):  # start-up comes out of the allowance, so it cannot be less
                 training = max(training, min(self._settlement.restart_reserve, allowance))
-            granted, reserved = kept + training, training + self._overhead(kept)
+            granted, reserved = kept + training, training + self._overhead(job, kept)
         limit = reserved + max(_RUN_OVERRUN_SECONDS, 3 * self._evaluation, reserved / 10)
         return {"reserved": reserved, "limit": limit, "allowance": granted, "kept": kept}
 
@@ -190,7 +191,7 @@ class RunTerms:
 
     def _needed(self, wave: Wave, name: str) -> float:
         """An arm that has not run yet is taken to be as slow as the slowest run of any."""
-        completed = [run for run in self._study.runs if run.result.status == "completed"]
+        completed = [run for run in self._study.runs if run.result.status == "completed" and not run.job.is_short]
         own = [run for run in completed if (run.job.arm.stage, run.job.arm.name) == (wave.stage, name)]
         looks = [run for run in own if not run.job.is_tuning]
         allowance = self._settlement.allowance
@@ -199,14 +200,15 @@ class RunTerms:
 
     def _claim(self, job: Job, kept: float) -> float:
         allowance = self._allowance(job)
-        whole = self._settlement.allowance
-        price = job.wave.prices.get(job.arm.name, whole) if job.wave else whole
-        expected = min(allowance, job.share * price + job.is_short * self._study.plan.short_startup)
+        expected = job.wave.prices.get(job.arm.name, allowance) if job.wave else allowance
+        if job.is_short and self._study.plan.config.budget.steps:
+            expected *= _SHORT_HEADROOM * job.share
         # A run that has outlasted its price still needs something to finish on.
         return max(0.0, expected - kept, min(allowance - kept, expected / 2) if expected < allowance else 0.0)
 
     def _allowance(self, job: Job) -> float:
         return self._study.plan.allowance_of(job, self._settlement.allowance)
 
-    def _overhead(self, kept: float) -> float:
-        return self._evaluation + (self._settlement.restart_reserve if kept else 0.0)
+    def _overhead(self, job: Job, kept: float) -> float:
+        startup = self._study.plan.short_startup if job.is_short else 0.0
+        return self._evaluation + (self._settlement.restart_reserve if kept else startup)

@@ -15,6 +15,7 @@ from ablation.study.importing.logs import MAX_SCORES, Log, Score, log_file, read
 from ablation.study.importing.names import are_numbered, arm_and_seed, as_seed, file_names, is_doubtful, is_reward, some
 from ablation.study.importing.options import ImportOptions
 from ablation.study.record.imported import IMPORTED, Imported, ImportedRun, Seed, is_imported, read_import
+from ablation.tasks.cells import plain_name
 
 MAX_ARMS, MAX_RUNS = 100, 5_000
 
@@ -48,6 +49,11 @@ def gather(files: Sequence[str], options: ImportOptions, command: str) -> Import
     metric = options.metric or ("curve" if all(log.of_study == "curves" for log in logs) else "final")
     require(axis or (metric == "final" and not options.at), "Without steps, --metric curve and --at mean nothing.")
     logged_as = tuple(dict.fromkeys(log.logged_as for log in logs if log.logged_as))
+    require(
+        options.success_column or len(set(map(plain_name, logged_as))) < 2,
+        f"The logs call their success {some(logged_as)}, which may be different test sets or measures. "
+        "If they are one, give each name with --success-column.",
+    )
     notes = [note for log in logs for note in log.notes]
     notes += ["The scores were read as percentages."] if are_percent else []
     return Imported(
@@ -90,6 +96,7 @@ def _by_run(logs: list[Log], options: ImportOptions) -> Found:
     numbered = are_numbered({score.name or log.name for log in logs for score in log.scores}, options.baseline)
     found: Found = defaultdict(list)
     for log in logs:
+        _require_real_seeds(log)
         known: dict[tuple[str, str, str], tuple[str, Seed | None]] = {}
         for score in log.scores:
             if (key := score[:3]) not in known:
@@ -97,6 +104,17 @@ def _by_run(logs: list[Log], options: ImportOptions) -> Found:
             arm, seed = known[key]
             found[arm, f"{log.name}:{score.row}" if seed is None else seed].append((log, score))
     return found
+
+
+def _require_real_seeds(log: Log) -> None:
+    """A sheet often ends in rows such as `mean` and `std`."""
+    seeds = dict.fromkeys(as_seed(score.seed) for score in log.scores if score.seed)
+    words = [seed for seed in seeds if isinstance(seed, str)]
+    require(
+        len(words) in (0, len(seeds)),
+        f"The seeds of {log.source} are numbers, except for {some(words)}. If those rows are summaries, remove them. "
+        "If they are runs, number them.",
+    )
 
 
 def _identify(log: Log, score: Score, options: ImportOptions, numbered: bool) -> tuple[str, Seed | None]:

@@ -18,7 +18,7 @@ _NUMBERED = re.compile(r"(.+?)[-_/ ](?:run[-_ ]?)?(\d{1,18})")
 _ENDINGS = re.compile(
     r"((/checkpoint-\d+)?/trainer_state)?\.(csv|tsv|txt|jsonl?|ndjson|xlsx|parquet|arrow|feather)(\.gz)?$", re.I
 )
-_PLACEHOLDERS = {"{arm}": "(?P<arm>[^/]+?)", "{seed}": "(?P<seed>[^/]+?)", "*": ".*?"}
+_PLACEHOLDERS = {"{arm}": "(?P<arm>[^/]+?)", "{seed}": r"(?P<seed>\d+(?!\d)|[^/]+?)", "*": ".*?"}
 _SUCCESS = ("success", "held_out_success")
 _HELD_OUT = {"eval", "val", "valid", "validation", "test", "held", "heldout", "dev"}
 _RIGHT = {"success", "acc", "accuracy", "pass@"}

@@ -56,7 +56,7 @@ def run_job(study: Study, job: Job, reservation: Reservation, launched: float, w
     ranks, rule, code = Ranks.current(), scoring_rule(study.folder, config.verifier), code_of(config)
     policy = load_run_policy(config)
     folder.mkdir(parents=True, exist_ok=True)
-    allowance, counted_from = reservation.allowance, launched
+    allowance, counted_from = reservation.allowance, time.monotonic() if job.is_short else launched
     if not allowance:
         before = time.monotonic()
         allowance = _settle_alone(study, job, policy, before - launched)

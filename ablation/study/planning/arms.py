@@ -32,7 +32,7 @@ def changed(arm: Arm, change: Callable[[RunConfig], RunConfig]) -> Arm:
     return replace(arm, config=change(arm.config), candidates=candidates)
 
 
-def identity(arm: Arm) -> str:
+def arm_digest(arm: Arm) -> str:
     """Equal for arms that would train alike."""
     return digest([config.as_run() for config in arm.planned_configs])
 

@@ -8,7 +8,7 @@ from ablation.study.budget.estimates import rounded_up
 from ablation.study.budget.settlement import RunTerms, cannot_train
 from ablation.study.launch.schedule import is_alive
 from ablation.study.launch.slurm_options import launching_plan
-from ablation.study.planning.arms import identity, with_effects, with_gates, with_own_gate
+from ablation.study.planning.arms import arm_digest, with_effects, with_gates, with_own_gate
 from ablation.study.planning.frozen import freeze_code
 from ablation.study.planning.model_files import find_model, read_architecture
 from ablation.study.planning.placement import check_fit
@@ -105,7 +105,11 @@ def extend(additions: Sequence[tuple[Study, RunTerms, Addition]], hours: float) 
         freeze_code(study.folder, (*study.plan.arms, *addition.arms))
     paid = []
     for (study, addition), need, lack in zip(priced, needs, lacks, strict=True):
-        share = hours if len(priced) == 1 else lack + (hours - sum(lacks)) * need / sum(needs)
+        share = (
+            hours
+            if len(priced) == 1
+            else lack + (hours - sum(lacks)) * (need / sum(needs) if any(needs) else 1 / len(needs))
+        )
         paid.append((study.plan, study.folder, replace(addition, hours=share)))
     require(append_all(paid), "Another command has just added to the study. Wait for it to finish.")
     return [study.reread() for study, _ in priced]
@@ -116,7 +120,7 @@ def _check_added(study: Study, arm: Arm, earlier: list[Arm]) -> None:
     for other in earlier:
         as_chosen = replace(other, config=study.plan.tuned_config(other), candidates=())
         require(
-            other.name != arm.name and identity(arm) not in (identity(other), identity(as_chosen)),
+            other.name != arm.name and arm_digest(arm) not in (arm_digest(other), arm_digest(as_chosen)),
             f"The study already has '{arm.name}', as the arm '{other.name}'. For more seeds, give budget.hours alone.",
         )
     require(not arm.no_effect, f"'{arm.name}' would train as its baseline does, since {arm.no_effect}")

@@ -9,7 +9,7 @@ from ablation.config import RunConfig
 from ablation.errors import UsageError, require
 from ablation.study.planning.arms import changed
 from ablation.study.record.identity import differences, in_words
-from ablation.study.record.plan import Job, Plan
+from ablation.study.record.plan import Job, Plan, group_hashes
 from ablation.study.record.reuse import Reuse, identity_of
 from ablation.study.record.runs import Run
 from ablation.study.record.study import Study
@@ -35,12 +35,14 @@ def read_sources(config: RunConfig) -> list[Study]:
 
 
 def with_their_allowance(arms: Sequence[Arm], sources: Sequence[Study]) -> tuple[list[Arm], list[str]]:
-    """Runs compare only at one length, so a plan that sets none takes the first study's. Also returns a note of it."""
+    """Runs compare only at one length, so a plan that sets none takes the nearest study's. Also returns a note."""
     budget = arms[0].config.budget
     settled = [(study, study.settlement) for study in sources if study.settlement and not study.settlement.refusal]
     if budget.steps or budget.run_hours or not settled:
         return list(arms), []
-    study, settlement = settled[0]
+    own = group_hashes(arms[0].config)
+    # The settings of a sweep have an allowance each.
+    study, settlement = max(settled, key=lambda pair: len(own.items() & pair[0].plan.hashes.items()))
     steps = study.plan.config.budget.steps
     budget = replace(budget, steps=steps, run_hours=None if steps else settlement.allowance / 3600)
     length = f"budget.steps={steps}" if steps else f"budget.run_hours={budget.run_hours:.4g}"

@@ -17,11 +17,14 @@ from ablation.study.record.results import RunResult
 
 Identity = dict[str, Any]  # by the name that a message gives each part
 
-PRODUCT = "the code of grpo-ablation"
+PRODUCT, DEVICE = "the code of grpo-ablation", "the device"
 
 _PACKAGES = ("ablation", "ablation_kernels", "ablation_verifiers")
 # These list what is left out, so that a new key or module counts until someone knows better.
-_NO_PART_OF_A_JOB = ("cli", "report", "analysis", "runner.py", "conf", "study/planning", "study/doctor")
+_NO_PART_OF_A_JOB = (
+    *("cli", "report", "analysis", "runner.py", "conf"),
+    *("study/planning", "study/doctor", "study/importing", "study/record/imported.py"),
+)
 _ONLY_IN_CHECKS = ("gate", "bench")
 # The model and the task count by their files. The seed is kept apart, since each run of an arm has its own.
 _IDLE_KEYS = ("seed", "task", "gate", "study", "budget", "model.name", "model.revision")
@@ -44,7 +47,8 @@ def code_of(config: RunConfig) -> dict[str, str]:
 
 def identity(plan: Plan, result: RunResult, allowance: float | None) -> Identity:
     """Of a run of `plan`, but for its seed. `allowance` is None if it is matched on steps, where speed is no part."""
-    keys = flat(_without_labels(result.config))
+    keys = flat({group: _without_labels(part) for group, part in result.config.items()})
+    keys["reward.functions"] = list(map(_without_labels, keys.get("reward.functions", ())))
     left_out = _under(keys, _IDLE_KEYS + _IDLE_RUNTIME + _TIMED_KEYS)
     parts = {key: value for key, value in keys.items() if key not in left_out}
     parts |= {key: keys.get(key) for key in ("study.metric", "budget.steps")}
@@ -64,7 +68,7 @@ def identity(plan: Plan, result: RunResult, allowance: float | None) -> Identity
         | _under(keys, _TIMED_KEYS)
         | {
             "the allowance": round(allowance, 3),
-            "the device": result.hardware.get("device"),
+            DEVICE: result.hardware.get("device"),
             "the threads": keys.get("runtime.threads") and result.hardware.get("threads"),
             "the start-up": "forked" if plan.forks_jobs else "with its imports",
         }
@@ -89,11 +93,11 @@ def _under(keys: Identity, parents: tuple[str, ...]) -> Identity:
     return {key: value for key, value in keys.items() if key in parents or key.startswith(starts)}
 
 
-def _without_labels(node: Any) -> Any:
-    """An option's name and folder say where its keys and its code came from, and both of those count by themselves."""
-    if isinstance(node, list):
-        return list(map(_without_labels, node))
-    if not isinstance(node, dict):
-        return node
-    labels = ("name", "import_path") if "_target_" in node else ()
-    return {key: _without_labels(value) for key, value in node.items() if key not in labels}
+def _without_labels(part: Any) -> Any:
+    """An option's name and folder say where its keys and its code came from, and both of those count by themselves.
+
+    A mapping among its keys is an argument, and stays whole.
+    """
+    if not (isinstance(part, dict) and "_target_" in part):
+        return part
+    return {key: value for key, value in part.items() if key not in ("name", "import_path")}

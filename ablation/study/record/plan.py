@@ -16,7 +16,7 @@ from ablation.records import Split
 from ablation.storage.files import claim, read_json
 from ablation.storage.schema import digest, from_plain, to_plain
 from ablation.study.record.waves import (
-    FINALISTS,
+    DUEL_RUNS,
     SHORT_RUNS,
     Addition,
     Arm,
@@ -31,6 +31,8 @@ PLAN = "plan.json"
 ADDITIONS = "additions"
 SPLITS = "splits"
 SETTINGS = "settings"  # holds the studies of a sweep over a frozen key
+
+_LEAST_DEFAULT_CAP = 7  # whole runs, which leaves a small grid room to go on past an edge
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,7 +209,8 @@ class Plan:
     def tuning_cap(self, arm: Arm) -> int:
         """In short runs. Grids are of one size, so it is the same for every arm."""
         grid = len(arm.grid) * self.config.study.tune_seeds
-        return max(int(SHORT_RUNS * (self.config.study.tune_cap or grid)), grid + SHORT_RUNS * FINALISTS)
+        cap = self.config.study.tune_cap or max(grid, _LEAST_DEFAULT_CAP)
+        return max(int(SHORT_RUNS * cap), grid + SHORT_RUNS * DUEL_RUNS)
 
     def tuning_left(self, arm: Arm) -> int:
         trials = (trial for wave in self.waves for trial in wave.trials if trial.arm == arm.name)
@@ -215,14 +218,15 @@ class Plan:
 
     @property
     def short_startup(self) -> float:
-        """The device-seconds that a short run gets beyond its share, so that starting does not use that up."""
+        """What starting a short run is priced at, in device-seconds. It might use up so small an allowance."""
         startup = self.estimate.engine_start + (0.0 if self.forks_jobs else self.estimate.startup)
         return self.config.runtime.world_size * startup
 
     def allowance_of(self, job: Job, whole: float) -> float:
-        """Under `budget.steps`, it is the steps that make a run short."""
-        is_cut = job.is_short and not self.config.budget.steps
-        return min(whole, job.share * whole + self.short_startup) if is_cut else whole
+        """A short run's counts from when its model is loaded. Under `budget.steps`, its steps make it short."""
+        if not job.is_short or self.config.budget.steps:
+            return whole
+        return min(whole, job.share * whole + self.config.runtime.world_size * self.estimate.engine_start)
 
     def awaits_choice(self, job: Job) -> bool:
         return bool(job.arm.candidates) and not job.is_tuning and job.arm.key not in self.choices

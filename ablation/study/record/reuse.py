@@ -14,7 +14,7 @@ from ablation.errors import UsageError
 from ablation.host import machine
 from ablation.storage.files import digest_file, remove_partial, scratch_beside, write_json
 from ablation.storage.schema import digest, to_plain
-from ablation.study.record.identity import Identity, code_of, identity, product_code
+from ablation.study.record.identity import DEVICE, Identity, code_of, differences, identity, product_code
 from ablation.study.record.plan import Job, read_plan
 from ablation.study.record.results import CHECKED, MODEL, RESULT, Checked, RunResult, read_whole
 from ablation.study.record.runs import Run
@@ -102,7 +102,16 @@ class Reuse:
             is_usable = _is_whole(run, config) and (study is self.study or run.matched)
             if is_usable and self._digest_of(study, run) == self._wanted_digest(job, config):
                 return Found(study, run.job)
+            if is_usable and study is self.study and self._is_planned_twin(job, config, run):
+                return Found(study, run.job)
         return None
+
+    def _is_planned_twin(self, job: Job, config: RunConfig, run: Run) -> bool:
+        """The budget has counted on it. Had `job` run by itself, it might as well have got that other device."""
+        is_planned = job.wave and job.wave.look == 1 and not job.wave.after_results
+        if not (is_planned and run.job.arm.key in {arm.key for arm in self._arms_alike[job.arm.key]}):
+            return False
+        return differences(identity_of(self.study, run), self.wanted(job, config)) == [DEVICE]
 
     def unusable_seeds(self, arm: Arm) -> set[int]:
         """Those on which `arm` has a run that could not be compared with one that starts now."""

@@ -416,5 +416,5 @@ class Study:
             cause=ending.cause if ending else "Not finished yet.",
             traceback=ending.traceback if ending else None,
         )
-        skipped = self.reason_to_skip(job) if self.plan.dropped else None
+        skipped = self.reason_to_skip(job) if self.plan.dropped and result.status == "interrupted" else None
         return replace(result, status="skipped", cause=skipped) if skipped else result

@@ -11,6 +11,8 @@ from ablation.records import Split
 MAX_RUNS = 10_000
 SHORT_RUNS = 6  # that make a whole one; tuning screens its candidates with them
 FINALISTS = 2  # the candidates that then take whole runs
+DUEL_SEEDS = 2  # the most that they take them on
+DUEL_RUNS = FINALISTS * DUEL_SEEDS
 
 _FIRST_TUNING_SEED = 1_000_000  # far from the seeds that later looks count on to
 

@@ -10,6 +10,7 @@ import pytest
 
 import ablation
 from ablation.analysis.comparisons import compare_arms, foreign_runs
+from ablation.analysis.findings import draw_findings
 from ablation.cli.arms import read_request
 from ablation.cli.main import dispatch
 from ablation.errors import UsageError
@@ -75,6 +76,39 @@ def test_stage_2s_baseline_takes_the_runs_of_stage_1s_winner(rehearse):
     assert set(zip(copies.stage, copies.arm, copies.device_seconds, strict=True)) == {(2, "objective=grpo", 0)}
     assert list(copies.held_out_success) == pytest.approx([0.5, 0.6, 0.7])
     assert "objective=grpo reuses 3 runs of kernel=fused in stage 1" in (study.folder / "report.md").read_text()
+
+
+def test_a_planned_twin_stands_on_whichever_device_it_got(rehearse):
+    play = rehearse("kernel=reference,fused", "objective=grpo,dr_grpo", "seed=0,1,2")
+    play.pass_checks()
+    assert len(play.train(by_seed, hardware={"device": "Z80", "device_type": "cpu", "threads": threads(play)})) == 9
+    assert all(run.matched for run in play.study.runs)
+
+
+def threads(play):
+    return play.study.plan.config.runtime.threads
+
+
+def test_arms_that_differ_only_inside_an_argument_are_no_twins(rehearse):
+    judges = (f"{name}:['+optimizer.foreach={{_target_:a.B,name:{name}}}']" for name in ("small", "large"))
+    assert not rehearse(f"+study.stage2={{{','.join(judges)}}}", *TIMED).study.plan.free_jobs
+
+
+def test_a_look_that_is_wholly_reused_costs_nothing(rehearse_in, extend, tmp_path):
+    def undecided(job):
+        return 0.5 if job.arm.name == "objective=grpo" else (0.4, 0.6)[job.seed % 2]
+
+    arms = "objective=grpo,dr_grpo", *TIMED
+    first = finished(partial(rehearse_in, tmp_path / "first"), *arms, "seed=range(9)", success=undecided)
+    play = finished(partial(rehearse_in, tmp_path / "next"), *arms, f"study.reuse={first.study.folder}")
+    assert draw_findings(play.study).follow_ups[2, "objective=dr_grpo"].hours == 0
+    extend(play)
+    assert not play.train(undecided) and len(play.study.runs) == 18
+
+
+def test_a_plan_takes_the_allowance_of_the_study_with_its_setting(rehearse, drafted, earlier):
+    own = finished(rehearse, "seed=0,1,2", "budget.run_hours=0.02", "decoding.max_tokens=5").study.folder
+    assert len(reused_runs(drafted(f"{earlier['timed']},{own}", "decoding.max_tokens=5"))) == 3
 
 
 def test_a_run_whose_twin_failed_trains_by_itself(rehearse):
