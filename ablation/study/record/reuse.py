@@ -12,6 +12,7 @@ from typing import NamedTuple
 from ablation.config import RunConfig
 from ablation.errors import UsageError
 from ablation.host import machine
+from ablation.records import CHECKPOINT
 from ablation.storage.files import digest_file, remove_partial, scratch_beside, write_json
 from ablation.storage.schema import digest, to_plain
 from ablation.study.record.identity import DEVICE, Identity, code_of, differences, identity, product_code
@@ -142,9 +143,11 @@ class Reuse:
             return None
         wanted = self.checked(job)
         for study in self.sources:
-            for other in filter(study.has_passed, study.plan.jobs_of(job.kind)):
+            # The gate of an added stage-2 arm ran on the winner's options, and not on those that its config has.
+            for other in (each for each in study.plan.jobs_of(job.kind) if each.arm.stage == 1):
                 checked = read_whole(Checked, study.job_folder(other) / CHECKED)
-                if checked and checked.identity == wanted.identity and _covers(checked.demands, wanted.demands):
+                is_same = checked and checked.identity == wanted.identity and _covers(checked.demands, wanted.demands)
+                if is_same and study.has_passed(other):
                     return Found(study, other)
         return None
 
@@ -257,7 +260,9 @@ def copy_run(study: Study, job: Job, found: Found) -> None:
         config=to_plain(config),
         reused_from=found.job.name if found.study.folder == study.folder else str(found.folder),
     )
-    _copy(found.folder, study.job_folder(job), RESULT, result, without=() if config.runtime.save_model else (MODEL,))
+    # A run that has only just stored its result is still removing its checkpoint.
+    unwanted = Path(CHECKPOINT).stem, *(() if config.runtime.save_model else (MODEL,))
+    _copy(found.folder, study.job_folder(job), RESULT, result, without=unwanted)
 
 
 def copy_check(study: Study, job: Job, found: Found) -> None:
@@ -271,7 +276,7 @@ def _copy(source: Path, target: Path, name: str, record: object, without: tuple[
     scratch = scratch_beside(target)
     try:
         write_json(scratch / name, record)
-        for path in (path for path in source.glob("[!.]*") if path.name not in (name, *without)):
+        for path in (path for path in source.glob("[!.]*") if path.name != name and path.stem not in without):
             (shutil.copytree if path.is_dir() else shutil.copyfile)(path, scratch / path.name)
         scratch.rename(target)
     except OSError:

@@ -329,13 +329,11 @@ def test_a_kill_in_the_middle_of_copying_loses_nothing(rehearse, earlier, stored
 
 
 @pytest.mark.system
-def test_real_runs_are_reused_within_a_study_by_extend_and_by_another_study(ablate, tmp_path):
+def test_real_runs_and_gates_are_reused_by_another_study(ablate, tmp_path):
     shared = "seed=0", "budget.steps=2", "gate.capture=false", "gate.run_sizes=false", *ablate.tiny
     ablate.run("-m", "hydra.sweep.dir=first", *shared)
-    ablate.run("extend", "first", "objective=dr_grpo", "budget.hours=0.1")
-    ablate.run("-m", "hydra.sweep.dir=next", "objective=grpo,dr_grpo,rloo", "study.reuse=[first]", *shared)
+    ablate.run("-m", "hydra.sweep.dir=next", "objective=grpo,dr_grpo", "study.reuse=[first]", *shared)
     first, later = read_study(tmp_path / "first"), read_study(tmp_path / "next")
-    assert len(first.runs) == 2
-    assert sorted(attempt.reservation.job for attempt in later.attempts) == ["base", "stage2-objective-rloo-seed0"]
-    for old, new in zip(first.runs, later.runs, strict=False):
-        assert (new.steps, new.evaluation, new.result.reused_from) == (old.steps, old.evaluation, str(old.folder))
+    assert sorted(attempt.reservation.job for attempt in later.attempts) == ["base", "stage2-objective-dr_grpo-seed0"]
+    old, new = first.runs[0], later.runs[0]
+    assert (new.steps, new.evaluation, new.result.reused_from) == (old.steps, old.evaluation, str(old.folder))

@@ -107,6 +107,24 @@ def test_runs_that_another_process_has_just_claimed_are_left_to_it(rehearse, slu
 
 
 @pytest.mark.long
+def test_tuning_goes_by_rounds_a_twin_is_copied_and_an_arm_is_dropped(ablate, slurm, held, wait_for, tmp_path):
+    folder = tmp_path / "study"
+    arms = "+study.stage2={usual:[],stuck:['sampling.holds=[1]','optimizer.lr=1e-3']}", "kernel=reference,fused"
+    tuned = "optimizer.lr=1e-3,2e-3", "study.tune=[optimizer.lr]", "study.tune_seeds=1", "study.tune_cap=1"
+    short = "budget.steps=2", "gate.run_sizes=false", "gate.capture=false", "study.timing_repeats=2"
+    ablate.run(*ON_SLURM, *ablate.tiny[:-2], *arms, *tuned, *short, "study.wait=false", *ablate.tiny[-2:])
+    held(folder, "stage2-stuck-seed0.1")
+    assert "Dropped stuck" in ablate.run("drop", folder, "stuck")
+    assert "1 skipped" in ablate.run("status", folder, "--watch")
+    wait_for(lambda: not slurm("squeue", "--noheader"))
+
+    study = read_study(folder)
+    (twin,), (stuck,) = (study.runs_of(arm) for arm in study.plan.stage(2))
+    assert twin.result.reused_from and not twin.attempts and endings(stuck) == ["interrupted"]
+    assert json.loads((folder / "verdict.json").read_text())["finished"]
+
+
+@pytest.mark.long
 def test_a_study_is_extended_and_takes_its_next_look_without_a_terminal(ablate, slurm, wait_for, stored, tmp_path):
     folder = tmp_path / "study"
     arms = ("objective=grpo,dr_grpo", "seed=0", "study.looks=3", "budget.run_hours=0.008", "budget.contingency=0")
