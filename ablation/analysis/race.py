@@ -20,6 +20,7 @@ from ablation.study.record.waves import DUEL_RUNS, DUEL_SEEDS, SHORT_RUNS
 Values = dict[str, Any]  # of the tuned keys
 Scores = Mapping[int, Sequence[float | None]]  # by candidate and then by seed; None is a run that failed
 
+_TIES_OF_AN_IDLE_KEY = 3  # candidates with the very same score; two may have it by chance
 _DIGITS = 3  # of a value past the edge
 
 
@@ -47,8 +48,7 @@ class Race:
     def next_round(self) -> RaceRound:
         if not any(self.short.values()):
             return RaceRound(chosen=self._best_known())
-        screening = None if self.whole else self._screening()
-        if screening and len(screening.short) + SHORT_RUNS * DUEL_RUNS <= self.left:
+        if not self.whole and (screening := self._screening()):
             return screening
         leader, duel = self._duels()
         if SHORT_RUNS * len(duel.whole) <= self.left:
@@ -57,20 +57,35 @@ class Race:
         return RaceRound(chosen=self._best_known() if has_fallen else leader, capped=True)
 
     def _screening(self) -> RaceRound | None:
-        """The leader and its neighbours get all their seeds. Then an edge that is not clearly worse moves out."""
-        leader = self._ranked[0]
-        near = self._tried_next_to(leader)
-        lacking = [(each, seed) for each in (leader, *near) for seed in range(len(self.short[each]), self.seeds)]
-        if lacking:
-            return RaceRound(short=lacking)
-        # After the leader, the edge that has waited longest, so that one flat side cannot use up the cap.
-        for each in (leader, *range(len(self.candidates))):
-            is_close = len(self.short[each]) >= self.seeds and self._early[each] >= self._early[leader] - self.margin
-            # A tie with its neighbour says that the key no longer acts, and not which way is up.
-            is_flat = any(self.short[other] == self.short[each] for other in self._tried_next_to(each))
-            if is_close and not is_flat and (values := self._past_the_edge(each)):
-                return RaceRound(short=[(len(self.candidates), seed) for seed in range(self.seeds)], beyond=values)
-        return None
+        """The grid grows, on one seed, until its best lies inside. Then the best and its neighbours get all seeds."""
+        room = self.left - SHORT_RUNS * DUEL_RUNS
+        first = max(self.short, key=lambda each: _known(self.short[each][0]))
+        leaders = (self._ranked[0], first)
+        contenders = dict.fromkeys(each for leader in leaders for each in (leader, *self._tried_next_to(leader)))
+        lacking = [(each, seed) for each in contenders for seed in range(len(self.short[each]), self.seeds)]
+        # The new candidate may contend too.
+        if (values := self._next_beyond()) and len(lacking) + self.seeds <= room:
+            return RaceRound(short=[(len(self.candidates), 0)], beyond=values)
+        return RaceRound(short=lacking) if 0 < len(lacking) <= room else None
+
+    def _next_beyond(self) -> Values | None:
+        """An edge moves out while it is not clearly worse than the leader, unless the key has ceased to act there.
+
+        If the leader does no better than such an edge, no peak has been found, and the others move until they collapse.
+        """
+        leader, firsts = self._ranked[0], [scores[0] for scores in self.short.values()]
+        # After the leader, the edge that has waited longest, so that one side cannot use up the cap.
+        edges = {each: values for each in (leader, *sorted(self.short)) if (values := self._past_the_edge(each))}
+        idle = {each for each in edges if firsts.count(self.short[each][0]) >= _TIES_OF_AN_IDLE_KEY}
+        pairs = {each: self._on_shared_seeds(leader, each) for each in edges}
+        close = {each for each, (best, own) in pairs.items() if own >= best - self.margin}
+        standing = {each for each, pair in pairs.items() if min(pair) > -inf and not _collapsed(pair).any()}
+        moving = (close | standing if close & idle else close) - idle
+        return next((values for each, values in edges.items() if each in moving), None)
+
+    def _on_shared_seeds(self, *candidates: int) -> list[float]:
+        shared = min(len(self.short[each]) for each in candidates)
+        return [_without_collapses(self.short[each][:shared]) for each in candidates]
 
     def _duels(self) -> tuple[int, RaceRound]:
         """A rival takes the lead only by winning on two seeds, and a new leader is challenged in its turn."""
@@ -92,7 +107,9 @@ class Race:
             # Both may have collapsed, and then a candidate that was only screened is better than either.
             # One whose short runs all failed has not been ruled out at all.
             if all(-inf < self._early[each] <= self._late(leader) + self.margin for each in rivals):
-                break
+                # It holds. What is left are its neighbours that the short runs could not tell from it.
+                near = (each for each in self._tried_next_to(leader) if each in rivals)
+                rivals = [each for each in near if self._early[each] >= self._early[leader] - self.margin]
         return leader, RaceRound(chosen=leader)
 
     def _best_known(self) -> int:
@@ -150,4 +167,8 @@ def _known(score: float | None) -> float:
 def _without_collapses(scores: Sequence[float | None]) -> float:
     """As in a verdict, so that one run which collapses does not rule a candidate out."""
     known = [score for score in scores if score is not None]
-    return fmean(compress(known, ~runs_under(COLLAPSED, np.array(known)[:, None]))) if known else -inf
+    return fmean(compress(known, ~_collapsed(known))) if known else -inf
+
+
+def _collapsed(scores: Sequence[float]) -> np.ndarray:
+    return runs_under(COLLAPSED, np.array(scores)[:, None])

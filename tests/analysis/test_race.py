@@ -50,7 +50,7 @@ def test_it_goes_on_past_an_edge_until_the_best_lies_inside(best):
 
 def test_the_cap_ends_a_climb_without_a_top_and_still_pays_for_the_whole_runs():
     found, chosen, cost = tune(rates(0, 1, 2), lambda values, *_: 0.03 * power(values))
-    assert (power(chosen), cost, found.capped) == (8, pytest.approx(29 / 6), False)
+    assert (power(chosen), cost, found.capped) == (14, pytest.approx(29 / 6), False)
 
 
 @pytest.mark.parametrize(("falls_from", "expected"), [(1, 0), (0, -1)])
@@ -99,8 +99,21 @@ def test_equal_scores_keep_the_first_and_search_nowhere():
 
 
 def test_rates_too_low_to_act_are_not_searched_below():
-    _, chosen, cost = tune(rates(-2, -1, 0), lambda values, *_: 0.3 if power(values) < 0 else 0.1)
-    assert power(chosen) == -2 and cost < 3
+    tried = set()
+    tune(rates(-2, -1, 0), lambda values, *_: tried.add(power(values)) or (0.3 if power(values) < 0 else 0.1))
+    assert min(tried) == -3
+
+
+def test_a_dip_beside_rates_too_low_to_act_does_not_end_the_search():
+    early = {1: 0.26, 2: 0.38, 3: 0.3}
+    assert power(tune(rates(-2, -1, 0), lambda v, *_: early.get(power(v), 0.3 * (power(v) < 1)))[1]) == 2
+
+
+def test_a_neighbour_that_tied_in_short_runs_gets_a_whole_one():
+    def score(values, is_short, seed):
+        return ({-1: 0.495, 0: 0.5, 1: 0.49} if is_short else {-1: 0.6, 0: 0.7, 1: 0.8}).get(power(values), 0.1)
+
+    assert power(tune(rates(-2, -1, 0, 1, 2), score)[1]) == 1
 
 
 def test_candidates_whose_short_runs_said_nothing_are_not_ruled_out():
