@@ -73,15 +73,22 @@ class Race:
 
         If the leader does no better than such an edge, no peak has been found, and the others move until they collapse.
         """
-        leader, firsts = self._ranked[0], [scores[0] for scores in self.short.values()]
+        leader = self._ranked[0]
         # After the leader, the edge that has waited longest, so that one side cannot use up the cap.
         edges = {each: values for each in (leader, *sorted(self.short)) if (values := self._past_the_edge(each))}
-        idle = {each for each in edges if firsts.count(self.short[each][0]) >= _TIES_OF_AN_IDLE_KEY}
+        idle = {each for each in edges if self._is_idle(each, edges[each])}
         pairs = {each: self._on_shared_seeds(leader, each) for each in edges}
         close = {each for each, (best, own) in pairs.items() if own >= best - self.margin}
         standing = {each for each, pair in pairs.items() if min(pair) > -inf and not _collapsed(pair).any()}
         moving = (close | standing if close & idle else close) - idle
         return next((values for each, values in edges.items() if each in moving), None)
+
+    def _is_idle(self, edge: int, beyond: Values) -> bool:
+        """Values that score exactly alike are too small to act, unless they score nothing or everything."""
+        score, own = self.short[edge][0], self.candidates[edge]
+        ties = [scores[0] for scores in self.short.values()].count(score)
+        is_upwards = any(type(value) is float and value > own[key] for key, value in beyond.items())
+        return ties >= _TIES_OF_AN_IDLE_KEY and not (is_upwards and 0 < _known(score) < 1)
 
     def _on_shared_seeds(self, *candidates: int) -> list[float]:
         shared = min(len(self.short[each]) for each in candidates)
