@@ -46,10 +46,13 @@ def test_a_study_killed_in_tuning_and_in_a_later_look_resumes(ablate, wait_for, 
 
     study = read_study(folder)
     assert finished and all(path.read_bytes() == content for path, content in finished.items())
-    assert len(study.runs) == 4 + 4 and all(run.matched for run in study.runs) and study.spent_hours <= 0.1
+    assert sum(not run.job.is_tuning for run in study.runs) == 4 and len(study.plan.choices) == 3
+    assert all(run.matched for run in study.runs) and study.spent_hours <= 0.1
     for run in study.runs:
         assert [attempt.ending.status for attempt in run.attempts].count("completed") == 1
         assert (run.folder / "held_out.json").exists() != run.job.is_tuning
+        if run.job.is_short:  # it is scored at its end alone
+            continue
         points = json.loads((run.folder / "curve.json").read_text())["points"]
         finished_by = [sum(step.device_seconds <= point["share"] * 18 for step in run.steps) for point in points[:3]]
         assert [point["step"] for point in points] == [*finished_by, run.result.steps]
@@ -87,7 +90,8 @@ def test_changing_every_held_out_answer_changes_no_tuning_choice(ablate, digits,
     for answer in 7, 3:
         tuning = ("optimizer.lr=0,1e-2", "study.tune=[optimizer.lr]", "study.tune_seeds=1", "gate.capture=false")
         ablate.run("-m", ablate.tiny[0], *digits(answer), *tuning, f"hydra.sweep.dir=study{answer}")
-        *tried, run = read_study(tmp_path / f"study{answer}").runs
+        study = read_study(tmp_path / f"study{answer}")
+        tried, (run,) = (runs_of(*study.plan.stage(2)) for runs_of in (study.tuning_runs_of, study.runs_of))
         chosen = json.loads((tmp_path / f"study{answer}" / "verdict.json").read_text())["tuned"]
         found.append((chosen, [each.result.dev_success for each in tried], run.result))
     (chosen, on_dev, result), (other_chosen, other_on_dev, other_result) = found

@@ -112,7 +112,9 @@ def test_tuning_goes_by_rounds_a_twin_is_copied_and_an_arm_is_dropped(ablate, sl
     arms = "+study.stage2={usual:[],stuck:['sampling.holds=[1]','optimizer.lr=1e-3']}", "kernel=reference,fused"
     tuned = "optimizer.lr=1e-3,2e-3", "study.tune=[optimizer.lr]", "study.tune_seeds=1", "study.tune_cap=1"
     short = "budget.steps=2", "gate.run_sizes=false", "gate.capture=false", "study.timing_repeats=2"
-    ablate.run(*ON_SLURM, *ablate.tiny[:-2], *arms, *tuned, *short, "study.wait=false", *ablate.tiny[-2:])
+    ablate.run(
+        *ON_SLURM, *ablate.tiny[:-2], *arms, *tuned, *short, "runtime.device=cpu", "study.wait=false", *ablate.tiny[-2:]
+    )
     held(folder, "stage2-stuck-seed0.1")
     assert "Dropped stuck" in ablate.run("drop", folder, "stuck")
     assert "1 skipped" in ablate.run("status", folder, "--watch")
