@@ -25,7 +25,7 @@ def test_a_study_keeps_every_failure_runs_what_was_frozen_and_outlives_its_drive
 
     study = read_study(folder)
     assert sorted(attempt.reservation.job for attempt in study.attempts if attempt.last_charge) == sorted(
-        study.plan.jobs
+        set(study.plan.jobs) - {"stage2-baseline-seed0"}  # which is a copy of the winner's run
     )
     with (folder / "runs.csv").open(encoding="utf-8-sig") as file:
         rows = [(row["stage"], row["arm"], row["status"]) for row in csv.DictReader(file)]
