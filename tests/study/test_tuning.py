@@ -62,11 +62,11 @@ def test_stage_1_follows_the_baseline_past_the_edge_and_the_cap_is_paid_for(rehe
     play.pass_checks()
     play.train(lambda job: 0.8 + 0.03 * log10(rate(job)) if job.is_tuning else 0.5)
     study = play.study
-    assert {study.config_of(run.job).optimizer.lr for run in study.runs if not run.job.is_tuning} == {0.1}
+    assert {study.config_of(run.job).optimizer.lr for run in study.runs if not run.job.is_tuning} == {100}
     assert all(run.matched for run in study.runs) and study.spent_hours <= 1
     assert any("at the edge of the range, the highest" in line for line in write_report(study.folder).sentences)
     extend(play, "update=dense", "budget.hours=1")
-    assert [config.optimizer.lr for config in play.study.plan.stage(1)[-1].configs] == [0.1]
+    assert [config.optimizer.lr for config in play.study.plan.stage(1)[-1].configs] == [100]
 
 
 def test_a_short_run_takes_a_sixth_of_the_steps_and_is_scored_at_its_end(rehearse):
