@@ -96,21 +96,24 @@ def _with_success(summary: ArmSummary, study: Study, runs: list[Run]) -> ArmSumm
         seed_success=by_seed,
         success=fmean(by_seed),
         final_success=fmean(finals),
+        success_interval=own_interval(np.array(list(scores.values()))),
         collapsed_seeds=_collapsed_seeds(scored, metric),
         diverged_seeds=tuple(run.job.seed for run in scored if run.result.diverged),
     )
-    if len(scores) >= MIN_SEEDS:
-        table = list(scores.values())
-        interval = compare([[0.0] * len(row) for row in table], table)
-        summary = replace(
-            summary, success_interval=Interval(interval.mean, max(0, interval.low), min(1, interval.high))
-        )
     if not (untrained := study.base_for(*rules_of(scored))):
         return summary
     # The base model was evaluated once, so its noise is the same on every seed: the item component carries it.
     base = untrained.evaluation.problem_scores(metric)
     gain = compare([base] * len(scores), list(scores.values())) if len(scores) >= MIN_SEEDS else None
     return replace(summary, gain=gain, mean_gain=fmean(by_seed) - fmean(base))
+
+
+def own_interval(table: np.ndarray) -> Interval | None:
+    """Of one arm's success, from its seeds x items table."""
+    if len(table) < MIN_SEEDS:
+        return None
+    interval = compare(np.zeros_like(table), table)
+    return Interval(interval.mean, max(0, interval.low), min(1, interval.high))
 
 
 def _collapsed_seeds(runs: list[Run], metric: Metric) -> tuple[int, ...]:

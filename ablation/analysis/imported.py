@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from ablation.analysis.arms import ArmSummary
+from ablation.analysis.arms import ArmSummary, own_interval
 from ablation.analysis.comparisons import Comparison
 from ablation.analysis.verdicts import (
-    MIN_SEEDS,
     PairedScores,
     Ruling,
     UnpairedScores,
@@ -17,12 +16,11 @@ from ablation.analysis.verdicts import (
     rule_unpaired,
     rule_with_doubts,
 )
-from ablation.stats.intervals import COLLAPSED, Interval, compare, rate_bound, runs_under
+from ablation.stats.intervals import COLLAPSED, rate_bound, runs_under
 from ablation.study.record.imported import Imported, ImportedRun, Seed
+from ablation.study.record.waves import confidence_level
 
 STAGE = 2  # nothing was gated, so each arm counts as another way of training
-
-_ERROR_RATE = 0.05  # of all the comparisons together
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ def judge_import(imported: Imported) -> ImportedFindings:
     runs: dict[str, dict[Seed, ScoredRun]] = {}
     for run in imported.runs:
         runs.setdefault(run.arm, {})[run.seed] = _scored(run, imported)
-    confidence = 1 - _ERROR_RATE / (len(runs) - 1)
+    confidence = confidence_level(len(runs) - 1)
     comparisons = [_compare(imported, runs, arm, confidence) for arm in runs if arm != imported.baseline]
     return ImportedFindings(imported, runs, {arm: _summary(arm, own) for arm, own in runs.items()}, comparisons)
 
@@ -88,7 +86,6 @@ def _summary(arm: str, runs: dict[Seed, ScoredRun]) -> ArmSummary:
         return summary
     table = _column(scored, "success")[:, None]
     collapsed = runs_under(COLLAPSED, table) | _column(scored, "diverged")
-    interval = compare(np.zeros_like(table), table) if len(scored) >= MIN_SEEDS else None
     return replace(
         summary,
         seeds=tuple(scored),
@@ -97,7 +94,7 @@ def _summary(arm: str, runs: dict[Seed, ScoredRun]) -> ArmSummary:
         final_success=fmean(_column(scored, "final_success")),
         collapsed_seeds=tuple(seed for seed, fell in zip(scored, collapsed, strict=True) if fell),
         diverged_seeds=tuple(seed for seed, run in scored.items() if run.diverged),
-        success_interval=interval and Interval(interval.mean, max(0, interval.low), min(1, interval.high)),
+        success_interval=own_interval(table),
     )
 
 

@@ -62,8 +62,7 @@ def candidate_results(study: Study, arm: Arm) -> list[CandidateResult]:
 
 def due_tuning(study: Study) -> Addition | None:
     """The next round of every arm that needs one. Choices wait for the last, so that the arms' looks start together."""
-    plan = study.plan
-    waiting = [arm for arm in plan.arms if arm.candidates and arm.key not in {*plan.choices, *plan.dropped}]
+    plan, waiting = study.plan, study.plan.arms_in_tuning
     rounds = {arm.key: found for arm in waiting if (found := _next_round(study, arm))}
     trials: list[TuningRun] = []
     further: dict[str, tuple[Candidate, ...]] = {}

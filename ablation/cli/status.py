@@ -158,7 +158,7 @@ def _finish(sweep: Sweep, slurm_queue: set[str] | None) -> Iterator[str]:
     at_once = plan.workers if plan.slurm is None else max(1, sum(bool(attempt.last_charge) for attempt in alive))
     seconds = max(sum(left) / at_once, *left)
     work = f"about {timedelta(seconds=round(seconds))}, at {at_once} run(s) at a time"
-    may_grow = plan.config.study.looks > 1 or any(study.plan.is_tuning for study in studies)
+    may_grow = plan.config.study.looks > 1 or any(study.plan.arms_in_tuning for study in studies)
     rest = " Further tuning, looks or settings come after that." if may_grow or None in needs else ""
     if alive:
         yield f"Finish: {datetime.now() + timedelta(seconds=seconds):%Y-%m-%d %H:%M}, in {work}.{rest}"

@@ -1,6 +1,6 @@
 """The settings of one training run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -246,6 +246,16 @@ class RunConfig:
         """What the arms of a stage may vary, by key."""
         groups = {group: getattr(self, group) for group in STAGE_GROUPS[stage]}
         return groups | ({LORA: self.model.lora} if stage == 2 else {})
+
+
+def most_demanded(configs: Iterable[RunConfig]) -> dict[str, int]:
+    """What a gate must try, to serve all of `configs`."""
+    demands = [config.demands for config in configs]
+    return {name: max(each.get(name, 0) for each in demands) for own in demands for name in own}
+
+
+def covers(tried: dict[str, int], demanded: dict[str, int]) -> bool:
+    return all(size <= tried.get(name, 0) for name, size in demanded.items())
 
 
 def component_groups() -> dict[str, type[Component]]:

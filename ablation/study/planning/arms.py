@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ablation.config import RunConfig
+from ablation.config.run import covers, most_demanded
 from ablation.config.study import StudyConfig
 from ablation.errors import require, suggest
 from ablation.gate.results import SHARDING
@@ -89,9 +90,7 @@ def with_gates(arms: Sequence[Arm], device: str) -> list[Arm]:
 
 def with_own_gate(arm: Arm, winner: Arm, gated: Sequence[RunConfig]) -> Arm:
     """An added stage-2 arm has the winner's update gated again, if it asks more of it than the `gated` configs did."""
-    seen = [config.demands for config in gated]
-    asked = (demand for config in arm.configs for demand in config.demands.items())
-    if all(size <= max(each.get(name, 0) for each in seen) for name, size in asked):
+    if covers(most_demanded(gated), most_demanded(arm.configs)):
         return arm
     options = (option for option in winner.gates if option.startswith(("update=", "trainer=")))
     return replace(arm, gates=tuple(f"{option} for {arm.name}" for option in options))

@@ -93,13 +93,7 @@ def _source_notes(outcomes: list[Reuse], copied: set[str], twins: set[str]) -> I
 
 def _why_not(outcomes: list[Reuse], job: Job) -> str:
     """By the earlier run that comes nearest to `job`."""
-    plan = outcomes[0].study.plan
-    candidates = range(len(job.arm.candidates)) if plan.awaits_choice(job) else [job.candidate]
-    wanted = [
-        reuse.wanted(job, plan.config_of(replace(job, candidate=index), reuse.winner))
-        for reuse in outcomes
-        for index in candidates
-    ]
+    wanted = [reuse.wanted(job, config) for reuse in outcomes for config in reuse.configs(job)]
     offered = [(study, run) for study in outcomes[0].sources for run in _one_of_each_kind(study, job)]
     if not offered:
         return "No earlier study has a finished run of this kind."

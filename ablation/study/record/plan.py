@@ -203,8 +203,8 @@ class Plan:
         return with_implementation(config, self.arm(1, winner).config) if job.arm.stage == 2 and winner else config
 
     @property
-    def is_tuning(self) -> bool:
-        return any(arm.candidates and arm.key not in {*self.choices, *self.dropped} for arm in self.arms)
+    def arms_in_tuning(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.candidates and arm.key not in {*self.choices, *self.dropped}]
 
     def tuning_cap(self, arm: Arm) -> int:
         """In short runs. Grids are of one size, so it is the same for every arm."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ablation.config import RunConfig
+from ablation.config.run import covers, most_demanded
 from ablation.errors import UsageError
 from ablation.host import machine
 from ablation.records import CHECKPOINT
@@ -57,7 +58,7 @@ class Reuse:
     @cached_property
     def finished(self) -> dict[str, Found]:
         """By job, what can be copied now."""
-        found = {job.name: self.earlier_run(job, *self._configs(job)) for job in self._decided_runs}
+        found = {job.name: self.earlier_run(job, *self.configs(job)) for job in self._decided_runs}
         return {name: twin for name, twin in found.items() if twin}
 
     @cached_property
@@ -131,10 +132,10 @@ class Reuse:
         asked = job.option.partition("=")[0] or [plan.config.study.timing_repeats, [arm.name for arm in arms]]
         batches = [digest_file(path) for path in map(Path, plan.config.gate.batches) if path.is_file()]
         parts = [self.wanted(job, arm.config) for arm in arms]
-        served = [config.demands for arm in study.served_by(job) for config in arm.configs] if job.option else []
+        served = [config for arm in study.served_by(job) for config in arm.configs] if job.option else []
         return Checked(
             identity=digest([asked, parts, plan.config.gate, batches, product_code(with_checks=True)]),
-            demands={name: max(each.get(name, 0) for each in served) for demands in served for name in demands},
+            demands=most_demanded(served),
         )
 
     def earlier_check(self, job: Job) -> Found | None:
@@ -146,7 +147,7 @@ class Reuse:
             # The gate of an added stage-2 arm ran on the winner's options, and not on those that its config has.
             for other in (each for each in study.plan.jobs_of(job.kind) if each.arm.stage == 1):
                 checked = read_whole(Checked, study.job_folder(other) / CHECKED)
-                is_same = checked and checked.identity == wanted.identity and _covers(checked.demands, wanted.demands)
+                is_same = checked and checked.identity == wanted.identity and covers(checked.demands, wanted.demands)
                 if is_same and study.has_passed(other):
                     return Found(study, other)
         return None
@@ -157,7 +158,7 @@ class Reuse:
 
     @property
     def _decided_runs(self) -> Iterator[Job]:
-        return (job for job in self._unstarted_runs if job.seed in self._runs_by_seed and not self._configs(job)[1:])
+        return (job for job in self._unstarted_runs if job.seed in self._runs_by_seed and not self.configs(job)[1:])
 
     @cached_property
     def _arms_alike(self) -> dict[str, list[Arm]]:
@@ -165,7 +166,7 @@ class Reuse:
         by_config, plan = defaultdict(list), self.study.plan
         for arm in plan.arms:
             job = Job("run", arm.key, arm)
-            for wanted in {self._wanted_digest(job, config) for config in self._configs(job)}:
+            for wanted in {self._wanted_digest(job, config) for config in self.configs(job)}:
                 by_config[wanted].append(arm)
         alike: dict[str, list[Arm]] = defaultdict(list)
         for arms in by_config.values():
@@ -173,14 +174,14 @@ class Reuse:
                 alike[arm.key] = max(alike[arm.key], arms, key=len)
         return alike
 
-    def _configs(self, job: Job) -> list[RunConfig]:
+    def configs(self, job: Job) -> list[RunConfig]:
         """All that it may yet train with, at the seed 0."""
         plan = self.study.plan
         candidates = range(len(job.arm.candidates)) if plan.awaits_choice(job) else [job.candidate]
         return [plan.config_of(replace(job, candidate=index, seed=0), self.winner) for index in candidates]
 
     def _key(self, job: Job) -> tuple[int, tuple[str, ...]]:
-        return job.seed, tuple(self._wanted_digest(job, config) for config in self._configs(job))
+        return job.seed, tuple(self._wanted_digest(job, config) for config in self.configs(job))
 
     def _wanted_digest(self, job: Job, config: RunConfig) -> str:
         key = repr(replace(config, seed=0)), job.split, job.is_short
@@ -229,10 +230,6 @@ def identity_of(study: Study, run: Run) -> Identity:
     allowance = study.plan.allowance_of(run.job, study.settlement.allowance) if study.settlement else 0.0
     is_timed = not study.plan.config.budget.steps
     return identity(study.plan, run.result, max(allowance, run.result.allowance or 0.0) if is_timed else None)
-
-
-def _covers(given: dict[str, int], asked: dict[str, int]) -> bool:
-    return all(size <= given.get(name, 0) for name, size in asked.items())
 
 
 def _is_whole(run: Run, config: RunConfig) -> bool:
