@@ -1,6 +1,6 @@
 # @package _global_
-# Which buys the most held-out success per hour: a faster kernel, faster rollouts, Dr. GRPO, a larger group or a
-# curriculum? The study takes about 100 minutes on two CPU cores.
+# Which buys the most held-out success per hour: a faster kernel, faster rollouts, Dr. GRPO, a larger group, a
+# curriculum or easier training data? The study takes up to 100 minutes on two CPU cores.
 defaults:
   - default
   - override /task: minimum_mixed
@@ -12,20 +12,21 @@ hydra:
       optimizer.lr: 2e-5,4e-5,8e-5
 
 budget:
-  hours: 2.7
-  run_hours: 0.025
+  hours: 3.3
+  run_hours: 0.0125
   contingency: 0.01
 sampling:
   prompts_per_step: 4
-# One problem of each of the task's 32 levels. Runs differ far more than items do, so the hours go to seeds.
+# Two problems of each of the task's 32 levels. Runs differ far more than items do, so the hours go to seeds.
 eval:
-  items: 32
-  dev_items: 32
+  items: 64
+  dev_items: 64
+  samples: 2
 
 study:
   metric: curve
   looks: 2
-  seeds: [0, 1, 2, 3, 4]
+  seeds: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
   tune: [optimizer.lr]
   timing_repeats: 4
   stage1:
@@ -39,5 +40,7 @@ study:
     dr_grpo: [objective=dr_grpo]
     group_16: [sampling.group_size=16]
     curriculum: [sampling=curriculum]
+    # It trains on lists of 3 to 5 numbers, and is judged on lists of 3 to 10, as every arm is.
+    short_lists: ["sampling.levels=['3 numbers','4 numbers','5 numbers']"]
     # A control with a known effect: its rewards say nothing about the answer, so it must come out worse.
     random_reward: [reward=random, optimizer.lr=1e-5]
