@@ -16,6 +16,7 @@ from ablation.records import Evaluation, k_of
 from ablation.report.text import number
 from ablation.storage.files import write_json
 from ablation.study.planning.model_files import find_model
+from ablation.study.planning.sweep import require_folder
 from ablation.study.record.plan import PLAN, SPLITS, Job
 from ablation.study.record.results import MODEL, RESULT
 from ablation.study.record.study import Study
@@ -59,6 +60,7 @@ def main(argv: list[str]) -> int:
     )
     general = compose_with_hydra([each for each in overrides if _is_of(each, ("hydra", "model"))], config_dir)
     folder = Path(general.hydra.run.dir)
+    require_folder(folder)
     require(not (folder / EVALUATION).exists(), f"{folder} already holds an evaluation. Name another hydra.run.dir.")
     study, job = _run_of(Path(name).expanduser()) or (None, None)
     if study and job and not any(override.startswith(("task=", "study=")) for override in overrides):

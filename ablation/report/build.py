@@ -14,6 +14,7 @@ from ablation.analysis.grids import full_grid
 from ablation.analysis.imported import STAGE, judge_import
 from ablation.config import STAGE_GROUPS
 from ablation.errors import require
+from ablation.records import Evaluation
 from ablation.report import (
     answer_sections,
     factors,
@@ -195,7 +196,7 @@ def _document(findings: Findings, tables: Tables, boards: dict[int, Scoreboard],
         "Completions": chain(record_sections.completions(findings), answer_sections.training_samples(findings)),
         "Set-up": record_sections.setup(study),
     }
-    items = f" on {counted(len(study.base.evaluation.items), 'item')}" if study.base else ""
+    items = f" on {_items(study.base.evaluation)}" if study.base else ""
     most_seeds = max(len(wave.seeds) for wave in plan.waves if wave.purpose != "tuning")
     matched_on = counted(config.budget.steps, "step") if config.budget.steps else "device time"
     split = "dev" if all(wave.split == "dev" for wave in plan.waves) else "held-out"  # tuning's waves may come last
@@ -216,6 +217,12 @@ def _document(findings: Findings, tables: Tables, boards: dict[int, Scoreboard],
         lead=list(headline.lead(findings, tables, boards, axis)),
         sections={title: blocks for title, section in sections.items() if (blocks := list(section))},
     )
+
+
+def _items(evaluation: Evaluation) -> str:
+    """As the intervals count them."""
+    problems, rows = len(evaluation.problem_scores("greedy")), len(evaluation.items)
+    return counted(problems, "item") + (f", in {rows:,} variants" if rows > problems else "")
 
 
 def _advice(findings: Findings) -> Iterator[str]:

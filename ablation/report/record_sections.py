@@ -224,7 +224,7 @@ def setup(study: Study) -> Iterator[Block]:
     arms = {"Stage": lambda arm: arm.stage, "Arm": lambda arm: arm.name, "Settings": lambda arm: _changes(study, arm)}
     yield folded_if_long(counted(len(plan.arms), "arm"), table(plan.arms, arms))
     yield Heading("Frozen for every run")
-    frozen = [[group, written(flat(to_plain(getattr(plan.config, group))))] for group in FROZEN_GROUPS]
+    frozen = [[group, written(plan, flat(to_plain(getattr(plan.config, group))))] for group in FROZEN_GROUPS]
     yield TableBlock(["Group", "Settings"], frozen)
     hashes = [[name, value] for name, value in (plan.hashes | plan.sources).items()]
     yield Box("fold", [TableBlock(["Of", "SHA-256"], hashes)], "Hashes")
@@ -244,7 +244,7 @@ def _changes(study: Study, arm: Arm) -> str:
     """All the settings of a stage's first arm, and of another those that differ from the first's."""
     first = study.plan.stage(arm.stage)[0]
     own, usual = (flat(stage_settings(study.plan, side)) for side in (arm, first))
-    return written({key: value for key, value in own.items() if arm is first or usual.get(key) != value})
+    return written(study.plan, {key: value for key, value in own.items() if arm is first or usual.get(key) != value})
 
 
 def _tally(records: list[dict[str, Any]]) -> list[list[str]]:

@@ -206,7 +206,7 @@ def differences(study: Study, arm: Arm) -> dict[str, list[str]]:
         # TRL's own kernel, update and engine come with it.
         named = [f"{group}={own['name']}"] if is_other_code and own["name"] != TRAINERS_OWN else []
         if named or changed or is_other_code:
-            found[group] = named + [written({key: value}) for key, value in changed.items()]
+            found[group] = named + [written(plan, {key: value}) for key, value in changed.items()]
     return found
 
 
@@ -218,15 +218,19 @@ def fixed_groups(study: Study, arms: list[Arm]) -> list[str]:
     return ["model", "task", "evaluation", *(STAGE_GROUPS[2] if stage == 1 else ["implementation"]), *own]
 
 
-def written(settings: dict[str, Any]) -> str:
-    """Classes are named only where they are the user's own: a shipped option's name says which it is."""
+def written(plan: Plan, settings: dict[str, Any]) -> str:
+    """Classes are named only where they are the user's own: a shipped option's name says which it is.
+
+    Planning makes paths whole. They are shown from its working folder, as the user gave them.
+    """
     kept = {key: _without_folders(value) for key, value in settings.items() if (key, value) != ("reward._target_", "")}
     shown = {
         key.removesuffix(".name"): value if key.endswith("name") else json.dumps(value, ensure_ascii=False)
         for key, value in kept.items()
         if not key.endswith("import_path") and not (key.endswith("_target_") and str(value).startswith(_SHIPPED))
     }
-    return clipped(", ".join(f"{key}={value}" for key, value in shown.items()))
+    text = ", ".join(f"{key}={value}" for key, value in shown.items())
+    return clipped(re.sub(rf'(?<=["=]){re.escape(plan.working_dir)}/', "", text))
 
 
 def _without_folders(value: Any) -> Any:

@@ -17,6 +17,8 @@ def test_it_scores_an_adapter_on_a_task_and_its_suites(load_tiny, tmp_path, caps
     assert len(read_json(tmp_path / "out" / "evaluation.json")["suites"]["extra"]["items"]) == 2
     with pytest.raises(UsageError, match="already holds an evaluation"):
         dispatch(words)
+    with pytest.raises(UsageError, match="is a file"):
+        dispatch([*words[:-1], f"hydra.run.dir={tmp_path / 'extra.csv'}"])
     with pytest.raises(UsageError, match="trains nothing"):
         dispatch([*words, "optimizer.lr=1"])
 

@@ -69,12 +69,13 @@ def test_an_earlier_study_is_a_prior_for_the_ks_that_it_can_measure(sharpened):
         prior("pass@5")
 
 
-def test_variants_count_once_and_a_diverged_run_scores_zero(make_study):
+def test_variants_count_once_and_a_diverged_run_scores_zero(make_study, blank_figures):
     made = make_study(stage2=["baseline", "arm"], items=20, study={"metric": "pass@2"})
     answering(made, lambda _, index: 4 * (index > 0), family=lambda index: "1" if index > 1 else "")
     rows = ablation.load_study(made.train(baseline=[0.5] * 3, arm=[0.5, None]).folder).success
     assert (list(rows["items"]), list(rows["pass@2"])) == ([2, 2, 2], [0.5, 0.5, 0.25])
     assert list(rows["pass@2_low"].isna()) == [False, False, True]  # two seeds are too few
+    assert "on 2 items, in 20 variants" in write_report(made.folder).html.read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize("samples", [0, 1, 2])

@@ -130,8 +130,12 @@ def create_sweep(requests: Mapping[str, Request], folder: Path) -> Sweep:
     return read_sweep(folder)
 
 
-def require_unused(folder: Path) -> None:
+def require_folder(folder: Path) -> None:
     require(folder.is_dir() or not folder.exists(), f"{folder} is a file. Name a folder for the output.")
+
+
+def require_unused(folder: Path) -> None:
+    require_folder(folder)
     require(
         not any(
             (folder / name).exists() for name in (PLAN, SETTINGS, LEDGER, SPLITS, RESULT, STEPS, MODEL, "runs.csv")

@@ -66,6 +66,12 @@ def test_a_changed_file_or_frozen_copy_stops_resume_and_a_missing_file_does_not(
             start()
 
 
+def test_a_report_names_files_from_the_working_folder(rehearse, files, blank_figures):
+    folder = finished(rehearse, "sampling.data=a.csv,[task,b.csv]").study.folder
+    assert dispatch(["report", str(folder)]) == 0
+    assert 'sampling.data=["task", "b.csv"]' in (folder / "report.md").read_text(encoding="utf-8").replace("\\", "")
+
+
 def test_extend_seals_and_freezes_new_data_from_any_folder(rehearse, extend, stored, files, monkeypatch):
     play = finished(rehearse, "sampling.data=a.csv,task")
     (files / "elsewhere").mkdir()
