@@ -43,10 +43,10 @@ def collapsing(rate, arms, keeps=0.03):
 
 
 def of_the_example(column):
-    """Each arm draws from the ten runs of one of the example's four real arms."""
+    """Each arm draws from the twenty runs of one of the example's five real arms."""
     with (Path(__file__).parents[2] / "multirun/example/runs.csv").open(encoding="utf-8-sig") as file:
-        rows = [row for row in csv.DictReader(file) if row["stage"] == "2" and row["purpose"] != "tuning"]
-    arms = "grpo", "dr_grpo", "group_16", "curriculum", "dr_grpo"
+        rows = [row for row in csv.DictReader(file) if row["stage"] == "2"]
+    arms = "grpo", "dr_grpo", "group_16", "curriculum", "short_lists"
     real = [[float(row[column]) for row in rows if row["arm"] == arm] for arm in arms]
     return lambda rng, seeds: np.array([rng.choice(runs, seeds) for runs in real])
 

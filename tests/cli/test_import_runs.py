@@ -181,8 +181,11 @@ def test_a_studys_own_tables_give_its_differences(tmp_path, first_example):
             findings = judge_import(read([table], expected["baseline"], where=where))
             [found] = [each for each in findings.comparisons if each.arm == expected["arm"]]
             # The first release left no collapses out.
-            difference = found.difference if study == EXAMPLE else found.all_runs_difference
-            assert difference.mean == pytest.approx(expected["difference"]["mean"])
+            over_all = expected["all_runs_difference" if study == EXAMPLE else "difference"]
+            assert found.all_runs_difference.mean == pytest.approx(over_all["mean"])
+            # Where success is low, only the items tell a collapse from the evaluation's noise.
+            if study == EXAMPLE and min(expected["arm_success"], expected["baseline_success"]) > 0.5:
+                assert found.difference.mean == pytest.approx(expected["difference"]["mean"])
 
 
 def test_the_folder_stands_alone_and_keeps_names_as_text(blank_figures):
