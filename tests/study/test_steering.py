@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from dataclasses import fields
+from types import SimpleNamespace
 
 import pytest
 
@@ -150,7 +151,8 @@ def test_watching_follows_the_study_to_its_end(rehearse, capsys, monkeypatch):
     play = started(rehearse, runs=7)
     attempts = play.launch(*play.due())
     monkeypatch.setattr("ablation.cli.status._LOG_SECONDS", 0)
-    monkeypatch.setattr("ablation.cli.status.time.sleep", lambda _: play.complete(attempts.pop()))
+    clock = SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: play.complete(attempts.pop()))
+    monkeypatch.setattr("ablation.cli.status.time", clock)
     assert dispatch(["status", str(play.study.folder), "--watch"]) == 0
     assert re.findall(r"Runs: (\d) completed", capsys.readouterr().out) == ["7", "8", "9"]
 

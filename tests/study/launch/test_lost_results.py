@@ -45,7 +45,7 @@ def test_a_reward_that_exits_fails_its_run_and_is_named(rehearse, monkeypatch):
     play = rehearse()
     play.pass_checks()
     monkeypatch.setattr("ablation.study.jobs.training.run_job", reward)
-    monkeypatch.setattr(worker.gc, "freeze", lambda: None)
+    monkeypatch.setattr(worker, "DeviceWatch", object)  # its thread lasts as long as the process
     (attempt,) = play.launch(*play.due())
     ending = worker.work(play.study, attempt, 0.0)
     assert ending.status == "failed" and f"reward called sys.exit(0) at {__file__}" in ending.cause
