@@ -226,7 +226,7 @@ def setup(study: Study) -> Iterator[Block]:
     yield Heading("Frozen for every run")
     frozen = [[group, written(plan, flat(to_plain(getattr(plan.config, group))))] for group in FROZEN_GROUPS]
     yield TableBlock(["Group", "Settings"], frozen)
-    hashes = [[name, value] for name, value in (plan.hashes | plan.sources).items()]
+    hashes = [[name.removeprefix(f"{plan.working_dir}/"), sha] for name, sha in (plan.hashes | plan.sources).items()]
     yield Box("fold", [TableBlock(["Of", "SHA-256"], hashes)], "Hashes")
     yield Heading("Hardware and versions")
     finished = [run.result for run in study.runs if run.result.hardware]

@@ -70,6 +70,8 @@ def test_a_report_names_files_from_the_working_folder(rehearse, files, blank_fig
     folder = finished(rehearse, "sampling.data=a.csv,[task,b.csv]").study.folder
     assert dispatch(["report", str(folder)]) == 0
     assert 'sampling.data=["task", "b.csv"]' in (folder / "report.md").read_text(encoding="utf-8").replace("\\", "")
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert ">b.csv<" in page and str(files) not in page
 
 
 def test_extend_seals_and_freezes_new_data_from_any_folder(rehearse, extend, stored, files, monkeypatch):
