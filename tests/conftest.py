@@ -11,6 +11,7 @@ from pathlib import Path
 # Before torch loads: test processes share cores, and threads that compete for them are many times slower.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 from hypothesis import settings

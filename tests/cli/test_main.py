@@ -114,3 +114,10 @@ def test_help_and_plan_do_not_import_torch(tiny_model):
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-P", "-c", program], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize("entry", ["import ablation.cli.main", "from ablation import run_study"])
+def test_the_hubs_usage_reports_are_off(monkeypatch, entry):
+    monkeypatch.delenv("HF_HUB_DISABLE_TELEMETRY")
+    program = f"{entry}; from huggingface_hub import constants; assert constants.HF_HUB_DISABLE_TELEMETRY"
+    subprocess.run([sys.executable, "-P", "-c", program], check=True, capture_output=True)
